@@ -1,0 +1,3 @@
+from gradloom.cli import main
+
+main()

@@ -1,0 +1,65 @@
+"""Kernels that visit each point of their domain once, and the choice of their loop order."""
+
+from collections.abc import Sequence
+
+from gradloom.backends.cpu.kernels.code import KernelCode, strides_of
+from gradloom.backends.cpu.kernels.indexed import rows_at
+from gradloom.backends.cpu.kernels.loops import (
+    Blocks,
+    Dim,
+    Strides,
+    ceil_div,
+    coalesce,
+    vector_loops,
+    volume,
+    whole,
+)
+from gradloom.ir import Kind, Node
+from gradloom.ir.types import float32
+
+
+def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim], int]:
+    """The loops from outermost to innermost, and the lanes of the innermost. `also` limits merging."""
+    kernel, lanes = code.kernel, code.target.lanes(float32)
+    streams = [
+        strides_of(access) for access in sorted(code.streams, key=lambda access: access.layout.repeats)
+    ]
+    dims = [Dim(axis, extent) for axis, extent in enumerate(kernel.domain) if extent > 1]
+    dims.sort(key=lambda dim: [-abs(strides[dim.axis]) for strides in streams])
+    if kernel.node_of(Kind.INDEXED) is None:
+        dims = coalesce(dims, [*streams, *also])
+    else:
+        lanes *= 2  # spreads the index arithmetic over more elements
+
+    def cost_per_element(dim: Dim) -> float:
+        scattered = sum(strides[dim.axis] not in (0, 1) for strides in streams)
+        return scattered + (code.work_per_point + 2) * ceil_div(dim.extent, lanes) / dim.extent
+
+    barred = {axis % len(kernel.domain) for node in kernel.nodes for axis in node.primitive.scalar_axes}
+    candidates = [dim for dim in reversed(dims) if dim.axis not in barred]
+    if not candidates:
+        return dims, 1
+    vector = min(candidates, key=cost_per_element)
+    return [*(dim for dim in dims if dim is not vector), vector], lanes
+
+
+def emit_elementwise(code: KernelCode) -> None:
+    dims, lanes = loop_order(code)
+    chunks = code.chunks_for(volume(dims) * code.work_per_point)
+    blocks = Blocks(dims, ceil_div(volume(dims), chunks), lanes)
+    with code.phase(blocks.count) as (chunk, _):
+        for point in vector_loops(code.builder, blocks.spans(code.builder, chunk), lanes):
+            code.compute(point)
+
+
+def emit_scatter(code: KernelCode, node: Node) -> None:
+    """Rows are added in order on one thread, so that repeated indices give the same bits every time."""
+    table, indices, rows = node.inputs
+    dims = [Dim(axis, extent) for axis, extent in enumerate(rows.type.shape) if extent > 1]
+    along_row = bool(dims) and dims[-1].axis >= len(indices.type.shape)
+    with code.phase(1):
+        for point in vector_loops(code.builder, whole(dims), code.target.lanes(float32) if along_row else 1):
+            (place,), step = rows_at(
+                point, code.memory(indices), code.memory(node.output), table.type.shape[0]
+            )
+            place.store(place.load(point.lanes, step) + code.load(rows, point), step)

@@ -1,0 +1,139 @@
+"""The `gradloom` command."""
+
+import json
+import math
+import os
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradloom import nn, random
+from gradloom.backends.cpu import get_num_threads, set_num_threads
+from gradloom.datasets import load_mnist
+from gradloom.formats.files import write_atomically
+from gradloom.formats.weights import save
+from gradloom.models import LeNet
+from gradloom.training import accuracy, fit
+from gradloom.version import __version__
+
+_METRICS_FILE, _WEIGHTS_FILE = "metrics.json", "weights.safetensors"
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+class Model(StrEnum):
+    lenet = "lenet"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gradloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Deep learning compiled to native code, with no compiler to install."""
+
+
+@app.command()
+def train(
+    model: Annotated[Model, typer.Argument(help="The network to train.")],
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="A folder with the four IDX files of MNIST or Fashion-MNIST, gzipped or not.",
+            show_default="5,000 bundled digits",
+        ),
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the training images.")] = 5,
+    batch_size: Annotated[int, typer.Option(min=1, help="Images in each step.")] = 64,
+    lr: Annotated[float, typer.Option(min=0, help="The learning rate.")] = 0.01,
+    seed: Annotated[int, typer.Option(help="Fixes the first weights, the shuffling and dropout.")] = 0,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Threads to train on.", show_default="all cores")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help=f"A folder for {_METRICS_FILE} and {_WEIGHTS_FILE}.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in --out.")] = False,
+) -> None:
+    """Train a network, and report its accuracy on held-out images."""
+    if threads is not None:
+        set_num_threads(threads)
+    training, test = load_mnist(data)
+    if out is not None:
+        _prepare_folder(out, overwrite)
+    random.seed(seed)
+    network = LeNet()
+    optimizer = network.optimizer(lr)
+    size = sum(parameter.size for parameter in network.parameters().values())
+    threads = get_num_threads()
+    print(
+        f"Training LeNet ({size:,} parameters) on {len(training[1]):,} images, "
+        f"compiled for {threads} thread{'s' * (threads > 1)}",
+        flush=True,
+    )
+    started = time.perf_counter()
+    history = fit(
+        network,
+        nn.cross_entropy,
+        optimizer,
+        training,
+        epochs=epochs,
+        batch_size=batch_size,
+        validation=test,
+        metrics=[accuracy],
+    )
+    if not all(math.isfinite(score) for scores in history.values() for score in scores):
+        raise ValueError(f"training diverged: the loss is no longer finite; try a --lr below {lr}")
+    seconds, score = time.perf_counter() - started, history["val_accuracy"][-1]
+    print(f"Test accuracy: {score:.2%} on {len(test[1]):,} held-out images, after {seconds:.1f} s")
+    if out is not None:
+        metrics = {
+            "model": model,
+            "test_accuracy": round(score, 6),
+            "test_loss": history["val_loss"][-1],
+            "seconds": round(seconds, 2),
+            "settings": {
+                "epochs": epochs,
+                "batch_size": batch_size,
+                "lr": lr,
+                "seed": seed,
+                "threads": threads,
+            },
+            "history": history,
+        }
+        save(network.state_dict(), out / _WEIGHTS_FILE)
+        write_atomically(out / _METRICS_FILE, json.dumps(metrics, indent=2).encode() + b"\n")
+        print(f"Saved {_METRICS_FILE} and {_WEIGHTS_FILE} in {out}")
+
+
+def _prepare_folder(out: Path, overwrite: bool) -> None:
+    """Find out now, and not after the training, whether the results can be kept."""
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"{out}: is a file; --out expects a folder")
+    if not overwrite and any((out / name).exists() for name in (_METRICS_FILE, _WEIGHTS_FILE)):
+        raise FileExistsError(f"{out}: holds an earlier run; choose another --out, or pass --overwrite")
+    out.mkdir(parents=True, exist_ok=True)
+    if not os.access(out, os.W_OK):
+        raise PermissionError(f"{out}: cannot be written; choose another --out")
+
+
+def main() -> None:
+    try:
+        app(prog_name="gradloom")
+    except (OSError, ValueError, MemoryError) as error:
+        from_system = isinstance(error, OSError) and error.filename is not None
+        message = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and from_system else error
+        )
+        sys.exit(f"error: {message}")

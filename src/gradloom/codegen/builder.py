@@ -1,0 +1,244 @@
+"""Functions, memory and control flow of the kernel language.
+
+Python runs each `for` and `with` body once; the builder writes the loop or branch around what it emits.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from gradloom.codegen.expr import Expr, literal, llvm_type
+from gradloom.ir import DType
+from gradloom.ir.types import bool_, int64, uint8
+
+# Index arithmetic stays in Python for as long as it can.
+Index: TypeAlias = Expr | int
+
+
+class Builder:
+    """One LLVM module, written a function at a time."""
+
+    def __init__(self) -> None:
+        self._declarations: dict[str, str] = {}
+        self._functions: list[str] = []
+        self._stack_slots: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+        # Two words for a failure: one more than its message's place in `messages`, then the value at fault.
+        self.status: Pointer | None = None
+        self.messages: list[str] = []
+
+    def source(self) -> str:
+        return "\n".join([*self._declarations.values(), *self._functions])
+
+    def emit(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def assign(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self.emit(f"{name} = {instruction}")
+        return name
+
+    @contextmanager
+    def function(self, name: str, *parameters: type[Expr | Pointer]) -> Iterator[list[Any]]:
+        """Define a function without a result. Its parameters are int64s and pointers to int64."""
+        self._stack_slots, self._lines = [], []
+        arguments = [kind(self, f"%a{position}", int64) for position, kind in enumerate(parameters)]
+        yield arguments
+        attributes = 'nounwind "min-legal-vector-width"="512" "no-builtins"'
+        head = f"define void @{name}({', '.join(map(str, arguments))}) {attributes} {{"
+        self._functions.append("\n".join([head, *self._stack_slots, *self._lines, "  ret void", "}"]))
+
+    def call(self, result: str, function: str | Pointer, *arguments: Expr | Pointer) -> str:
+        """Call an external function by name, or any function through a pointer."""
+        if isinstance(function, str):
+            types = ", ".join(argument.type for argument in arguments)
+            self._declarations[function] = f"declare {result} @{function}({types})"
+        callee = f"@{function}" if isinstance(function, str) else function.name
+        instruction = f"call {result} {callee}({', '.join(map(str, arguments))})"
+        if result != "void":
+            return self.assign(instruction)
+        self.emit(instruction)
+        return ""
+
+    def constant(self, value: float, dtype: DType = int64, lanes: int = 1) -> Expr:
+        text = literal(value, dtype)
+        return Expr(self, text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})", dtype, lanes)
+
+    def vector_constant(self, values: Iterable[int], dtype: DType = int64) -> Expr:
+        elements = [self.constant(value, dtype) for value in values]
+        if len(elements) == 1:
+            return elements[0]
+        return Expr(self, f"<{', '.join(map(str, elements))}>", dtype, len(elements))
+
+    def vector(self, elements: Sequence[Expr]) -> Expr:
+        if len(elements) == 1:
+            return elements[0]
+        vector = Expr(self, "poison", elements[0].dtype, len(elements))
+        for position, element in enumerate(elements):
+            vector = vector._result(f"insertelement {vector}, {element}, i32 {position}")
+        return vector
+
+    def index(self, value: Index) -> Expr:
+        return value if isinstance(value, Expr) else self.constant(value)
+
+    def minimum(self, first: Index, second: Index) -> Index:
+        if isinstance(first, int) and isinstance(second, int):
+            return min(first, second)
+        return self.index(first).at_most(second)
+
+    def variable(self, initial: Index) -> Variable:
+        initial = self.index(initial)
+        slot = f"%v{next(self._numbers)}"
+        self._stack_slots.append(f"  {slot} = alloca {initial.type}")
+        variable = Variable(self, slot, initial.dtype, initial.lanes)
+        variable.value = initial
+        return variable
+
+    def report(self, message: str, value: Expr) -> None:
+        """Record a failure, unless one is already recorded."""
+        assert self.status is not None
+        self.messages.append(message)
+        with self.when(self.status.compare_and_swap(0, len(self.messages))):
+            (self.status + 1).store(value)
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    def _enter(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+
+    @contextmanager
+    def when(self, condition: Expr | bool) -> Iterator[None]:
+        if isinstance(condition, bool):
+            condition = self.constant(condition, bool_)
+        inside, after = self._label(), self._label()
+        self.emit(f"br {condition}, label %{inside}, label %{after}")
+        self._enter(inside)
+        yield
+        self.emit(f"br label %{after}")
+        self._enter(after)
+
+    @contextmanager
+    def loop(self) -> Iterator[Loop]:
+        """Repeat the body until `leave_if` ends it."""
+        head, loop = self._label(), Loop(self, self._label())
+        self.emit(f"br label %{head}")
+        self._enter(head)
+        yield loop
+        self.emit(f"br label %{head}")
+        self._enter(loop.after)
+
+    def range(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        counter = self.variable(start)
+        with self.loop() as loop:
+            index = counter.value
+            loop.leave_if(index >= stop)
+            yield index
+            counter.value = index + step
+
+
+@dataclass
+class Loop:
+    builder: Builder
+    after: str
+
+    def leave_if(self, condition: Expr) -> None:
+        onward = self.builder._label()
+        self.builder.emit(f"br {condition}, label %{self.after}, label %{onward}")
+        self.builder._enter(onward)
+
+
+@dataclass
+class Variable:
+    """A local that loops and branches can assign. LLVM keeps it in a register."""
+
+    builder: Builder
+    slot: str
+    dtype: DType
+    lanes: int
+
+    @property
+    def value(self) -> Expr:
+        name = self.builder.assign(f"load {llvm_type(self.dtype, self.lanes)}, ptr {self.slot}")
+        return Expr(self.builder, name, self.dtype, self.lanes)
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        assert value.dtype == self.dtype
+        self.builder.emit(f"store {value.spread(self.lanes)}, ptr {self.slot}")
+
+
+@dataclass
+class Pointer:
+    """The address of elements of one dtype. Adding to it counts elements."""
+
+    builder: Builder
+    name: str
+    dtype: DType
+
+    type = "ptr"
+
+    def __str__(self) -> str:
+        return f"ptr {self.name}"
+
+    @property
+    def _stored(self) -> DType:
+        return uint8 if self.dtype == bool_ else self.dtype
+
+    def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        instruction = f"getelementptr {llvm_type(self._stored)}, {self}, {self.builder.index(offset)}"
+        return Pointer(self.builder, self.builder.assign(instruction), self.dtype)
+
+    def of(self, dtype: DType) -> Pointer:
+        return Pointer(self.builder, self.name, dtype)
+
+    def load(self, lanes: int = 1, step: int = 1) -> Expr:
+        """`lanes` elements that lie `step` apart."""
+        if lanes > 1 and step == 0:
+            return self.load().spread(lanes)
+        if lanes > 1 and step != 1:
+            return self.builder.vector([(self + lane * step).load() for lane in range(lanes)])
+        stored = self._stored
+        name = self.builder.assign(f"load {llvm_type(stored, lanes)}, {self}, align {stored.itemsize}")
+        return Expr(self.builder, name, stored, lanes).astype(self.dtype)
+
+    def store(self, value: Index, step: int = 1) -> None:
+        value = self.builder.index(value)
+        assert value.dtype == self.dtype
+        if value.lanes > 1 and step != 1:
+            for lane in range(value.lanes):
+                (self + lane * step).store(value.lane(lane))
+        else:
+            self.builder.emit(f"store {value.astype(self._stored)}, {self}, align {self.dtype.itemsize}")
+
+    def follow(self, dtype: DType = int64) -> Pointer:
+        """The pointer that is stored here."""
+        return Pointer(self.builder, self.builder.assign(f"load ptr, {self}"), dtype)
+
+    def point_at(self, target: Pointer) -> None:
+        self.builder.emit(f"store {target}, {self}")
+
+    def atomic_load(self) -> Expr:
+        return Expr(self.builder, self.builder.assign(f"load atomic i64, {self} seq_cst, align 8"), int64)
+
+    def atomic(self, operation: str, value: Index) -> Expr:
+        """Apply `add` or `xchg` to the int64 here, and give what it held before."""
+        instruction = f"atomicrmw {operation} {self}, {self.builder.index(value)} seq_cst"
+        return Expr(self.builder, self.builder.assign(instruction), int64)
+
+    def compare_and_swap(self, expected: Index, value: Index) -> Expr:
+        """Whether the int64 here was `expected`, and so has become `value`."""
+        builder = self.builder
+        operands = f"{self}, {builder.index(expected)}, {builder.index(value)}"
+        pair = builder.assign(f"cmpxchg {operands} seq_cst seq_cst")
+        return Expr(builder, builder.assign(f"extractvalue {{i64, i1}} {pair}, 1"), bool_)

@@ -1,0 +1,263 @@
+"""Typed scalars and vectors. Each operator appends an LLVM instruction to the function being built."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from gradloom.ir import DType
+from gradloom.ir.types import bool_, float32, int32
+
+if TYPE_CHECKING:
+    from gradloom.codegen.builder import Builder
+
+Operand: TypeAlias = "Expr | int | float"
+
+_ORDERINGS = {"lt", "le", "gt", "ge"}
+
+
+def llvm_type(dtype: DType, lanes: int = 1) -> str:
+    if dtype.kind == "f":
+        element = "float" if dtype == float32 else "double"
+    else:
+        element = "i1" if dtype == bool_ else f"i{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
+    if dtype == bool_:
+        return "true" if value else "false"
+    half = 1 << (8 * dtype.itemsize - 1)
+    return str((int(value) + half) % (2 * half) - half)
+
+
+class Expr:
+    """`lanes` numbers of one dtype. Python numbers and single lanes spread to match the other operand.
+
+    Integer operators are the machine's: `//` and `%` round towards zero and need a safe divisor.
+    """
+
+    __slots__ = ("builder", "dtype", "lanes", "name")
+
+    def __init__(self, builder: Builder, name: str, dtype: DType, lanes: int = 1) -> None:
+        self.builder = builder
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel expression has no truth value in Python; use select() or Builder.when()")
+
+    def _result(self, instruction: str, dtype: DType | None = None, lanes: int | None = None) -> Expr:
+        return Expr(self.builder, self.builder.assign(instruction), dtype or self.dtype, lanes or self.lanes)
+
+    def constant(self, value: float) -> Expr:
+        return self.builder.constant(value, self.dtype, self.lanes)
+
+    def spread(self, lanes: int) -> Expr:
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1
+        vector = llvm_type(self.dtype, lanes)
+        first = self._result(f"insertelement {vector} poison, {self}, i32 0", lanes=lanes)
+        return first.shuffle([0] * lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Expr | None = None) -> Expr:
+        """The chosen lanes of this vector followed by `other`."""
+        mask = self.builder.vector_constant(picks, int32)
+        second = f"{self.type} poison" if other is None else other
+        return self._result(f"shufflevector {self}, {second}, {mask}", lanes=len(picks))
+
+    def followed_by(self, other: Expr) -> Expr:
+        """The two vectors end to end. `other` is no longer than this one."""
+        widened = other.shuffle([min(lane, other.lanes - 1) for lane in range(self.lanes)])
+        return self.shuffle(range(self.lanes + other.lanes), widened)
+
+    def lane(self, index: int) -> Expr:
+        return self if self.lanes == 1 else self._result(f"extractelement {self}, i32 {index}", lanes=1)
+
+    def part(self, start: int, count: int) -> Expr:
+        if count == self.lanes:
+            return self
+        return self.lane(start) if count == 1 else self.shuffle(range(start, start + count))
+
+    def _aligned(self, *others: Operand) -> list[Expr]:
+        lanes = max(x.lanes for x in (self, *others) if isinstance(x, Expr))
+        assert all(x.dtype == self.dtype for x in others if isinstance(x, Expr))
+        return [
+            x.spread(lanes) if isinstance(x, Expr) else self.builder.constant(x, self.dtype, lanes)
+            for x in (self, *others)
+        ]
+
+    def _binary(self, other: Operand, floating: str, signed: str, unsigned: str | None = None) -> Expr:
+        a, b = self._aligned(other)
+        opcode = {"f": floating, "i": signed}.get(self.dtype.kind, unsigned or signed)
+        return a._result(f"{opcode} {a}, {b.name}")
+
+    def _compare(self, other: Operand, relation: str) -> Expr:
+        a, b = self._aligned(other)
+        if self.is_float:
+            opcode = f"fcmp {'u' if relation == 'ne' else 'o'}{relation}"
+        else:
+            sign = "s" if self.dtype.kind == "i" else "u"
+            opcode = f"icmp {sign * (relation in _ORDERINGS)}{relation}"
+        return a._result(f"{opcode} {a}, {b.name}", bool_)
+
+    def __add__(self, other: Operand) -> Expr:
+        if isinstance(other, int) and other == 0 and not self.is_float:
+            return self
+        return self._binary(other, "fadd", "add")
+
+    def __mul__(self, other: Operand) -> Expr:
+        return self if isinstance(other, int) and other == 1 else self._binary(other, "fmul", "mul")
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Operand) -> Expr:
+        return self._binary(other, "fsub", "sub")
+
+    def __rsub__(self, other: float) -> Expr:
+        return self.constant(other) - self
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return self._binary(other, "fdiv", "")
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return self._binary(other, "", "sdiv", "udiv")
+
+    def __mod__(self, other: Operand) -> Expr:
+        return self._binary(other, "frem", "srem", "urem")
+
+    def __and__(self, other: Operand) -> Expr:
+        return self._binary(other, "", "and")
+
+    def __or__(self, other: Operand) -> Expr:
+        return self._binary(other, "", "or")
+
+    def __xor__(self, other: Operand) -> Expr:
+        return self._binary(other, "", "xor")
+
+    def __lshift__(self, other: Operand) -> Expr:
+        return self._binary(other, "", "shl")
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return self._binary(other, "", "ashr", "lshr")
+
+    def __neg__(self) -> Expr:
+        return self._result(f"fneg {self}") if self.is_float else 0 - self
+
+    def __invert__(self) -> Expr:
+        return self ^ -1
+
+    def __abs__(self) -> Expr:
+        return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return self._compare(other, "lt")
+
+    def __le__(self, other: Operand) -> Expr:
+        return self._compare(other, "le")
+
+    def __gt__(self, other: Operand) -> Expr:
+        return self._compare(other, "gt")
+
+    def __ge__(self, other: Operand) -> Expr:
+        return self._compare(other, "ge")
+
+    def equals(self, other: Operand) -> Expr:
+        return self._compare(other, "eq")
+
+    def differs(self, other: Operand) -> Expr:
+        return self._compare(other, "ne")
+
+    def is_nan(self) -> Expr:
+        return self.differs(self)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Expr:
+        if isinstance(if_true, Expr):
+            a, b = if_true._aligned(if_false)
+        else:
+            assert isinstance(if_false, Expr)
+            b, a = if_false._aligned(if_true)
+        lanes = max(self.lanes, a.lanes)
+        return a._result(f"select {self}, {a.spread(lanes)}, {b.spread(lanes)}", lanes=lanes)
+
+    def at_most(self, limit: Operand) -> Expr:
+        """The smaller of the two. A NaN on this side stays."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: Operand) -> Expr:
+        return (self < limit).select(limit, self)
+
+    def any(self) -> Expr:
+        """Whether any lane of a bool vector is set."""
+        if self.lanes == 1:
+            return self
+        bits = self.builder.assign(f"bitcast {self} to i{self.lanes}")
+        return self._result(f"icmp ne i{self.lanes} {bits}, 0", lanes=1)
+
+    def require(self, condition: Expr, message: str) -> Expr:
+        """These int64s. If one fails `condition`, the program stops after this kernel with an IndexError."""
+        with self.builder.when((~condition).any()):
+            for lane in range(self.lanes):
+                with self.builder.when(~condition.lane(lane)):
+                    self.builder.report(message, self.lane(lane))
+        return self
+
+    def _suffix(self, dtype: DType) -> str:
+        element = f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    def intrinsic(self, name: str, *others: Operand) -> Expr:
+        """Call `llvm.<name>`, whose operands and result all have this type."""
+        operands = self._aligned(*others)
+        first = operands[0]
+        result = self.builder.call(first.type, f"llvm.{name}.{first._suffix(self.dtype)}", *operands)
+        return Expr(self.builder, result, self.dtype, first.lanes)
+
+    def multiply_add(self, factor: Operand, addend: Operand) -> Expr:
+        """`self * factor + addend`, fused where the processor can."""
+        return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
+
+    def reinterpret(self, dtype: DType) -> Expr:
+        return self._result(f"bitcast {self} to {llvm_type(dtype, self.lanes)}", dtype)
+
+    def bits(self) -> Expr:
+        """The signed integer with the same bit pattern."""
+        return self.reinterpret(np.dtype(f"i{self.dtype.itemsize}"))
+
+    def astype(self, dtype: DType) -> Expr:
+        """Convert. Floats saturate on the way to integers, and NaN becomes 0."""
+        target, signed = llvm_type(dtype, self.lanes), self.dtype.kind == "i"
+        if target == self.type:
+            return Expr(self.builder, self.name, dtype, self.lanes)
+        if dtype == bool_:
+            return self.differs(0)
+        wider = dtype.itemsize > self.dtype.itemsize or self.dtype == bool_
+        if self.is_float and dtype.kind != "f":
+            opcode = "fptosi" if dtype.kind == "i" else "fptoui"
+            name = f"llvm.{opcode}.sat.{self._suffix(dtype)}.{self._suffix(self.dtype)}"
+            return Expr(self.builder, self.builder.call(target, name, self), dtype, self.lanes)
+        if self.is_float:
+            opcode = "fpext" if wider else "fptrunc"
+        elif dtype.kind == "f":
+            opcode = "sitofp" if signed else "uitofp"
+        else:
+            opcode = ("sext" if signed else "zext") if wider else "trunc"
+        return self._result(f"{opcode} {self} to {target}", dtype)

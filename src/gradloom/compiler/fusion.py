@@ -1,0 +1,72 @@
+"""Grouping nodes that one loop nest can compute, so that the values between them stay in registers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradloom.compiler.layouts import PlacedGraph, is_pointwise
+from gradloom.ir import Kind, Node, Shape, Value
+
+# Beyond this, registers spill and LLVM slows down more than a pass over memory costs.
+_MOST_NODES = 96
+
+
+@dataclass(eq=False)
+class Group:
+    domain: Shape
+    nodes: list[Node]
+    # While nothing outside reads a group, it can move to a later reader and merge with it.
+    movable: bool = True
+
+
+def domain(node: Node) -> Shape:
+    """The shape that the node's loops run over."""
+    if node.primitive.kind in (Kind.REDUCE, Kind.UPDATE, Kind.SCATTER):
+        return node.inputs[-1].type.shape
+    return node.output.type.shape if node.outputs else ()
+
+
+def _yields_elements(node: Node) -> bool:
+    """Whether each result element is ready, in a register, at its own point of the domain."""
+    return is_pointwise(node) or node.primitive.kind in (Kind.INDEXED, Kind.CONTRACT)
+
+
+def _can_share_loops(nodes: Sequence[Node]) -> bool:
+    kinds = Counter(node.primitive.kind for node in nodes)
+    if kinds[Kind.CONTRACT] + kinds[Kind.REDUCE] > 1:
+        return False
+    if kinds[Kind.CONTRACT] and any(node.primitive.scalar_axes for node in nodes):
+        return False
+    return len(nodes) <= _MOST_NODES or nodes[-1].primitive.kind is Kind.REDUCE
+
+
+def fuse(graph: PlacedGraph) -> list[Group]:
+    """The groups, in an order that can run."""
+    groups: dict[Group, None] = {}
+    owners: dict[Value, Group] = {}
+    in_register: set[Value] = set()
+    last_effect: Group | None = None
+    for node in graph.nodes:
+        sources: dict[Group, bool] = {}
+        for value, place, in_step in graph.operands(node):
+            if place.base in owners:
+                source = owners[place.base]
+                sources[source] = sources.get(source, True) and in_step and value in in_register
+        group = Group(domain(node), [node])
+        if node.primitive.effect and last_effect is not None:
+            last_effect.movable = False  # effects keep their order
+        for source, direct in sources.items():
+            if direct and source.movable and _can_share_loops(source.nodes + group.nodes):
+                del groups[source]
+                group.nodes[:0] = source.nodes
+            else:
+                source.movable = False
+        groups[group] = None
+        owners.update((value, group) for member in group.nodes for value in member.outputs)
+        if _yields_elements(node):
+            in_register.update(node.outputs)
+        if any(member.primitive.effect for member in group.nodes):
+            last_effect = group
+    return list(groups)

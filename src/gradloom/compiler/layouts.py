@@ -1,0 +1,165 @@
+"""Choosing strides for every value. Views become strides over their base, and so leave the graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradloom.ir import Graph, Kind, Layout, Node, Value
+from gradloom.ops.views import arrange_p
+
+
+class Place(NamedTuple):
+    """Where a value's elements are: in the memory of `base` or, without one, they are their own offsets."""
+
+    base: Value | None
+    layout: Layout
+
+
+@dataclass
+class PlacedGraph:
+    """A graph without views. Each output fills a computed base of its own, in the layout it must have."""
+
+    inputs: list[Value]
+    overwrites: Mapping[int, int]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    places: dict[Value, Place] = field(default_factory=dict)
+
+    def operands(self, node: Node) -> Iterator[tuple[Value, Place, bool]]:
+        """Each operand, its place, and whether the node reads it only at the element in hand."""
+        for position, value in enumerate(node.inputs):
+            yield value, self.places[value], reads_in_step(node, position)
+
+    def replaced_inputs(self) -> dict[Value, Value]:
+        """For each base that holds an input's final contents, that input."""
+        return {self.outputs[output]: self.inputs[input] for output, input in self.overwrites.items()}
+
+
+def is_pointwise(node: Node) -> bool:
+    return node.primitive.kind is Kind.POINTWISE and node.primitive.scalar is not None
+
+
+def reads_in_step(node: Node, position: int) -> bool:
+    kind = node.primitive.kind
+    return is_pointwise(node) or kind is Kind.REDUCE or (kind is Kind.UPDATE and position == 1)
+
+
+def changes_first_operand(node: Node) -> bool:
+    return node.primitive.kind in (Kind.UPDATE, Kind.SCATTER)
+
+
+def choose_layouts(
+    graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int]
+) -> PlacedGraph:
+    required = [
+        input_layouts[overwrites[position]] if position in overwrites else Layout.dense(value.type.shape)
+        for position, value in enumerate(graph.outputs)
+    ]
+    # Asking producers for the final layout saves a copy. Updates pass the wish on to what they update.
+    wanted = dict(zip(reversed(graph.outputs), reversed(required), strict=True))
+    for node in reversed(graph.nodes):
+        if changes_first_operand(node) and node.output in wanted and not node.inputs[0] in graph.inputs:
+            wanted.setdefault(node.inputs[0], wanted[node.output])
+
+    chooser = _Chooser(PlacedGraph(graph.inputs, overwrites), wanted)
+    for value, layout in zip(graph.inputs, input_layouts, strict=True):
+        chooser.places[value] = Place(value, layout)
+    for node in graph.nodes:
+        chooser.visit(node)
+    for value, layout in zip(graph.outputs, required, strict=True):
+        chooser.deliver(value, layout)
+    return chooser.graph
+
+
+class _Chooser:
+    def __init__(self, graph: PlacedGraph, wanted: Mapping[Value, Layout]) -> None:
+        self.graph = graph
+        self.places = graph.places
+        self._wanted = wanted
+        self._same_as: dict[Value, Value] = {}
+        self._undelivered: set[Value] = set()
+
+    def _resolve(self, value: Value) -> Value:
+        if value.array is not None:
+            self.places[value] = Place(value, Layout.dense(value.type.shape))
+        return self._same_as.get(value, value)
+
+    def _add(self, node: Node, layouts: Sequence[Layout]) -> None:
+        self.graph.nodes.append(node)
+        for value, layout in zip(node.outputs, layouts, strict=True):
+            self.places[value] = Place(value, layout)
+        self._undelivered.update(node.outputs)
+
+    def _copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
+        layout = Layout.dense(value.type.shape, order)
+        node = Node.create(arrange_p, [value], {"order": layout.order})
+        self._add(node, [layout])
+        return node.output
+
+    def _fills_base(self, value: Value) -> bool:
+        base, layout = self.places[value]
+        return base is not None and layout.is_dense and base.type.size == value.type.size
+
+    def visit(self, node: Node) -> None:
+        inputs = [self._resolve(value) for value in node.inputs]
+        if node.primitive.kind is Kind.VIEW:
+            self.places[node.output] = self._view(node, inputs)
+            return
+        if node.primitive is arrange_p and self._is_arranged(inputs[0], node.settings["order"]):
+            self._same_as[node.output] = inputs[0]
+            return
+        if changes_first_operand(node) and not self._fills_base(inputs[0]):
+            own, last = self.places[inputs[0]].layout, self.places[inputs[-1]].layout
+            model = last if own.repeats and node.primitive.kind is Kind.UPDATE else own
+            inputs[0] = self._copy(inputs[0], self._wanted.get(node.output, model).order)
+        for position, value in enumerate(inputs):
+            if self.places[value].base is None and not reads_in_step(node, position):
+                inputs[position] = self._copy(value)
+        node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
+        if changes_first_operand(node):
+            self._add(node, [self.places[inputs[0]].layout])
+        else:
+            natural = [Layout.dense(value.type.shape, self._natural_order(node)) for value in node.outputs]
+            self._add(node, list(map(self._wanted.get, node.outputs, natural)))
+
+    def _is_arranged(self, value: Value, order: Sequence[int]) -> bool:
+        return self.places[value].layout.strides == Layout.dense(value.type.shape, order).strides
+
+    def _view(self, node: Node, inputs: Sequence[Value]) -> Place:
+        if node.primitive.view is None:
+            return Place(None, Layout.dense(node.output.type.shape))
+        base, layout = self.places[inputs[0]]
+        if node.primitive.view(layout, **node.settings) is None:
+            base, layout = self.places[self._copy(inputs[0])]
+        return Place(base, node.primitive.view(layout, **node.settings))
+
+    def _natural_order(self, node: Node) -> Sequence[int] | None:
+        """The order of axes in which the node reads and writes with the smallest steps."""
+        layouts = [self.places[value].layout for value in node.inputs]
+        if node.primitive is arrange_p:
+            return tuple(node.settings["order"])
+        if node.primitive.kind is Kind.REDUCE:
+            kept = [axis for axis in range(len(layouts[0].shape)) if axis not in node.settings["axes"]]
+            return [kept.index(axis) for axis in layouts[0].order if axis in kept]
+        if node.primitive.scalar_axes:
+            axes = range(len(node.output.type.shape))
+            scalar = [axes[axis] for axis in node.primitive.scalar_axes]
+            others = [axis for axis in axes if axis not in scalar]
+            return [*others[:-1], *scalar, *others[-1:]]
+        if is_pointwise(node):
+            for layout in layouts:
+                # Row-major is only the default; any other order was chosen for a reason.
+                if not layout.repeats and Layout.dense(layout.shape, layout.order) != Layout.dense(
+                    layout.shape
+                ):
+                    return layout.order
+        return None
+
+    def deliver(self, value: Value, layout: Layout) -> None:
+        value = self._resolve(value)
+        base, own = self.places[value]
+        if base not in self._undelivered or own != layout or not self._fills_base(value):
+            base = self._copy(value, layout.order)
+        assert base is not None
+        self._undelivered.remove(base)
+        self.graph.outputs.append(base)

@@ -1,0 +1,173 @@
+"""Giving values buffers: in place where that is safe, else in one arena that reuses dead space."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from gradloom.compiler.fusion import Group
+from gradloom.compiler.layouts import PlacedGraph, changes_first_operand, reads_in_step
+from gradloom.compiler.plan import Access, Buffer, Kernel, Plan
+from gradloom.ir import Array, Kind, Layout, Node, Value
+from gradloom.ops.views import arrange_p
+
+ALIGNMENT = 64
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def plan_memory(graph: PlacedGraph, groups: Sequence[Group]) -> Plan:
+    planner = _Planner(graph, groups)
+    for group in groups:
+        planner.add(group)
+    fresh = [value for position, value in enumerate(graph.outputs) if position not in graph.overwrites]
+    for slot, value in enumerate(fresh, len(graph.inputs)):
+        planner.buffers[value].slot = slot
+    for value, input in graph.replaced_inputs().items():
+        planner.replace_input(value, input)
+    for slot, buffer in enumerate(planner.constants, len(graph.inputs) + len(fresh)):
+        buffer.slot = slot
+    kernels = [kernel for kernel in planner.kernels if 0 not in kernel.domain or kernel.node_of(Kind.OPAQUE)]
+    return Plan(kernels, list(planner.constants.values()), _pack_arena(kernels))
+
+
+class _Planner:
+    def __init__(self, graph: PlacedGraph, groups: Sequence[Group]) -> None:
+        self.graph = graph
+        self.kernels: list[Kernel] = []
+        self.buffers = {value: Buffer(value.type.nbytes, slot) for slot, value in enumerate(graph.inputs)}
+        self.constants: dict[Buffer, Array] = {}
+        self._uses: dict[Buffer | None, list[int]] = defaultdict(list)  # positions in `kernels`
+        self._last_reader: dict[Value | None, Group | None] = {}
+        for group in groups:
+            for node in group.nodes:
+                self._last_reader.update((place.base, group) for _, place, _ in graph.operands(node))
+        self._last_reader.update(dict.fromkeys(graph.outputs))
+        # An input's memory may be updated only on the way to that input's own final contents.
+        self._becomes = graph.replaced_inputs()
+        for node in reversed(graph.nodes):
+            if changes_first_operand(node) and node.output in self._becomes:
+                base = graph.places[node.inputs[0]].base
+                assert base is not None
+                self._becomes.setdefault(base, self._becomes[node.output])
+
+    def _access(self, value: Value) -> Access:
+        base, layout = self.graph.places[value]
+        if base is None:
+            return Access(None, layout, value.type.dtype)
+        if base not in self.buffers:
+            self.buffers[base] = Buffer(base.type.nbytes)
+            if base.array is not None:
+                self.constants[self.buffers[base]] = np.asarray(base.array, order="C")
+        number = base.array.item() if base.array is not None and base.array.size == 1 else None
+        return Access(self.buffers[base], layout, value.type.dtype, number)
+
+    def _append(self, kernel: Kernel) -> None:
+        for access in (*kernel.reads.values(), *kernel.writes.values()):
+            self._uses[access.buffer].append(len(self.kernels))
+        self.kernels.append(kernel)
+
+    def _append_copy(self, value: Value, source: Access, target: Buffer) -> None:
+        node = Node.create(arrange_p, [value], {"order": source.layout.order})
+        written = Access(target, source.layout, source.dtype)
+        self._append(Kernel(value.type.shape, [node], {value: source}, {node.output: written}))
+
+    def add(self, group: Group) -> None:
+        made = {value for node in group.nodes for value in node.outputs}
+        reads = {
+            value: self._access(value) for node in group.nodes for value in node.inputs if value not in made
+        }
+        writes = {}
+        for node in group.nodes:
+            if changes_first_operand(node):
+                writes[node.output] = self._update(group, node)
+            else:
+                escaping = [
+                    value for value in node.outputs if self._last_reader.get(value, group) is not group
+                ]
+                writes.update((value, self._access(value)) for value in escaping)
+        self._append(Kernel(group.domain, group.nodes, reads, writes))
+
+    def _update(self, group: Group, node: Node) -> Access:
+        """Where the node writes: over its first operand if nothing needs that any more, else over a copy."""
+        old = node.inputs[0]
+        base, layout = self.graph.places[old]
+        assert base is not None
+        if node.primitive.kind is Kind.UPDATE:
+            layout = layout.slice(node.settings["ranges"])
+        source = self._access(old)
+        foreign = base.array is not None or self.buffers[base].slot is not None
+        allowed = not foreign or (
+            node.output in self._becomes and self.buffers[self._becomes[node.output]] is source.buffer
+        )
+        others = [
+            (place.layout, in_step)
+            for member in group.nodes
+            for position, (_, place, in_step) in enumerate(self.graph.operands(member))
+            if place.base is base and (member, position) != (node, 0)
+        ]
+        if allowed and self._last_reader[base] is group and _reads_before_writing(others, layout):
+            self.buffers[node.output] = self.buffers[base]
+        else:
+            self.buffers[node.output] = Buffer(old.type.nbytes)
+            self._append_copy(old, source, self.buffers[node.output])
+        return Access(self.buffers[node.output], layout, source.dtype)
+
+    def replace_input(self, value: Value, input: Value) -> None:
+        """Compute `value` straight into the input's memory if it is free by then, else copy it last."""
+        new, old = self.buffers[value], self.buffers[input]
+        if new is old:
+            return
+        first = self._uses[new][0]
+        kernel = self.kernels[first]
+        (written,) = (access.layout for access in kernel.writes.values() if access.buffer is new)
+        reads = [
+            (kernel.reads[operand].layout, in_step)
+            for node in kernel.nodes
+            for operand, in_step in _operand_uses(node)
+            if operand in kernel.reads and kernel.reads[operand].buffer is old
+        ]
+        if max(self._uses[old], default=0) <= first and _reads_before_writing(reads, written):
+            new.slot = old.slot
+        else:
+            self._append_copy(value, self._access(value), old)
+
+
+def _operand_uses(node: Node) -> Iterable[tuple[Value, bool]]:
+    return ((value, reads_in_step(node, position)) for position, value in enumerate(node.inputs))
+
+
+def _reads_before_writing(reads: Iterable[tuple[Layout, bool]], written: Layout) -> bool:
+    """Whether a kernel reads each element only at the point where it then writes that element."""
+    return all(in_step and layout == written for layout, in_step in reads)
+
+
+def _pack_arena(kernels: Sequence[Kernel]) -> int:
+    """Give each temporary the lowest offset that is free for its lifetime, and return the size needed."""
+    temporaries = [
+        {
+            a.buffer: None
+            for a in (*k.reads.values(), *k.writes.values())
+            if a.buffer and a.buffer.slot is None
+        }
+        for k in kernels
+    ]
+    last_use = {buffer: index for index, used in enumerate(temporaries) for buffer in used}
+    placed: set[Buffer] = set()
+    live: list[Buffer] = []
+    size = 0
+    for index, used in enumerate(temporaries):
+        for buffer in used:
+            if buffer not in placed:
+                placed.add(buffer)
+                for other in live:
+                    if buffer.offset + buffer.nbytes <= other.offset:
+                        break
+                    buffer.offset = max(buffer.offset, other.offset + aligned(other.nbytes))
+                bisect.insort(live, buffer, key=lambda entry: entry.offset)
+                size = max(size, buffer.offset + aligned(buffer.nbytes))
+        live = [buffer for buffer in live if last_use[buffer] > index]
+    return size

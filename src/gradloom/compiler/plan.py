@@ -1,0 +1,47 @@
+"""What the compiler hands to a back end."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory in the array that a call passes at `slot` or, without one, at `offset` bytes in its arena."""
+
+    nbytes: int
+    slot: int | None = None
+    offset: int = 0
+
+
+class Access(NamedTuple):
+    """How a kernel reaches a value. Without a buffer, each element is its own offset."""
+
+    buffer: Buffer | None
+    layout: Layout
+    dtype: DType
+    # The one number in a constant buffer, which code may embed.
+    number: float | None = None
+
+
+@dataclass
+class Kernel:
+    """Nodes computed together at each point of `domain`. An update's write is to its slice alone."""
+
+    domain: Shape
+    nodes: list[Node]
+    reads: dict[Value, Access]
+    writes: dict[Value, Access]
+
+    def node_of(self, kind: Kind) -> Node | None:
+        return next((node for node in self.nodes if node.primitive.kind is kind), None)
+
+
+@dataclass
+class Plan:
+    """Kernels to run in order. The slots are the inputs, then the fresh outputs, then `constants`."""
+
+    kernels: list[Kernel]
+    constants: list[Array]
+    arena_bytes: int

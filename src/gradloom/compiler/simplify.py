@@ -1,0 +1,219 @@
+"""Expanding composite ops, removing repeated and dead work, and rewriting the rest into cheaper forms."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import Trace
+from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value, live_nodes
+from gradloom.ops.arguments import common_shape
+
+Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
+
+
+def simplify(graph: Graph) -> Graph:
+    nodes = live_nodes(graph.nodes, graph.outputs)
+    uses = Counter([*graph.outputs, *(value for node in nodes for value in node.inputs)])
+    simplifier, renamed = _Simplifier(), dict[Value, Value]()
+    with simplifier.active():
+        for node in nodes:
+            inputs = [renamed.get(value, value) for value in node.inputs]
+            simplifier.last_use = all(uses[value] == 1 for value in node.inputs)
+            results = simplifier.apply(node.primitive, inputs, node.settings)
+            renamed.update(zip(node.outputs, results, strict=True))
+    outputs = [renamed.get(value, value) for value in graph.outputs]
+    return Graph(graph.inputs, live_nodes(simplifier.nodes, outputs), outputs)
+
+
+class _Simplifier(Trace):
+    """A trace that rewrites each node before it records it. What a rewrite emits is rewritten in turn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last_use = False  # whether nothing else reads the operands of the node in hand
+        self._producers: dict[Value, Node] = {}
+        self._seen: dict[Hashable, tuple[Value, ...]] = {}
+        self._scalars: dict[Hashable, Value] = {}
+
+    def apply(
+        self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
+    ) -> tuple[Value, ...]:
+        node = Node.create(primitive, [self._interned(value) for value in inputs], settings)
+        if not node.outputs or not all(_hashable(setting) for setting in settings.values()):
+            return self._rewritten(node)
+        key = (
+            primitive,
+            node.inputs,
+            *((name, type(setting), setting) for name, setting in settings.items()),
+        )
+        if key not in self._seen:
+            self._seen[key] = self._rewritten(node)
+        return self._seen[key]
+
+    def _interned(self, value: Value) -> Value:
+        if value.array is None or value.array.size != 1:
+            return value
+        return self._scalars.setdefault((value.type, value.array.tobytes()), value)
+
+    def _rewritten(self, node: Node) -> tuple[Value, ...]:
+        primitive = node.primitive
+        if node.outputs and all(value.type.size == 0 for value in node.outputs):
+            return tuple(Value.constant(np.empty(*value.type)) for value in node.outputs)
+        for rewrite in (*_BY_KIND.get(primitive.kind, ()), *_BY_NAME.get(primitive.name, ()), _expand):
+            if (replacement := rewrite(self, node)) is not None:
+                return (replacement,)
+        self.record(node)
+        self._producers.update(dict.fromkeys(node.outputs, node))
+        return node.outputs
+
+    def made_by(self, name: str, value: Value) -> Node | None:
+        node = self._producers.get(value)
+        return node if node is not None and node.primitive.name == name else None
+
+    def unbroadcast(self, value: Value) -> Value:
+        broadcast = self.made_by("broadcast", value)
+        return value if broadcast is None else broadcast.inputs[0]
+
+    def uniform(self, value: Value) -> Any:
+        """The number that fills `value`, if that is known."""
+        array = self.unbroadcast(value).array
+        return array.item() if array is not None and array.size == 1 else None
+
+    def filled(self, type: Type, number: float) -> Value:
+        return self.emit("broadcast", Value.constant(np.array(number, type.dtype)), shape=type.shape)
+
+
+def _hashable(setting: Any) -> bool:
+    try:
+        hash(setting)
+    except TypeError:
+        return False
+    return True
+
+
+def _expand(simplifier: _Simplifier, node: Node) -> Value | None:
+    if node.primitive.expand is None:
+        return None
+    expanded = node.primitive.expand(*map(Tensor.of_value, node.inputs), **node.settings)
+    return None if expanded is None else expanded._value()
+
+
+def _of_nothing(simplifier: _Simplifier, node: Node) -> Value | None:
+    """Kernels need not handle empty operands."""
+    if all(value.type.size for value in node.inputs):
+        return None
+    if node.primitive.kind in (Kind.UPDATE, Kind.SCATTER):
+        return node.inputs[0]
+    neutral = node.primitive.neutral
+    return simplifier.filled(node.output.type, neutral(node.output.type.dtype) if neutral else 0)
+
+
+def _reduce_single_elements(simplifier: _Simplifier, node: Node) -> Value | None:
+    if node.inputs[0].type.size != node.output.type.size:
+        return None
+    return simplifier.emit("reshape", node.inputs[0], shape=node.output.type.shape)
+
+
+def _fold_constants(simplifier: _Simplifier, node: Node) -> Value | None:
+    arrays = [value.array for value in node.inputs if value.array is not None]
+    if node.output.type.size != 1 or len(arrays) < len(node.inputs) or node.primitive.effect:
+        return None
+    return Value.constant(node.primitive.evaluate(arrays, node.settings)[0])
+
+
+def _compute_before_broadcasting(simplifier: _Simplifier, node: Node) -> Value | None:
+    sources = [simplifier.unbroadcast(value) for value in node.inputs]
+    shape = common_shape(node.primitive.name, *(source.type.shape for source in sources))
+    if shape == node.output.type.shape or node.primitive.name == "arrange":
+        return None
+    operands = [simplifier.emit("broadcast", source, shape=shape) for source in sources]
+    (small,) = simplifier.apply(node.primitive, operands, node.settings)
+    return simplifier.emit("broadcast", small, shape=node.output.type.shape)
+
+
+def _same_type_is_identity(simplifier: _Simplifier, node: Node) -> Value | None:
+    return node.inputs[0] if node.inputs[0].type == node.output.type else None
+
+
+def _view_of_one_element(simplifier: _Simplifier, node: Node) -> Value | None:
+    source = simplifier.unbroadcast(node.inputs[0]) if node.inputs else None
+    if source is None or source is node.inputs[0] or source.type.size != 1:
+        return None
+    scalar = simplifier.emit("reshape", source, shape=())
+    return simplifier.emit("broadcast", scalar, shape=node.output.type.shape)
+
+
+def _skip_inner(simplifier: _Simplifier, node: Node) -> Value | None:
+    """Of two reshapes, or two broadcasts, only the second matters."""
+    inner = simplifier.made_by(node.primitive.name, node.inputs[0])
+    return inner and simplifier.apply(node.primitive, inner.inputs, node.settings)[0]
+
+
+def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:
+    (source,), axes = node.inputs, node.settings["axes"]
+    if axes == tuple(range(len(axes))):
+        return source
+    if inner := simplifier.made_by("transpose", source):
+        return simplifier.emit(
+            "transpose", *inner.inputs, axes=tuple(inner.settings["axes"][a] for a in axes)
+        )
+    if simplifier.last_use and (product := simplifier.made_by("contract", source)):
+        labels = product.settings["labels"]
+        relabelled = labels._replace(result="".join(labels.result[axis] for axis in axes))
+        return simplifier.emit("contract", *product.inputs, labels=relabelled)
+    return None
+
+
+def _covers(node: Node) -> bool:
+    return bool(node.settings["ranges"] == tuple(map(range, node.inputs[0].type.shape)))
+
+
+def _fold_slice(simplifier: _Simplifier, node: Node) -> Value | None:
+    if _covers(node):
+        return node.inputs[0]
+    update = simplifier.made_by("update_slice", node.inputs[0])
+    return update.inputs[1] if update and update.settings == node.settings else None
+
+
+def _fold_update(simplifier: _Simplifier, node: Node) -> Value | None:
+    if _covers(node):
+        return node.inputs[1]
+    earlier = simplifier.made_by("update_slice", node.inputs[0])
+    if earlier and earlier.settings == node.settings:
+        return simplifier.emit("update_slice", earlier.inputs[0], node.inputs[1], **node.settings)
+    return None
+
+
+def _scale_is_product(simplifier: _Simplifier, node: Node) -> Value | None:
+    gate, factor = map(simplifier.uniform, node.inputs)
+    harmless = bool(gate) or (factor is not None and np.isfinite(factor))
+    return simplifier.emit("multiply", *node.inputs) if harmless else None
+
+
+def _times_one(simplifier: _Simplifier, node: Node) -> Value | None:
+    a, b = node.inputs
+    return a if simplifier.uniform(b) == 1 else b if simplifier.uniform(a) == 1 else None
+
+
+_BY_KIND: dict[Kind, Sequence[Rewrite]] = {
+    Kind.VIEW: [_fold_constants],
+    Kind.POINTWISE: [_fold_constants, _compute_before_broadcasting],
+    Kind.INDEXED: [_of_nothing],
+    Kind.REDUCE: [_of_nothing, _reduce_single_elements],
+    Kind.CONTRACT: [_of_nothing],
+    Kind.UPDATE: [_of_nothing],
+    Kind.SCATTER: [_of_nothing],
+}
+_BY_NAME: dict[str, Sequence[Rewrite]] = {
+    "broadcast": [_same_type_is_identity, _skip_inner],
+    "cast": [_same_type_is_identity],
+    "multiply": [_times_one],
+    "reshape": [_same_type_is_identity, _skip_inner, _view_of_one_element],
+    "scale": [_scale_is_product],
+    "slice": [_fold_slice, _view_of_one_element],
+    "transpose": [_fold_transpose, _view_of_one_element],
+    "update_slice": [_fold_update],
+}

@@ -1,0 +1,1 @@
+"""Tensors, tracing, trees and modules: what every layer above builds on."""

@@ -1,0 +1,204 @@
+"""Modules: objects that own parameters, buffers and other modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import write
+from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.core.watched import Watched, clock
+from gradloom.ir.types import as_dtype
+
+
+class Buffer(Tensor):
+    """A tensor that is part of a module's state: it is saved, and assigning to it writes it in place."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(self)
+
+
+class Parameter(Buffer):
+    """A tensor that is trained. It starts as a copy of `data`."""
+
+    __slots__ = ("_requires_grad", "gradient_name")
+
+    def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
+        super().__init__(data)
+        if self.dtype.kind != "f":
+            raise TypeError(
+                f"Parameter: expected floating-point data, got {self.dtype}; "
+                "convert it with astype(), or keep it with register_buffer()"
+            )
+        self._requires_grad = requires_grad
+        # Its key in the latest gradient, by which an optimiser that was given no names finds it.
+        self.gradient_name: str | None = None
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self._requires_grad = bool(flag)
+        clock.tick()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._contents("pickling"), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(self, self.requires_grad)
+
+
+class KeyMismatch(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module(Watched):
+    """Subclass it, assign parameters and modules as attributes, and define `forward`."""
+
+    training: bool = True
+
+    if TYPE_CHECKING:  # members are assigned freely
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method; define one to call it")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current = self.__dict__.get(name)
+        # Assigning a Parameter rebinds, which is how weights are tied; None and modules replace.
+        if isinstance(current, Buffer) and not (value is None or isinstance(value, Parameter | Module)):
+            if value is not current:
+                write(current, _fitted(f"{type(self).__name__}.{name}", current, value))
+        else:
+            super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: TensorLike | None) -> None:
+        """Keep a copy of `tensor` as state that is saved but not trained."""
+        super().__setattr__(name, None if tensor is None else Buffer(tensor))
+
+    def _members(self, prefix: str = "", path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+        """All modules, parameters and buffers below this one, under each of their dotted names."""
+        for name, member in members_of(vars(self), prefix, path):
+            if member is not self and id(member) not in path:
+                yield name, member
+                if isinstance(member, Module):
+                    yield from member._members(name + ".", (*path, id(self)))
+
+    def _distinct(self, kind: type) -> dict[str, Any]:
+        first: dict[int, tuple[str, Any]] = {}
+        for name, member in self._members():
+            if isinstance(member, kind):
+                first.setdefault(id(member), (name, member))
+        return dict(first.values())
+
+    def modules(self) -> list[Module]:
+        """This module and all below it, each once."""
+        return [self, *self._distinct(Module).values()]
+
+    def parameters(self) -> dict[str, Parameter]:
+        """The live trainable tensors by dotted name. A tied one appears once, a frozen one not at all."""
+        return {name: found for name, found in self._distinct(Parameter).items() if found.requires_grad}
+
+    def _state(self) -> dict[str, Buffer]:
+        return {name: member for name, member in self._members() if isinstance(member, Buffer)}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A snapshot of all parameters and buffers."""
+        return {name: tensor.copy() for name, tensor in self._state().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> KeyMismatch:
+        """Copy `state` into the parameters and buffers. On an error, nothing has changed."""
+        own = self._state()
+        loaded = {id(tensor) for name, tensor in own.items() if name in state}
+        missing = [name for name, tensor in own.items() if id(tensor) not in loaded]
+        unexpected = [name for name in state if name not in own]
+        if strict and (missing or unexpected):
+            raise ValueError(
+                f"load_state_dict: the names differ from {type(self).__name__}'s: missing {missing}, "
+                f"unexpected {unexpected}; pass strict=False to load those that match"
+            )
+        updates = [
+            (tensor, _fitted(f"load_state_dict: {name}", tensor, state[name]).copy())
+            for name, tensor in own.items()
+            if name in state
+        ]
+        for tensor, update in updates:
+            write(tensor, update)
+        return KeyMismatch(missing, unexpected)
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self._distinct(Parameter).values():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def astype(self, dtype: Any) -> Self:
+        """Convert the floating-point parameters and buffers, which stay the same objects."""
+        dtype = as_dtype(dtype)
+        if dtype.kind != "f":
+            raise TypeError(f"Module.astype: expected float32 or float64, got {dtype}")
+        for tensor in self._distinct(Buffer).values():
+            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
+                tensor._become(tensor.astype(dtype))
+        clock.tick()
+        return self
+
+    def to_device(self, device: str) -> Self:
+        check_device(device)
+        return self
+
+    def extra_repr(self) -> str:
+        """The settings to show between the parentheses of `repr`."""
+        return ""
+
+    def __repr__(self) -> str:
+        children = [(name, child) for name, child in members_of(vars(self)) if isinstance(child, Module)]
+        lines = [
+            f"\n  ({name}): " + ("..." if self in child.modules() else repr(child).replace("\n", "\n  "))
+            for name, child in children
+        ]
+        return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+
+
+def members_of(container: Any, prefix: str = "", path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The modules and buffers in nested lists, tuples and dicts."""
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        if isinstance(item, Module | Buffer):
+            yield f"{prefix}{key}", item
+        elif isinstance(item, list | tuple | dict) and id(item) not in path:
+            yield from members_of(item, f"{prefix}{key}.", (*path, id(item)))
+
+
+def _fitted(name: str, target: Tensor, value: Any) -> Tensor:
+    """`value` ready to be written into `target`, cut off from any gradient."""
+    foreign = hasattr(value, "__array__") and not isinstance(value, Tensor | np.ndarray)
+    source = as_tensor(np.asarray(value) if foreign else value, target.dtype)
+    if source.shape != target.shape:
+        raise ValueError(
+            f"{name}: expected shape {target.shape}, got {source.shape}; "
+            "the tensor is written in place, so its shape cannot change"
+        )
+    return source.detach()

@@ -1,0 +1,84 @@
+"""The trace that `grad` uses outside `jit`: it computes each node as it records it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from gradloom.core.errors import TracingError, user_line
+from gradloom.core.tracing import Storage, Trace, native, state
+from gradloom.ir import Array, Node, Value
+
+
+class Tape(Trace):
+    """Every value has its contents attached, so Python's `if` and `while` work as usual."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._differentiated: set[Value] = set()
+
+    def record(self, node: Node) -> None:
+        results = node.primitive.evaluate([_array(value) for value in node.inputs], node.settings)
+        for value, array in zip(node.outputs, results, strict=True):
+            value.array = array
+        if node.primitive.name != "stop_gradient" and not self._differentiated.isdisjoint(node.inputs):
+            self._differentiated.update(value for value in node.outputs if value.type.dtype.kind == "f")
+        super().record(node)
+
+    def hold(self, value: Value) -> Storage:
+        storage = super().hold(value)
+        self._held.add(storage)
+        return storage
+
+    def adopt(self, array: Array) -> Storage:
+        # NumPy may have changed the array since its last use.
+        return Storage(array)
+
+    def stand_in(self, array: Array) -> Value:
+        # A copy, because NumPy may also change it before the backward pass reads it.
+        return Value.constant(native(array).copy())
+
+    def contents(self, value: Value, purpose: str) -> Array:
+        return _array(value)
+
+    def differentiate(self, value: Value) -> Value:
+        fresh = super().differentiate(value)
+        self._differentiated.add(fresh)
+        return fresh
+
+    def check_export(self, value: Value) -> None:
+        if value in self._differentiated:
+            raise TracingError(
+                f"NumPy cannot carry the gradient of this {value.type}.{user_line()}\n"
+                "Use the gl function of the same name, or call .detach() to treat it as a constant."
+            )
+
+    def close(self) -> None:
+        """Make surviving tensors ordinary ones, and carry out the writes to outside arrays."""
+        for storage in list(self._held):
+            if storage.value is not None and storage.value.array is not None:
+                storage.array, storage.value, storage.trace = storage.value.array.copy(), None, None
+        for borrowed in self.borrowed.values():
+            if borrowed.written:
+                borrowed.array[...] = _array(borrowed.current)
+
+
+def _array(value: Value) -> Array:
+    return cast(Array, value.array)
+
+
+@contextmanager
+def recording() -> Iterator[Trace]:
+    """The trace in progress or, outside any, a new tape."""
+    if state.trace is not None:
+        yield state.trace
+        return
+    tape = Tape()
+    try:
+        with tape.active():
+            yield tape
+    finally:
+        tape.close()

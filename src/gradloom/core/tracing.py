@@ -1,0 +1,195 @@
+"""Recording operations as IR, and turning writes to memory into new values."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import memory
+from gradloom.core.errors import TracingError, user_line
+from gradloom.ir import Array, Graph, Layout, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir.primitive import registry
+from gradloom.ir.types import as_dtype
+
+
+class Storage:
+    """What a tensor and its views share: an array or, when made inside a trace, that trace's value."""
+
+    __slots__ = ("__weakref__", "array", "trace", "value")
+
+    def __init__(self, array: Array | None, value: Value | None = None, trace: Trace | None = None) -> None:
+        self.array = array
+        self.value = value
+        self.trace = trace
+
+    @property
+    def layout(self) -> Layout:
+        """The layout that eager mode gives it, which decides whether a reshape is a view."""
+        if self.array is not None:
+            return Layout.of(self.array)
+        assert self.value is not None
+        return Layout.dense(self.value.type.shape)
+
+
+@dataclass(eq=False)
+class Borrowed:
+    """An array from outside the trace: the value that stands for it at first, and the current one."""
+
+    array: Array
+    input: Value
+    current: Value
+    written: bool = False
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+
+
+state = _State()
+
+
+def escaped() -> TracingError:
+    return TracingError(
+        "this tensor was made while gl.jit traced a function, and has no contents outside that trace; "
+        "return it from the function, or write it into an existing tensor or buffer (t[...] = value)"
+    )
+
+
+class Trace:
+    """A list of nodes being recorded. Nested `grad` calls all record on the outermost trace."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.borrowed: dict[Storage, Borrowed] = {}
+        # While autodiff linearises, nodes that read a tangent go to a list of their own.
+        self.tangents: set[Value] = set()
+        self.linear_nodes: list[Node] = []
+        # Inputs that stand for Python floats, and those of them whose value Python code has looked at.
+        self.numbers: dict[Value, Array] = {}
+        self.inspected: set[Value] = set()
+        # The NumPy arrays that were used as operands, and how often, both by id.
+        self.adopted: dict[int, Storage] = {}
+        self.adoptions: Counter[int] = Counter()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer, state.trace = state.trace, self
+        try:
+            yield
+        finally:
+            state.trace = outer
+
+    def apply(
+        self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
+    ) -> tuple[Value, ...]:
+        node = Node.create(primitive, inputs, settings)
+        primitive.check_memory(value.type for value in node.outputs)
+        if self.tangents.isdisjoint(inputs):
+            self.record(node)
+        else:
+            self.tangents.update(node.outputs)
+            self.linear_nodes.append(node)
+        return node.outputs
+
+    def emit(self, name: str, *inputs: Value, **settings: Any) -> Value:
+        return self.apply(registry[name], inputs, settings)[0]
+
+    def record(self, node: Node) -> None:
+        self.nodes.append(node)
+
+    def notice(self, holder: Any, name: str, assigned: bool) -> None:
+        """Hear that an attribute of a module or optimiser is being read or assigned."""
+
+    def hold(self, value: Value) -> Storage:
+        return Storage(None, value, self)
+
+    def adopt(self, array: Array) -> Storage:
+        """The one storage that stands for a NumPy array in this trace."""
+        self.adoptions[id(array)] += 1
+        return self.adopted.setdefault(id(array), Storage(array))
+
+    def read(self, storage: Storage) -> Value:
+        if storage.array is not None:
+            return self.borrow(storage).current
+        if storage.trace is not self or storage.value is None:
+            raise escaped()
+        return storage.value
+
+    def rebind(self, storage: Storage, value: Value) -> None:
+        """Let `value`, which has the same contents, stand for the storage from now on."""
+        if storage.array is None:
+            storage.value = value
+        else:
+            self.borrow(storage).current = value
+
+    def write(self, storage: Storage, value: Value) -> None:
+        self.rebind(storage, value)
+        if storage.array is not None:
+            changed = self.borrowed[storage]
+            changed.written = True
+            for other in self.borrowed.values():
+                if other is not changed:
+                    self._propagate(changed, other)
+
+    def borrow(self, storage: Storage) -> Borrowed:
+        if storage not in self.borrowed:
+            assert storage.array is not None
+            value = self.stand_in(storage.array)
+            new = Borrowed(storage.array, value, value)
+            for other in self.borrowed.values():
+                if other.written:
+                    self._propagate(other, new)
+            self.borrowed[storage] = new
+        return self.borrowed[storage]
+
+    def stand_in(self, array: Array) -> Value:
+        return Value(Type(array.shape, as_dtype(array.dtype)))
+
+    def _propagate(self, source: Borrowed, target: Borrowed) -> None:
+        """Show a write in another outside array that shares memory with the written one."""
+        if not memory.overlaps(source.array, target.array):
+            return
+        if source.array.dtype != target.array.dtype:
+            raise ValueError(
+                f"cannot write memory that is read both as {source.array.dtype} and as "
+                f"{target.array.dtype} under jit or grad; pass a copy of one of the arrays"
+            )
+        if memory.geometry(source.array) == memory.geometry(target.array):
+            target.current = source.current
+            return
+        shared, index = memory.shared_elements(source.array, target.array)
+        flat = self.emit("reshape", source.current, shape=(source.array.size,))
+        moved = self.emit("take", flat, Value.constant(index))
+        target.current = self.emit("where", Value.constant(shared), moved, target.current)
+
+    def contents(self, value: Value, purpose: str) -> Array:
+        """The numbers in `value`: known if it comes from constants and float arguments alone."""
+        nodes = live_nodes(self.nodes, [value], effects=False)
+        sources = {value}.union(*(node.inputs for node in nodes)).difference(*(n.outputs for n in nodes))
+        unknown = [source for source in sources if source.array is None]
+        if not all(source in self.numbers for source in unknown):
+            raise TracingError(
+                f"{purpose} needs the contents of a traced {value.type}, which gl.jit does not know "
+                f"until the compiled function runs.{user_line()}\n"
+                "Choose between values with gl.where, or between branches with gl.cond; "
+                "print with gl.debug.print; or move this line out of the jitted function."
+            )
+        self.inspected.update(unknown)
+        return Graph(unknown, nodes, [value]).evaluate(*(self.numbers[source] for source in unknown))[0]
+
+    def differentiate(self, value: Value) -> Value:
+        """A fresh name for `value`, so that one `grad` call can tell its own input from other uses."""
+        return self.emit("copy", value)
+
+    def check_export(self, value: Value) -> None:
+        """Raise where handing `value` to NumPy would silently stop a gradient."""
+
+
+def native(array: Array) -> Array:
+    return array if array.dtype.isnative else np.asarray(array, as_dtype(array.dtype))

@@ -1,0 +1,20 @@
+"""The one intermediate representation that tracing, autodiff and the compiler all speak."""
+
+from gradloom.ir.graph import Graph, Node, Value, live_nodes
+from gradloom.ir.layout import Layout
+from gradloom.ir.primitive import Kind, Primitive
+from gradloom.ir.types import Array, DType, Shape, Type
+
+__all__ = [
+    "Array",
+    "DType",
+    "Graph",
+    "Kind",
+    "Layout",
+    "Node",
+    "Primitive",
+    "Shape",
+    "Type",
+    "Value",
+    "live_nodes",
+]

@@ -1,0 +1,86 @@
+"""Where the elements of an array lie in a flat buffer, and how views change that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradloom.ir.types import Array, Shape
+
+
+class Layout(NamedTuple):
+    """Element `index` lies at `offset + sum(index * strides)`, all counted in elements."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Shape, order: Sequence[int] | None = None) -> Layout:
+        """A layout without gaps. `order` lists the axes from slowest to fastest; row-major by default."""
+        strides = [0] * len(shape)
+        stride = 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            if shape[axis] != 1:
+                strides[axis] = stride
+                stride *= shape[axis]
+        return Layout(shape, tuple(strides))
+
+    @staticmethod
+    def of(array: Array) -> Layout:
+        if array.flags.c_contiguous:
+            return Layout.dense(array.shape)
+        return Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides)).tidy()
+
+    def tidy(self) -> Layout:
+        """Give axes of one element stride 0, so that equal layouts compare equal."""
+        strides = tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return Layout(self.shape, strides, self.offset)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from slowest to fastest. Those of stride 0 come first."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis] or math.inf)))
+
+    @property
+    def is_dense(self) -> bool:
+        return self == Layout.dense(self.shape, self.order)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether some axis is a broadcast."""
+        return any(n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def transpose(self, axes: Sequence[int]) -> Layout:
+        return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+
+    def broadcast(self, shape: Shape) -> Layout:
+        return Layout(shape, (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
+
+    def slice(self, ranges: Sequence[range]) -> Layout:
+        pairs = list(zip(ranges, self.strides, strict=True))
+        offset = self.offset + sum(span.start * stride for span, stride in pairs)
+        strides = tuple(span.step * stride for span, stride in pairs)
+        return Layout(tuple(map(len, ranges)), strides, offset).tidy()
+
+    def reshape(self, shape: Shape) -> Layout | None:
+        """The same elements in a new shape, or None where strides cannot express that."""
+        if 0 in shape:
+            return Layout.dense(shape)
+        runs: list[tuple[int, int]] = []  # (extent, stride) of each stretch of evenly spaced elements
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if runs and runs[-1][1] == extent * stride:
+                runs[-1] = (runs[-1][0] * extent, stride)
+            elif extent != 1:
+                runs.append((extent, stride))
+        strides = []
+        left, stride = 1, 0
+        for extent in reversed(shape):
+            if left == 1 and extent != 1:
+                left, stride = runs.pop()
+            if left % extent:
+                return None
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return Layout(shape, tuple(reversed(strides)), self.offset).tidy()

@@ -1,0 +1,92 @@
+"""What an operation declares, and the registry of all of them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradloom.ir.types import Array, Type, check_fits
+
+Rule: TypeAlias = Callable[..., Any]
+
+registry: dict[str, Primitive] = {}
+
+
+class Kind(enum.Enum):
+    """How an operation reads its operands, which is all that layout choice and fusion need to know."""
+
+    VIEW = enum.auto()  # the operand's own elements under other strides
+    POINTWISE = enum.auto()  # each element from the same place in operands of one shape
+    INDEXED = enum.auto()  # each element from places that the operation computes
+    REDUCE = enum.auto()  # combines elements along axes
+    CONTRACT = enum.auto()  # sums products of two operands
+    UPDATE = enum.auto()  # the first operand with a slice replaced by the second
+    SCATTER = enum.auto()  # the first operand with rows changed at run-time indices
+    OPAQUE = enum.auto()  # none of these: `expand` rewrites it, or compiled code calls the reference
+
+
+@dataclass(eq=False, repr=False)
+class Primitive:
+    """One operation with all its rules. Creating it registers it.
+
+    Every rule takes the operands by position and the operation's settings by keyword.
+    """
+
+    name: str
+    kind: Kind
+    # (*types) -> a type or a list of types. It raises the errors, so both modes raise the same ones.
+    shape: Rule
+    # (*arrays) -> an array or a list of arrays. Eager mode runs it, and it is every back end's oracle.
+    reference: Rule
+    # (tangents, result, *operands) -> the result's tangent, in other ops. None stands for zero.
+    derivative: Rule | None = None
+    # (cotangent, *operands) -> one cotangent for each operand. A linear operand arrives as its Type.
+    transpose: Rule | None = None
+    # POINTWISE: (*elements) -> element, in the kernel language. REDUCE: combines two elements.
+    scalar: Rule | None = None
+    # REDUCE: (dtype) -> the element that changes nothing.
+    neutral: Rule | None = None
+    # (*operands) -> the same result from other ops, applied before compiling; None keeps the op.
+    expand: Rule | None = None
+    # VIEW: (layout) -> the view's layout, or None where it needs a copy.
+    view: Rule | None = None
+    # VIEW: (operand, changed view) -> the changed operand. Without it the view is read-only.
+    restore: Rule | None = None
+    # INDEXED: result axes whose places are worked out one at a time, so no vector may run along them.
+    scalar_axes: tuple[int, ...] = ()
+    # Prints or raises, so it runs even when nothing uses its result.
+    effect: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name in registry:
+            raise ValueError(f"an op named {self.name!r} is already registered; choose another name")
+        registry[self.name] = self
+
+    def __repr__(self) -> str:
+        return f"<primitive {self.name}>"
+
+    def result_types(self, operands: Sequence[Type], settings: dict[str, Any]) -> list[Type]:
+        found = self.shape(*operands, **settings)
+        return found if isinstance(found, list) else [found]
+
+    def check_memory(self, results: Iterable[Type]) -> None:
+        if self.view is None:
+            for result in results:
+                check_fits(result.nbytes, self.name)
+
+    def evaluate(self, operands: Sequence[Array], settings: dict[str, Any]) -> list[Array]:
+        # Compiled code cannot warn about overflow or NaN, so the reference must not either.
+        with np.errstate(all="ignore"):
+            found = self.reference(*operands, **settings)
+        return [np.asarray(result) for result in (found if isinstance(found, list) else [found])]
+
+
+def get(name: str) -> Primitive:
+    """The primitive called `name`, with its rules."""
+    if name not in registry:
+        raise KeyError(f"no primitive is named {name!r}; there are: {', '.join(sorted(registry))}")
+    return registry[name]

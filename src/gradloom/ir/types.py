@@ -1,0 +1,88 @@
+"""Element types, their promotion, and the type of a whole value."""
+
+import functools
+import math
+import os
+import sys
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+bool_: DType = np.dtype("bool")
+int8: DType = np.dtype("int8")
+int16: DType = np.dtype("int16")
+int32: DType = np.dtype("int32")
+int64: DType = np.dtype("int64")
+uint8: DType = np.dtype("uint8")
+uint16: DType = np.dtype("uint16")
+uint32: DType = np.dtype("uint32")
+uint64: DType = np.dtype("uint64")
+float32: DType = np.dtype("float32")
+float64: DType = np.dtype("float64")
+
+_SUPPORTED = {
+    dtype: dtype
+    for dtype in (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
+}
+
+
+class Type(NamedTuple):
+    """A static shape and an element type."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def as_dtype(spec: Any) -> DType:
+    """The supported, native-endian dtype that `spec` names. Python's `float` is float32."""
+    dtype = float32 if spec is float else np.dtype(spec)
+    found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    if found is None:
+        raise TypeError(
+            f"expected a bool, integer, float32 or float64 dtype, got {dtype}; "
+            "convert the data first, for example with array.astype('float32')"
+        )
+    return found
+
+
+def promote_types(first: DType, second: DType) -> DType:
+    """NumPy's promotion, except that an integer never widens a float."""
+    if first == second:
+        return first
+    if (first.kind == "f") != (second.kind == "f"):
+        return first if first.kind == "f" else second
+    common = np.promote_types(first, second)
+    if common.kind == "f" and first.kind != "f":
+        raise TypeError(f"no integer dtype holds both {first} and {second}; convert one with astype()")
+    return common
+
+
+@functools.cache
+def _machine_memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_fits(nbytes: int, what: str) -> None:
+    """Refuse up front, since an overcommitting system grants the memory and kills the process later."""
+    if nbytes > _machine_memory():
+        raise MemoryError(
+            f"{what} needs {nbytes / 2**30:,.1f} GiB, but this machine has "
+            f"{_machine_memory() / 2**30:,.1f} GiB; use smaller shapes or batches"
+        )

@@ -1,0 +1,40 @@
+"""A convolutional network for 28×28 grey images."""
+
+import math
+
+from gradloom import nn, optim, random
+from gradloom.core.tensor import Tensor, TensorLike
+
+
+class LeNet(nn.Module):
+    """Two stages of 5×5 convolution, ReLU and 2×2 pooling, then two linear layers with dropout between.
+
+    It maps (batch, 1, 28, 28) to logits (batch, classes). Weights start normal with variance 2 / fan-in,
+    half that in the last layer, which no ReLU follows; biases start at zero.
+    """
+
+    def __init__(self, classes: int = 10, dropout: float = 0.5) -> None:
+        self.conv1 = nn.Conv2d(1, 32, 5, padding=2)
+        self.conv2 = nn.Conv2d(32, 64, 5, padding=2)
+        self.fc1 = nn.Linear(64 * 7 * 7, 512)
+        self.dropout = nn.Dropout(dropout)
+        self.fc2 = nn.Linear(512, classes)
+        for layer, gain in ((self.conv1, 2), (self.conv2, 2), (self.fc1, 2), (self.fc2, 1)):
+            shape = layer.weight.shape
+            layer.weight[...] = random.normal(shape, std=math.sqrt(gain / math.prod(shape[1:])))
+            layer.bias[...] = 0  # type: ignore[index]
+
+    def forward(self, images: TensorLike) -> Tensor:
+        x = nn.max_pool2d(nn.relu(self.conv1(images)), 2)
+        x = nn.max_pool2d(nn.relu(self.conv2(x)), 2)
+        x = self.dropout(nn.relu(self.fc1(nn.Flatten()(x))))
+        logits: Tensor = self.fc2(x)
+        return logits
+
+    def optimizer(self, lr: float = 0.01, momentum: float = 0.9, weight_decay: float = 5e-4) -> optim.SGD:
+        """Its usual optimiser: Nesterov momentum, with weight decay on the weights but not on the biases."""
+        parameters = self.parameters()
+        weights = {name: p for name, p in parameters.items() if name.endswith("weight")}
+        biases = {name: p for name, p in parameters.items() if name not in weights}
+        groups = [{"params": weights, "weight_decay": weight_decay}, {"params": biases}]
+        return optim.SGD(groups, lr=lr, momentum=momentum, nesterov=momentum > 0)

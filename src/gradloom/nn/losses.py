@@ -1,0 +1,76 @@
+"""Losses, with the arguments of `torch.nn.functional`."""
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.nn.functional import check_probability, log_softmax
+from gradloom.ops.creation import iota
+from gradloom.ops.elementwise import where
+from gradloom.ops.indexing import as_indices, check_range_p
+from gradloom.ops.manipulation import moveaxis
+
+
+def _reduce(name: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    if reduction == "mean":
+        return losses.mean() if count is None else losses.sum() / count
+    raise ValueError(f"{name}: expected the reduction 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The squared difference of two tensors of equal shape."""
+    prediction, target = promote(input, target, floating=True)
+    if prediction.shape != target.shape:
+        raise ValueError(
+            f"mse_loss: expected a target of the input's shape {prediction.shape}, got {target.shape}; "
+            "broadcasting would compare the wrong pairs, so reshape one of them"
+        )
+    return _reduce("mse_loss", (prediction - target) ** 2, reduction)
+
+
+def cross_entropy(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The cross-entropy of logits (batch, classes, ...) with class indices or with probabilities."""
+    name, (logits,), target = "cross_entropy", promote(input, floating=True), as_tensor(target)
+    check_probability(name, "label_smoothing", label_smoothing)
+    class_axis = 1 if logits.ndim > 1 else 0
+    without_classes = logits.shape[:class_axis] + logits.shape[class_axis + 1 :]
+    if not logits.ndim or target.shape != (logits.shape if target.dtype.kind == "f" else without_classes):
+        raise ValueError(
+            f"{name}: for logits of shape {logits.shape}, expected integer classes of shape {without_classes} "
+            f"or probabilities of shape {logits.shape}, got {target.type}; convert or reshape the target"
+        )
+    surprise = -log_softmax(moveaxis(logits, class_axis, -1))
+    classes = surprise.shape[-1]
+    scale = 1 if weight is None else as_tensor(weight, logits.dtype)
+    if isinstance(scale, Tensor) and scale.shape != (classes,):
+        raise ValueError(f"{name}: expected a weight for each of {classes} classes, got shape {scale.shape}")
+
+    if target.dtype.kind == "f":
+        shares = moveaxis(as_tensor(target, logits.dtype), class_axis, -1)
+        # A class that has no share costs nothing, even where its logit is -inf.
+        losses = (where((shares == 0) & (surprise == float("inf")), 0, surprise) * shares * scale).sum(-1)
+        counted, count = None, None
+    else:
+        labels = as_indices(name, target)
+        counted = labels != ignore_index
+        message = f"{name}: expected classes from 0 to {classes - 1}, got {{}}; check the labels and the last layer's size"
+        labels = bind(check_range_p, where(counted, labels, 0), low=0, high=classes, message=message)
+        chosen = counted[..., None] & (labels[..., None] == iota(classes))
+        losses = where(chosen, surprise * scale, 0).sum(-1)
+        count = (counted.astype(logits.dtype) if weight is None else where(chosen, scale, 0)).sum()
+    if isinstance(label_smoothing, Tensor) or label_smoothing:
+        uniform = (surprise * scale).mean(-1)
+        uniform = uniform if counted is None else where(counted, uniform, 0)
+        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
+    return _reduce(name, losses, reduction, count)

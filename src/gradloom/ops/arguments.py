@@ -1,0 +1,75 @@
+"""Checking and normalising the axes and shapes that users pass."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from gradloom.ir import Shape
+
+Axes: TypeAlias = int | Sequence[int] | None
+ShapeLike: TypeAlias = int | Sequence[int]
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+
+
+def takes_axis(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Answer PyTorch's keywords with the ones to use here."""
+
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if wrong := [key for key in kwargs if key in _PYTORCH_KEYWORDS]:
+            right = " and ".join(f"{_PYTORCH_KEYWORDS[key]}=" for key in wrong)
+            raise TypeError(f"{function.__name__}: got {'= and '.join(wrong)}=; write {right}, as in NumPy")
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def integers(values: Any) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
+    return tuple(map(operator.index, values if several else (values,)))
+
+
+def as_shape(name: str, shape: ShapeLike) -> Shape:
+    extents = integers(shape)
+    if any(extent < 0 for extent in extents):
+        raise ValueError(f"{name}: expected sizes of zero or more, got the shape {extents}")
+    return extents
+
+
+def as_axis(name: str, axis: int, ndim: int) -> int:
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        expected = f"an axis from {-ndim} to {ndim - 1}" if ndim else "no axis"
+        raise IndexError(f"{name}: expected {expected} for a {ndim}-d tensor, got {axis}")
+    return axis % ndim
+
+
+def as_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
+    """Distinct, non-negative axes in the given order. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    found = tuple(as_axis(name, axis, ndim) for axis in integers(axes))
+    if len(set(found)) != len(found):
+        raise ValueError(f"{name}: expected each axis at most once, got {axes}")
+    return found
+
+
+def common_shape(name: str, *shapes: Shape) -> Shape:
+    """The shape that all of `shapes` broadcast to."""
+    common = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, extent in enumerate(shape, -len(shape)):
+            if common[axis] == 1:
+                common[axis] = extent
+            elif extent not in (1, common[axis]):
+                raise ValueError(
+                    f"{name}: cannot broadcast the shapes {' and '.join(map(str, shapes))}; counted from "
+                    "the last axis, sizes must be equal or 1, so reshape or transpose an operand"
+                )
+    return tuple(common)

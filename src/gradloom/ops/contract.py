@@ -1,0 +1,132 @@
+"""The one product primitive: sums of products over labelled axes. Matmul and convolution reduce to it."""
+
+import math
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.core.convert import promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.ir import Array, Kind, Primitive, Shape, Type
+from gradloom.ops.arguments import common_shape
+from gradloom.ops.manipulation import permute_dims, reshape
+from gradloom.ops.reduction import sum_p
+from gradloom.ops.rules import bilinear
+
+
+class Labels(NamedTuple):
+    """A letter for each axis, as in einsum. Each letter appears in at least two of the three."""
+
+    a: str
+    b: str
+    result: str
+
+    def __str__(self) -> str:
+        return f"{self.a},{self.b}->{self.result}"
+
+    @property
+    def batch(self) -> str:
+        return "".join(label for label in self.result if label in self.a and label in self.b)
+
+    @property
+    def rows(self) -> str:
+        return "".join(label for label in self.result if label not in self.b)
+
+    @property
+    def columns(self) -> str:
+        return "".join(label for label in self.result if label not in self.a)
+
+    @property
+    def summed(self) -> str:
+        return "".join(label for label in self.a if label not in self.result)
+
+    def extents(self, a: Shape, b: Shape) -> dict[str, int]:
+        return dict(zip(self.a + self.b, a + b, strict=True))
+
+
+def _contract_type(a: Type, b: Type, *, labels: Labels) -> Type:
+    extents = labels.extents(a.shape, b.shape)
+    if a.dtype != b.dtype or a.dtype.kind == "b" or a.shape != tuple(extents[label] for label in labels.a):
+        raise ValueError(f"contract: {labels} does not fit the numeric operands {a} and {b}")
+    return Type(tuple(extents[label] for label in labels.result), a.dtype)
+
+
+def contract_arrays(a: Array, b: Array, labels: Labels) -> Array:
+    extents = labels.extents(a.shape, b.shape)
+
+    def matrices(array: Array, own: str, *groups: str) -> Array:
+        ordered = array.transpose([own.index(label) for label in "".join(groups)])
+        return ordered.reshape([math.prod(extents[label] for label in group) for group in groups])
+
+    left = matrices(a, labels.a, labels.batch, labels.rows, labels.summed)
+    right = matrices(b, labels.b, labels.batch, labels.summed, labels.columns)
+    order = labels.batch + labels.rows + labels.columns
+    product: Array = np.matmul(left, right).reshape([extents[label] for label in order])
+    return product.transpose([order.index(label) for label in labels.result])
+
+
+def _transpose_contract(cotangent: Tensor, a: Any, b: Any, *, labels: Labels) -> list[Tensor | None]:
+    if isinstance(a, Type):
+        return [contract(cotangent, b, Labels(labels.result, labels.b, labels.a)), None]
+    return [None, contract(cotangent, a, Labels(labels.result, labels.a, labels.b))]
+
+
+def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
+    """A product that reuses too little to gain from register tiles is a fused multiply and sum."""
+    extents = labels.extents(a.shape, b.shape)
+    sizes = [
+        math.prod(map(extents.__getitem__, group)) for group in (labels.rows, labels.columns, labels.summed)
+    ]
+    if min(sizes) > 1 and a.dtype.kind == "f":
+        return None
+    order = labels.result + labels.summed
+
+    def aligned(x: Tensor, own: str) -> Tensor:
+        ordered = permute_dims(x, [own.index(label) for label in order if label in own])
+        return reshape(ordered, [extents[label] if label in own else 1 for label in order])
+
+    product = aligned(a, labels.a) * aligned(b, labels.b)
+    return bind(sum_p, product, axes=tuple(range(len(labels.result), len(order))))
+
+
+contract_p = Primitive(
+    "contract",
+    Kind.CONTRACT,
+    shape=_contract_type,
+    reference=contract_arrays,
+    derivative=bilinear("contract"),
+    transpose=_transpose_contract,
+    expand=_expand_thin,
+)
+
+
+def contract(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
+    return bind(contract_p, a, b, labels=labels)
+
+
+@behind_method
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The matrix product, with NumPy's rules for vectors and for stacks of matrices."""
+    a, b = promote(x1, x2)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(
+            f"matmul: expected shapes (..., n, k) and (..., k, m), got {a.shape} and {b.shape}; "
+            "transpose or reshape one operand so that the inner sizes agree"
+        )
+    if a.dtype.kind == "b":
+        raise TypeError("matmul: expected numeric operands, got bool; convert them with astype()")
+    batch = common_shape("matmul", a.shape[:-2], b.shape[:-2])
+    stack = ascii_uppercase[: len(batch)]
+
+    def labelled(x: Tensor, other: Tensor, own: str) -> tuple[Tensor, str]:
+        """A stack axis along which only the other operand varies is left out, and not broadcast."""
+        mine, theirs = (((1,) * len(batch) + t.shape[:-2])[len(t.shape[:-2]) :] for t in (x, other))
+        kept = [axis for axis in range(len(batch)) if mine[axis] != 1 or theirs[axis] == 1]
+        shape = (*(batch[axis] for axis in kept), *x.shape[-len(own) :])
+        return x if x.shape == shape else reshape(x, shape), "".join(stack[axis] for axis in kept) + own
+
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    (left, left_labels), (right, right_labels) = labelled(a, b, rows + "k"), labelled(b, a, "k" + columns)
+    return contract(left, right, Labels(left_labels, right_labels, stack + rows + columns))

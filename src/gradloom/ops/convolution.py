@@ -1,0 +1,272 @@
+"""Two-dimensional convolution and its two gradients.
+
+The three are one trilinear form, so each is a transpose of the others. For compiling, each expands to a
+`contract` over a `windows` view of a padded, channels-last image: no patch is ever copied.
+
+Labels: n image, g group, i and o channel in and out within a group, h and w position, p and q tap.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.core.convert import promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ops.contract import Labels, contract, contract_arrays
+from gradloom.ops.manipulation import reshape
+from gradloom.ops.rules import bilinear, zeros_of
+from gradloom.ops.views import arrange_p, slice_p, update_slice_p, zero_pad
+from gradloom.ops.window import (
+    Slide,
+    Window,
+    crop_array,
+    output_size,
+    pad_array,
+    pair,
+    taps,
+    windows_array,
+    windows_p,
+)
+
+_FORWARD = Labels("ngihwpq", "goipq", "ngohw")
+_INPUT_GRADIENT = Labels("ngohwpq", "goipq", "ngihw")
+_WEIGHT_GRADIENT = Labels("ngihwpq", "ngohw", "goipq")
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def _split(x: Any, axis: int, groups: int) -> Any:
+    return x.reshape((*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+
+
+def _merge(x: Any, axis: int) -> Any:
+    return x.reshape((*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
+def _contract_arrays(a: Array, b: Array, labels: Labels, groups: int) -> Any:
+    a, b = _split(a, labels.a.index("g"), groups), _split(b, labels.b.index("g"), groups)
+    return _merge(contract_arrays(a, b, labels), labels.result.index("g"))
+
+
+def _contract(a: Tensor, b: Tensor, labels: Labels, groups: int) -> Tensor:
+    if groups == 1:  # without the reshapes, the product fuses with what follows it
+        return contract(a, b, Labels(*(own.replace("g", "") for own in labels)))
+    a, b = _split(a, labels.a.index("g"), groups), _split(b, labels.b.index("g"), groups)
+    result: Tensor = _merge(contract(a, b, labels), labels.result.index("g"))
+    return result
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return bind(arrange_p, x, order=CHANNELS_LAST)
+
+
+def _patches(x: Tensor, window: Window) -> Tensor:
+    padded = zero_pad(_channels_last(x), [(slide.before, slide.after) for slide in window])
+    return bind(windows_p, padded, window=tuple(slide._replace(before=0, after=0) for slide in window))
+
+
+def _conv_type(x: Type, weight: Type, *, window: Window, groups: int) -> Type:
+    if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
+        raise ValueError(
+            f"conv2d: a weight of shape {weight.shape} in {groups} group(s) expects "
+            f"{weight.shape[1] * groups} input channels and a whole number of filters for each group, "
+            f"got an input of shape {x.shape}; images are (batch, channels, height, width)"
+        )
+    return Type((x.shape[0], weight.shape[0], *output_size("conv2d", x.shape, window)), x.dtype)
+
+
+def _conv(x: Array, weight: Array, *, window: Window, groups: int) -> Any:
+    return _contract_arrays(windows_array(pad_array(x, window), window), weight, _FORWARD, groups)
+
+
+def _expand_conv(x: Tensor, weight: Tensor, *, window: Window, groups: int) -> Tensor:
+    filters_last = bind(arrange_p, weight, order=(2, 3, 1, 0))
+    return _channels_last(_contract(_patches(x, window), filters_last, _FORWARD, groups))
+
+
+def _transpose_conv(cotangent: Tensor, x: Any, weight: Any, **settings: Any) -> list[Tensor | None]:
+    if isinstance(x, Type):
+        return [bind(input_gradient_p, cotangent, weight, size=x.shape[2:], **settings), None]
+    return [None, bind(weight_gradient_p, x, cotangent, **settings)]
+
+
+conv_p = Primitive(
+    "conv2d",
+    Kind.OPAQUE,
+    shape=_conv_type,
+    reference=_conv,
+    derivative=bilinear("conv2d"),
+    transpose=_transpose_conv,
+    expand=_expand_conv,
+)
+
+
+def _input_gradient_type(y: Type, weight: Type, *, size: Sequence[int], window: Window, groups: int) -> Type:
+    return Type((y.shape[0], weight.shape[1] * groups, *size), y.dtype)
+
+
+def _input_gradient(y: Array, weight: Array, *, size: Sequence[int], window: Window, groups: int) -> Array:
+    spread = _contract_arrays(y, weight, Labels("ngohw", "goipq", "pqngihw"), groups)
+    padded = pad_array(np.zeros((*spread.shape[2:4], *size), y.dtype), window)
+    for i, j, visited in taps(window, y.shape[2:]):
+        padded[visited] += spread[i, j]
+    return crop_array(padded, window, size)
+
+
+class _Phase(NamedTuple):
+    """Input places one stride apart. The same taps reach them all, so theirs is a convolution of stride 1."""
+
+    places: range
+    taps: range  # last first, so that the outputs they come from ascend
+    outputs: range  # from the first place's first to the last place's last; may overhang both ends
+    slide: Slide
+
+
+def _phases(slide: Slide, extent: int) -> Iterator[_Phase]:
+    tap_step = slide.stride // math.gcd(slide.stride, slide.dilation)
+    for first in range(min(slide.stride, extent)):
+        reaching = [
+            k for k in range(slide.size) if (first + slide.before - k * slide.dilation) % slide.stride == 0
+        ]
+        if reaching:
+            places = range(first, extent, slide.stride)
+            backward = Slide(len(reaching), dilation=tap_step * slide.dilation // slide.stride)
+            start = (first + slide.before - reaching[-1] * slide.dilation) // slide.stride
+            outputs = range(start, start + len(places) + backward.reach - 1)
+            yield _Phase(places, range(reaching[0], slide.size, tap_step)[::-1], outputs, backward)
+
+
+def _expand_input_gradient(
+    y: Tensor, weight: Tensor, *, size: Sequence[int], window: Window, groups: int
+) -> Tensor:
+    result = zeros_of(_input_gradient_type(y.type, weight.type, size=size, window=window, groups=groups))
+    phases = [list(_phases(slide, extent)) for slide, extent in zip(window, size, strict=True)]
+    overhangs = [
+        (
+            max([0, *(-phase.outputs.start for phase in own)]),
+            max([0, *(phase.outputs.stop - n for phase in own)]),
+        )
+        for own, n in zip(phases, y.shape[2:], strict=True)
+    ]
+    padded, weight = zero_pad(_channels_last(y), overhangs), bind(arrange_p, weight, order=(2, 3, 0, 1))
+
+    def leading(x: Tensor) -> Iterator[range]:
+        return map(range, x.shape[:2])
+
+    for both in itertools.product(*phases):
+        read = [
+            range(phase.outputs.start + before, phase.outputs.stop + before)
+            for phase, (before, _) in zip(both, overhangs, strict=True)
+        ]
+        image = bind(slice_p, padded, ranges=(*leading(y), *read))
+        patches = bind(windows_p, image, window=tuple(phase.slide for phase in both))
+        flipped = bind(slice_p, weight, ranges=(*leading(weight), *(phase.taps for phase in both)))
+        part = _channels_last(_contract(patches, flipped, _INPUT_GRADIENT, groups))
+        result = bind(
+            update_slice_p, result, part, ranges=(*leading(result), *(phase.places for phase in both))
+        )
+    return result
+
+
+def _transpose_input_gradient(
+    cotangent: Tensor, y: Any, weight: Any, *, size: Any, **settings: Any
+) -> list[Any]:
+    if isinstance(y, Type):
+        return [bind(conv_p, cotangent, weight, **settings), None]
+    return [None, bind(weight_gradient_p, cotangent, y, **settings)]
+
+
+input_gradient_p = Primitive(
+    "conv2d_input_gradient",
+    Kind.OPAQUE,
+    shape=_input_gradient_type,
+    reference=_input_gradient,
+    derivative=bilinear("conv2d_input_gradient"),
+    transpose=_transpose_input_gradient,
+    expand=_expand_input_gradient,
+)
+
+
+def _weight_gradient_type(x: Type, y: Type, *, window: Window, groups: int) -> Type:
+    return Type((y.shape[1], x.shape[1] // groups, window[0].size, window[1].size), x.dtype)
+
+
+def _weight_gradient(x: Array, y: Array, *, window: Window, groups: int) -> Any:
+    return _contract_arrays(windows_array(pad_array(x, window), window), y, _WEIGHT_GRADIENT, groups)
+
+
+def _expand_weight_gradient(x: Tensor, y: Tensor, *, window: Window, groups: int) -> Tensor:
+    return _contract(_patches(x, window), _channels_last(y), _WEIGHT_GRADIENT, groups)
+
+
+def _transpose_weight_gradient(cotangent: Tensor, x: Any, y: Any, **settings: Any) -> list[Tensor | None]:
+    if isinstance(x, Type):
+        return [bind(input_gradient_p, y, cotangent, size=x.shape[2:], **settings), None]
+    return [None, bind(conv_p, x, cotangent, **settings)]
+
+
+weight_gradient_p = Primitive(
+    "conv2d_weight_gradient",
+    Kind.OPAQUE,
+    shape=_weight_gradient_type,
+    reference=_weight_gradient,
+    derivative=bilinear("conv2d_weight_gradient"),
+    transpose=_transpose_weight_gradient,
+    expand=_expand_weight_gradient,
+)
+
+
+def conv_window(
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int],
+    padding: int | Sequence[int] | str,
+    dilation: int | Sequence[int],
+) -> Window:
+    sizes = pair("conv2d", "the kernel size", kernel_size, 1)
+    strides, dilations = pair("conv2d", "stride", stride, 1), pair("conv2d", "dilation", dilation, 1)
+    if not isinstance(padding, str):
+        totals = [2 * width for width in pair("conv2d", "padding", padding, 0)]
+    elif padding == "valid" or (padding == "same" and strides == (1, 1)):
+        totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(sizes, dilations, strict=True)]
+    else:
+        raise ValueError(
+            f"conv2d: expected padding as integers, 'valid', or 'same' at stride 1, got {padding!r}"
+        )
+    rows, columns = (
+        Slide(size, step, gap, total // 2, total - total // 2)
+        for size, step, gap, total in zip(sizes, strides, dilations, totals, strict=True)
+    )
+    return rows, columns
+
+
+def conv2d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlate (batch, channels, height, width) with (filters, channels / groups, rows, columns)."""
+    x, weight = promote(input, weight, floating=True)
+    if x.ndim not in (3, 4) or weight.ndim != 4 or groups < 1:
+        raise ValueError(
+            "conv2d: expected an input of shape (batch, channels, height, width), a 4-d weight and at "
+            f"least one group, got {x.shape}, {weight.shape} and {groups}"
+        )
+    if x.ndim == 3:
+        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
+    y = bind(
+        conv_p, x, weight, window=conv_window(weight.shape[2:], stride, padding, dilation), groups=groups
+    )
+    if bias is None:
+        return y
+    if np.shape(bias) != weight.shape[:1]:
+        raise ValueError(f"conv2d: expected a bias of shape {weight.shape[:1]}, got {np.shape(bias)}")
+    return y + reshape(bias, (weight.shape[0], 1, 1))

@@ -1,0 +1,150 @@
+"""Making tensors, copying them and converting their dtype."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike, behind_method, check_device
+from gradloom.ir import Array, DType, Kind, Primitive, Type
+from gradloom.ir.types import as_dtype, float32, float64, int64
+from gradloom.ops.arguments import ShapeLike, as_shape
+from gradloom.ops.manipulation import broadcast_to, stack
+from gradloom.ops.rules import no_slope
+
+copy_p = Primitive(
+    "copy",
+    Kind.POINTWISE,
+    shape=lambda x: x,
+    reference=lambda x: x,
+    expand=lambda x: x,
+    derivative=lambda tangents, *_: tangents[0],
+)
+
+stop_gradient_p = Primitive(
+    "stop_gradient",
+    Kind.POINTWISE,
+    shape=lambda x: x,
+    reference=lambda x: x,
+    expand=lambda x: x,
+    derivative=no_slope,
+)
+
+
+def _cast(x: Array, *, dtype: DType) -> Array:
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.astype(dtype)
+    # NumPy leaves floats out of range to the processor. Here they saturate, and NaN gives 0.
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    inside = np.where(np.isnan(x), 0, x).astype(dtype)
+    return np.where(x >= float(high + 1), dtype.type(high), np.where(x <= low, dtype.type(low), inside))
+
+
+cast_p = Primitive(
+    "cast",
+    Kind.POINTWISE,
+    shape=lambda x, dtype: Type(x.shape, dtype),
+    reference=_cast,
+    scalar=lambda x, dtype: x.astype(dtype),
+    derivative=lambda tangents, result, x, dtype: bind(cast_p, tangents[0], dtype=dtype),
+    transpose=lambda cotangent, x, dtype: [bind(cast_p, cotangent, dtype=x.dtype)],
+)
+
+# 0, 1, 2, ... Compiled code reads it as a view whose elements are their own positions.
+iota_p = Primitive(
+    "iota",
+    Kind.VIEW,
+    shape=lambda size: Type((size,), int64),
+    reference=lambda size: np.arange(size, dtype=int64),
+    derivative=no_slope,
+)
+
+
+@behind_method
+def asarray(
+    data: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None
+) -> Tensor:
+    """`data` as a tensor. A NumPy array keeps its dtype and shares its memory; Python floats are float32."""
+    check_device(device)
+    dtype = None if dtype is None else as_dtype(dtype)
+    if copy is False and not (isinstance(data, Tensor | np.ndarray) and data.dtype == (dtype or data.dtype)):
+        raise ValueError("asarray: this conversion needs a copy, got copy=False")
+    if isinstance(data, list | tuple) and _holds_tensor(data):
+        data = stack([asarray(item) if isinstance(item, list | tuple) else item for item in data])
+    tensor = as_tensor(data, dtype)
+    return bind(copy_p, tensor) if copy else tensor
+
+
+def _holds_tensor(items: Sequence[Any]) -> bool:
+    return any(isinstance(x, Tensor) or (isinstance(x, list | tuple) and _holds_tensor(x)) for x in items)
+
+
+@behind_method
+def copy(x: TensorLike, /) -> Tensor:
+    return asarray(x, copy=True)
+
+
+@behind_method
+def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True) -> Tensor:
+    """Convert. Floats saturate on the way to an integer dtype, and NaN becomes 0."""
+    dtype = as_dtype(dtype)
+    tensor = as_tensor(x, dtype if dtype.kind == "f" else None)
+    if tensor.dtype != dtype:
+        return bind(cast_p, tensor, dtype=dtype)
+    return bind(copy_p, tensor) if copy and getattr(x, "dtype", None) == dtype else tensor
+
+
+@behind_method
+def stop_gradient(x: TensorLike, /) -> Tensor:
+    """A copy of `x` that gradients do not pass through."""
+    return bind(stop_gradient_p, as_tensor(x))
+
+
+def full(shape: ShapeLike, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    return copy(broadcast_to(asarray(fill_value, dtype, device=device), as_shape("full", shape)))
+
+
+def zeros(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    return full(shape, 0.0, dtype, device=device)
+
+
+def ones(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    return full(shape, 1.0, dtype, device=device)
+
+
+def full_like(x: TensorLike, /, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: TensorLike, /, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: TensorLike, /, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def iota(size: int) -> Tensor:
+    return bind(iota_p, size=size)
+
+
+def arange(start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+    """Evenly spaced values from `start` up to, but not including, `stop`."""
+    if stop is None:
+        start, stop = 0, start
+    if step == 0:
+        raise ValueError("arange: expected a step other than zero")
+    if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
+        values, default = iota(len(range(int(start), int(stop), int(step)))), int64
+    else:
+        values, default = astype(iota(max(0, math.ceil((stop - start) / step))), float64), float32
+    return astype(values * step + start, default if dtype is None else dtype, copy=False)
+
+
+def eye(rows: int, columns: int | None = None, /, *, k: int = 0, dtype: Any = None) -> Tensor:
+    rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
+    return astype(iota(rows)[:, None] + k == iota(columns), float32 if dtype is None else dtype)

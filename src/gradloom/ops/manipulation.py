@@ -1,0 +1,152 @@
+"""Changing shapes and joining tensors."""
+
+import math
+from collections.abc import Sequence
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.ir import Type
+from gradloom.ops.arguments import (
+    Axes,
+    ShapeLike,
+    as_axes,
+    as_axis,
+    as_shape,
+    common_shape,
+    integers,
+    takes_axis,
+)
+from gradloom.ops.rules import zeros_of
+from gradloom.ops.views import broadcast_p, reshape_p, slice_p, transpose_p, update_slice_p
+
+
+@behind_method
+def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
+    """The same elements in a new shape, as a view where strides allow. One size may be -1."""
+    x, shape = as_tensor(x), integers(shape)
+    known = -math.prod(shape)
+    if shape.count(-1) == 1 and known > 0 and x.size % known == 0:
+        shape = tuple(x.size // known if extent == -1 else extent for extent in shape)
+    result = bind(reshape_p, x.copy() if copy else x, shape=shape)
+    if copy is False and x._layout().reshape(shape) is None:
+        raise ValueError(f"reshape: this {x.shape} tensor cannot be viewed as {shape}; leave copy=False out")
+    return result
+
+
+@behind_method
+def flatten(x: TensorLike, /) -> Tensor:
+    """A one-dimensional copy."""
+    return reshape(x, -1, copy=True)
+
+
+@behind_method
+def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
+    x = as_tensor(x)
+    order = as_axes("permute_dims", axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(
+            f"permute_dims: expected all {x.ndim} axes in a new order, got {tuple(axes)}; "
+            "to exchange two axes, use swapaxes"
+        )
+    return bind(transpose_p, x, axes=order)
+
+
+@behind_method
+def swapaxes(x: TensorLike, first: int, second: int, /) -> Tensor:
+    x = as_tensor(x)
+    first, second = as_axis("swapaxes", first, x.ndim), as_axis("swapaxes", second, x.ndim)
+    return permute_dims(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def matrix_transpose(x: TensorLike, /) -> Tensor:
+    return swapaxes(x, -1, -2)
+
+
+def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    x = as_tensor(x)
+    sources, places = as_axes("moveaxis", source, x.ndim), as_axes("moveaxis", destination, x.ndim)
+    if len(sources) != len(places):
+        raise ValueError(f"moveaxis: expected a destination for each of {source}, got {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return permute_dims(x, order)
+
+
+@takes_axis
+def expand_dims(x: TensorLike, /, axis: int = 0) -> Tensor:
+    x = as_tensor(x)
+    axis = as_axis("expand_dims", axis, x.ndim + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@behind_method
+@takes_axis
+def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    units = [index for index, extent in enumerate(x.shape) if extent == 1]
+    axes = units if axis is None else as_axes("squeeze", axis, x.ndim)
+    if not set(axes) <= set(units):
+        raise ValueError(f"squeeze: expected axes of size 1, got axis {axis} of the shape {x.shape}")
+    return reshape(x, [extent for index, extent in enumerate(x.shape) if index not in axes])
+
+
+@takes_axis
+def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    axes = as_axes("flip", axis, x.ndim)
+    ranges = (range(extent)[:: -1 if index in axes else 1] for index, extent in enumerate(x.shape))
+    return bind(slice_p, x, ranges=tuple(ranges))
+
+
+def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
+    """A read-only view of `x` repeated to `shape`."""
+    return bind(broadcast_p, as_tensor(x), shape=as_shape("broadcast_to", shape))
+
+
+def broadcast_together(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    shape = common_shape(name, *(x.shape for x in tensors))
+    return [x if x.shape == shape else bind(broadcast_p, x, shape=shape) for x in tensors]
+
+
+def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
+    return broadcast_together("broadcast_arrays", [as_tensor(x) for x in arrays])
+
+
+@takes_axis
+def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
+    """Join along an existing axis; with `axis=None`, join the flattened tensors."""
+    parts = promote(*arrays)
+    if not parts:
+        raise ValueError("concat: expected at least one tensor, got none")
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    axis = as_axis("concat", axis, parts[0].ndim)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) != 1:
+        shapes = ", ".join(str(part.shape) for part in parts)
+        raise ValueError(f"concat: expected shapes that differ only along axis {axis}, got {shapes}")
+    return _join(parts, axis)
+
+
+def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Joins by halves, so that uncompiled code does not copy the whole result once for each part."""
+    if len(parts) > 2:
+        parts = [_join(parts[: len(parts) // 2], axis), _join(parts[len(parts) // 2 :], axis)]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    result, start = zeros_of(Type(tuple(shape), parts[0].dtype)), 0
+    for part in parts:
+        ranges = list(map(range, part.shape))
+        ranges[axis] = range(start, start + part.shape[axis])
+        result, start = bind(update_slice_p, result, part, ranges=tuple(ranges)), ranges[axis].stop
+    return result
+
+
+@takes_axis
+def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
+    """Join along a new axis."""
+    parts = promote(*arrays)
+    if len({part.shape for part in parts}) != 1:
+        raise ValueError(f"stack: expected tensors of one shape, got {[part.shape for part in parts]}")
+    return concat([expand_dims(part, axis) for part in parts], axis=axis)

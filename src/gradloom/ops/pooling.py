@@ -1,0 +1,124 @@
+"""Max-pooling, and the two linear maps that carry its derivative."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind, bind_all
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.types import int8, int32
+from gradloom.ops.reduction import max_p
+from gradloom.ops.rules import Tangents, linear
+from gradloom.ops.window import Slide, Window, crop_array, output_size, pad_array, pair, taps
+
+_IMAGE_AXES = (-2, -1)
+
+
+def _max_pool_type(x: Type, *, window: Window) -> list[Type]:
+    shape = (*x.shape[:-2], *output_size("max_pool2d", x.shape, window))
+    return [Type(shape, x.dtype), Type(shape, int8 if window[0].size * window[1].size <= 127 else int32)]
+
+
+def _max_pool(x: Array, *, window: Window) -> list[Array]:
+    values, winners = _max_pool_type(Type(x.shape, x.dtype), window=window)
+    assert max_p.neutral is not None
+    best, winner = (
+        np.full(values.shape, max_p.neutral(x.dtype), x.dtype),
+        np.full(winners.shape, -1, winners.dtype),
+    )
+    padded, real = pad_array(x, window), pad_array(np.ones(x.shape[-2:], bool), window)
+    for i, j, visited in taps(window, values.shape[-2:]):
+        candidate = padded[visited]
+        wins = real[visited] & ((winner < 0) | (~(candidate <= best) & (best == best)))
+        best, winner = np.where(wins, candidate, best), np.where(wins, i * window[1].size + j, winner)
+    return [best, winner]
+
+
+def _follow_winners(tangents: Tangents, results: Sequence[Tensor], x: Tensor, *, window: Window) -> list[Any]:
+    assert tangents[0] is not None
+    return [bind(pool_select_p, tangents[0], results[1], window=window), None]
+
+
+# Each window's maximum, and which tap gave it: the first in row-major order, and never padding.
+max_pool_p = Primitive(
+    "max_pool2d",
+    Kind.INDEXED,
+    shape=_max_pool_type,
+    reference=_max_pool,
+    derivative=_follow_winners,
+    scalar_axes=_IMAGE_AXES,
+)
+
+
+def _pool_select(x: Array, winner: Array, *, window: Window) -> Array:
+    padded, result = pad_array(x, window), np.zeros(winner.shape, x.dtype)
+    for i, j, visited in taps(window, winner.shape[-2:]):
+        result = np.where(winner == i * window[1].size + j, padded[visited], result)
+    return result
+
+
+# From each window, the element at its winning tap.
+pool_select_p = Primitive(
+    "pool_select",
+    Kind.INDEXED,
+    shape=lambda x, winner, window: Type(winner.shape, x.dtype),
+    reference=_pool_select,
+    scalar_axes=_IMAGE_AXES,
+    derivative=linear("pool_select"),
+    transpose=lambda y, x, winner, window: [
+        bind(unpool_p, y, winner, size=x.shape[-2:], window=window),
+        None,
+    ],
+)
+
+
+def _unpool(y: Array, winner: Array, *, size: Sequence[int], window: Window) -> Array:
+    padded = pad_array(np.zeros((*y.shape[:-2], *size), y.dtype), window)
+    for i, j, visited in taps(window, y.shape[-2:]):
+        padded[visited] += np.where(winner == i * window[1].size + j, y, 0)
+    return crop_array(padded, window, size)
+
+
+# Each pooled element added to the place of its winning tap.
+unpool_p = Primitive(
+    "unpool",
+    Kind.INDEXED,
+    shape=lambda y, winner, size, window: Type((*y.shape[:-2], *size), y.dtype),
+    reference=_unpool,
+    scalar_axes=_IMAGE_AXES,
+    derivative=linear("unpool"),
+    transpose=lambda x, y, winner, size, window: [bind(pool_select_p, x, winner, window=window), None],
+)
+
+
+def _with_partial_window(slide: Slide, extent: int) -> Slide:
+    """Pad the end for one more window, if that window starts before the padding."""
+    longer = slide._replace(after=slide.after + slide.stride - 1)
+    return longer if (longer.positions(extent) - 1) * slide.stride < slide.before + extent else slide
+
+
+def max_pool2d(
+    input: TensorLike,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The maximum of each window of (batch, channels, height, width). The first of a tie gets the gradient."""
+    x, name = as_tensor(input), "max_pool2d"
+    if x.ndim not in (3, 4):
+        raise ValueError(
+            f"{name}: expected an input of shape (batch, channels, height, width), got {x.shape}"
+        )
+    sizes, widths = pair(name, "kernel_size", kernel_size, 1), pair(name, "padding", padding, 0)
+    strides = sizes if stride is None else pair(name, "stride", stride, 1)
+    window = tuple(map(Slide, sizes, strides, pair(name, "dilation", dilation, 1), widths, widths))
+    if any(slide.before > slide.size // 2 for slide in window):
+        raise ValueError(f"{name}: expected padding of at most half the kernel size {sizes}, got {padding}")
+    if ceil_mode:
+        window = tuple(map(_with_partial_window, window, x.shape[-2:]))
+    return bind_all(max_pool_p, x, window=window)[0]

@@ -1,0 +1,39 @@
+"""Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011)."""
+
+from typing import Any
+
+import numpy as np
+
+from gradloom.ir import Array
+from gradloom.ir.types import uint32, uint64
+from gradloom.ops.elementwise import pointwise
+from gradloom.ops.rules import no_slope
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = 0x1BD11BDA
+_CACHED_ELEMENTS = 1 << 15
+
+
+def _threefry(key: Any, counter: Any) -> Any:
+    """Uses only operators that NumPy arrays and kernel expressions share, so both run this code."""
+    keys = [(key >> 32).astype(uint32), key.astype(uint32)]
+    keys.append(keys[0] ^ keys[1] ^ _KEY_PARITY)
+    high, low = (counter >> 32).astype(uint32) + keys[0], counter.astype(uint32) + keys[1]
+    for injection in range(1, 6):
+        for rotation in _ROTATIONS[(injection - 1) % 2]:
+            high = high + low
+            low = ((low << rotation) | (low >> (32 - rotation))) ^ high
+        high, low = high + keys[injection % 3], low + keys[(injection + 1) % 3] + injection
+    return (high.astype(uint64) << 32) | low.astype(uint64)
+
+
+def _reference(key: Array, counter: Array) -> Array:
+    keys, counters, bits = key.reshape(-1), counter.reshape(-1), np.empty(counter.size, uint64)
+    for start in range(0, counter.size, _CACHED_ELEMENTS):  # a hundred passes, so keep them in the cache
+        piece = slice(start, start + _CACHED_ELEMENTS)
+        bits[piece] = _threefry(keys[piece], counters[piece])
+    return bits.reshape(counter.shape)
+
+
+# 64 random bits from a uint64 key and a uint64 counter.
+threefry_p = pointwise("threefry", _reference, _threefry, no_slope, kinds="iu", result=uint64)

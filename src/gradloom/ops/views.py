@@ -1,0 +1,148 @@
+"""The primitives that rearrange elements: views, and the write through a slice."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor
+from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
+from gradloom.ir.primitive import registry
+from gradloom.ops.rules import linear, zeros_of
+
+
+def _reshape_type(x: Type, *, shape: Shape) -> Type:
+    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        raise ValueError(
+            f"reshape: expected a shape that holds the {x.size} elements of {x.shape}, got {shape}; "
+            "write -1 for one size to have it worked out"
+        )
+    return Type(shape, x.dtype)
+
+
+reshape_p = Primitive(
+    "reshape",
+    Kind.VIEW,
+    shape=_reshape_type,
+    reference=lambda x, shape: x.reshape(shape),
+    view=Layout.reshape,
+    restore=lambda x, changed, shape: bind(reshape_p, changed, shape=x.shape),
+    derivative=linear("reshape"),
+    transpose=lambda cotangent, x, shape: [bind(reshape_p, cotangent, shape=x.shape)],
+)
+
+
+def _unpermute(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return bind(transpose_p, x, axes=tuple(axes.index(axis) for axis in range(len(axes))))
+
+
+transpose_p = Primitive(
+    "transpose",
+    Kind.VIEW,
+    shape=lambda x, axes: Type(tuple(x.shape[axis] for axis in axes), x.dtype),
+    reference=lambda x, axes: x.transpose(axes),
+    view=Layout.transpose,
+    restore=lambda x, changed, axes: _unpermute(changed, axes),
+    derivative=linear("transpose"),
+    transpose=lambda cotangent, x, axes: [_unpermute(cotangent, axes)],
+)
+
+
+def _broadcast_type(x: Type, *, shape: Shape) -> Type:
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if len(x.shape) > len(shape) or any(old not in (1, new) for old, new in pairs):
+        raise ValueError(
+            f"cannot broadcast the shape {x.shape} to {shape}; counted from the last axis, "
+            "each size must match or be 1"
+        )
+    return Type(shape, x.dtype)
+
+
+def _unbroadcast(cotangent: Tensor, x: Type, *, shape: Shape) -> list[Tensor]:
+    padded = (1,) * (len(shape) - len(x.shape)) + x.shape
+    axes = tuple(axis for axis, extent in enumerate(shape) if extent != padded[axis])
+    return [bind(reshape_p, bind(registry["sum"], cotangent, axes=axes), shape=x.shape)]
+
+
+broadcast_p = Primitive(
+    "broadcast",
+    Kind.VIEW,
+    shape=_broadcast_type,
+    reference=lambda x, shape: np.broadcast_to(x, shape),
+    view=Layout.broadcast,
+    derivative=linear("broadcast"),
+    transpose=_unbroadcast,
+)
+
+
+def _slice_type(x: Type, *, ranges: Sequence[range]) -> Type:
+    for span, extent in zip(ranges, x.shape, strict=True):
+        if span and not (0 <= span[0] < extent and 0 <= span[-1] < extent):
+            raise IndexError(f"slice: expected positions below {extent}, got {span}")
+    return Type(tuple(map(len, ranges)), x.dtype)
+
+
+def _as_index(ranges: Sequence[range]) -> tuple[Any, ...]:
+    slices = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in ranges)
+    return (*slices, ...)  # the ellipsis keeps a 0-d result a view
+
+
+slice_p = Primitive(
+    "slice",
+    Kind.VIEW,
+    shape=_slice_type,
+    reference=lambda x, ranges: x[_as_index(ranges)],
+    view=Layout.slice,
+    restore=lambda x, changed, ranges: bind(update_slice_p, x, changed, ranges=ranges),
+    derivative=linear("slice"),
+    transpose=lambda cotangent, x, ranges: [bind(update_slice_p, zeros_of(x), cotangent, ranges=ranges)],
+)
+
+
+def _update_slice_type(x: Type, update: Type, *, ranges: Sequence[range]) -> Type:
+    if update != _slice_type(x, ranges=ranges):
+        raise ValueError(f"update_slice: expected {_slice_type(x, ranges=ranges)}, got {update}")
+    return x
+
+
+def _update_slice(x: Array, update: Array, *, ranges: Sequence[range]) -> Array:
+    result = x.copy()
+    result[_as_index(ranges)] = update
+    return result
+
+
+def _transpose_update_slice(cotangent: Tensor, x: Any, update: Any, *, ranges: Sequence[range]) -> list[Any]:
+    return [
+        bind(update_slice_p, cotangent, zeros_of(update), ranges=ranges) if isinstance(x, Type) else None,
+        bind(slice_p, cotangent, ranges=ranges),
+    ]
+
+
+update_slice_p = Primitive(
+    "update_slice",
+    Kind.UPDATE,
+    shape=_update_slice_type,
+    reference=_update_slice,
+    derivative=linear("update_slice"),
+    transpose=_transpose_update_slice,
+)
+
+# A copy whose axes lie in memory in the given order, slowest first. Compiled code alone can tell.
+arrange_p = Primitive(
+    "arrange",
+    Kind.POINTWISE,
+    shape=lambda x, order: x,
+    reference=lambda x, order: x,
+    scalar=lambda x, order: x,
+    derivative=lambda tangents, *_, order: tangents[0],
+)
+
+
+def zero_pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    """`x` with zeros before and after each of its last axes."""
+    pairs = list(zip(x.shape, [(0, 0)] * (x.ndim - len(widths)) + list(widths), strict=True))
+    padded = Type(tuple(before + extent + after for extent, (before, after) in pairs), x.dtype)
+    ranges = tuple(range(before, before + extent) for extent, (before, _) in pairs)
+    return bind(update_slice_p, zeros_of(padded), x, ranges=ranges)

@@ -1,0 +1,158 @@
+"""What all optimisers share: finding each tensor's gradient, and keeping state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.module import Parameter
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import Storage
+from gradloom.core.watched import Watched
+from gradloom.ir import Type
+from gradloom.ir.types import int64
+from gradloom.optim.groups import Group, make_groups
+
+
+class State(dict[str, Tensor]):
+    """What an optimiser remembers about one tensor: "step", and tensors like it. Each starts as zeros."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+
+    def type_of(self, key: str) -> Type:
+        return Type((), int64) if key == "step" else self.parameter.type
+
+    def __missing__(self, key: str) -> Tensor:
+        return self.setdefault(key, Tensor.of_array(np.zeros(*self.type_of(key))))
+
+    def follow_dtype(self) -> None:
+        """Catch up with `Module.astype`."""
+        for key, tensor in self.items():
+            if tensor.type != self.type_of(key):
+                tensor.dtype = self.parameter.dtype
+                tensor._storage = Storage(tensor._array().astype(tensor.dtype))
+
+
+class Optimizer(Watched):
+    """Subclasses give `update`. A setting assigned here, such as `optimizer.lr`, is set in every group."""
+
+    _unguarded = frozenset({"_states", "_settings"})
+
+    def __init__(self, params: Any, **defaults: Any) -> None:
+        self._settings = frozenset(defaults)
+        self.param_groups = make_groups(type(self).__name__, params, defaults)
+        self._states = {name: State(p) for group in self.param_groups for name, p in group.params.items()}
+        for group in self.param_groups:
+            self.check(group)
+
+    def check(self, group: Group) -> None:
+        """Raise if the group's settings are not valid."""
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
+        """What to subtract from `parameter`. `state["step"]` counts its earlier updates; `rate` is float64."""
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_settings" and name in self._settings:
+            return self.param_groups[0][name]
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in getattr(self, "_settings", ()):
+            for group in self.param_groups:
+                group[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def step(self, grads: Any) -> None:
+        """Update the tensors in place. Extra names in `grads` are ignored, and a None is skipped."""
+        gradients = self._gradients(grads)
+        for group in self.param_groups:
+            self.check(group)
+        for group in self.param_groups:
+            for name, parameter in group.params.items():
+                if name in gradients:
+                    state = self._states[name]
+                    state.follow_dtype()
+                    parameter -= self.update(
+                        parameter, gradients[name], state, group.rate_at(state["step"]), group
+                    )
+                    state["step"] += 1
+
+    def _gradients(self, grads: Any) -> dict[str, Tensor]:
+        """The gradient of each tensor that is to move, all checked before any does."""
+        given, owner = dict(tree.named_leaves(grads)), type(self).__name__
+        live = {
+            name: s.parameter
+            for name, s in self._states.items()
+            if getattr(s.parameter, "requires_grad", True)
+        }
+        keys: dict[str, Any] = {name: name for name in live}
+        if missing := [name for name in live if name not in given]:
+            # Parts of a model, or bare lists of its parameters, go by the names that the whole model gives them.
+            keys = {name: p.gradient_name if isinstance(p, Parameter) else None for name, p in live.items()}
+            if len(set(keys.values()) & given.keys()) < len(keys):
+                raise KeyError(
+                    f"{owner}.step: no gradient for {missing} among {list(given)}; pass what gl.grad "
+                    "returns for these parameters, with None for any to skip"
+                )
+        found = {
+            name: as_tensor(given[key], live[name].dtype)
+            for name, key in keys.items()
+            if given[key] is not None
+        }
+        for name, gradient in found.items():
+            if gradient.shape != live[name].shape:
+                raise ValueError(
+                    f"{owner}.step: expected a gradient of shape {live[name].shape} for {name!r}, got {gradient.shape}"
+                )
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of the state and of the groups' numeric settings, which `gl.save` can write."""
+        return {
+            "state": {
+                name: {key: t.copy() for key, t in state.items()}
+                for name, state in self._states.items()
+                if state
+            },
+            "param_groups": {
+                str(index): {key: value for key, value in group.settings().items() if not callable(value)}
+                for index, group in enumerate(self.param_groups)
+            },
+        }
+
+    def load_state_dict(self, snapshot: Mapping[str, Any]) -> None:
+        """Restore a snapshot in place. On an error, nothing has changed."""
+        owner = f"{type(self).__name__}.load_state_dict"
+        own = self.state_dict()["param_groups"]
+        if snapshot.keys() != {"state", "param_groups"}:
+            raise ValueError(f"{owner}: expected the keys 'state' and 'param_groups', got {list(snapshot)}")
+        groups, kept = snapshot["param_groups"], {"lr", "name"}
+        if {i: set(g) - kept for i, g in groups.items()} != {i: set(g) - kept for i, g in own.items()}:
+            raise ValueError(f"{owner}: expected groups like {own}, got {groups}; it is another optimiser's")
+        if unknown := snapshot["state"].keys() - self._states.keys():
+            raise ValueError(f"{owner}: got state for {sorted(unknown)}, which this optimiser does not train")
+        loaded = {
+            (n, key): as_tensor(value)
+            for n, state in snapshot["state"].items()
+            for key, value in state.items()
+        }
+        for (name, key), value in loaded.items():
+            if value.shape != (shape := self._states[name].type_of(key).shape):
+                raise ValueError(f"{owner}: expected shape {shape} for {name}.{key}, got {value.shape}")
+        for settings in groups.values():
+            self.check(Group({}, settings))
+
+        for state in self._states.values():
+            state.follow_dtype()
+            for tensor in state.values():
+                tensor[...] = 0
+        for (name, key), value in loaded.items():
+            self._states[name][key][...] = value
+        for index, settings in groups.items():
+            for key, value in settings.items():
+                setattr(self.param_groups[int(index)], key, value)

@@ -1,0 +1,108 @@
+"""Random numbers. Each is a function of the seed and a counter, so eager and compiled draws agree."""
+
+import math
+import operator
+import secrets
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind, constant, write
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import DType, Shape
+from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
+from gradloom.ops.arguments import ShapeLike, as_shape
+from gradloom.ops.creation import iota
+from gradloom.ops.elementwise import cos, log, sqrt
+from gradloom.ops.indexing import argsort_p, take
+from gradloom.ops.manipulation import broadcast_to
+from gradloom.ops.threefry import threefry_p
+
+__all__ = ["bernoulli", "get_state", "normal", "permutation", "randint", "seed", "set_state", "uniform"]
+
+# The seed, then how many numbers have been drawn. Compiled code reads and writes it like any tensor.
+_state = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64))
+
+
+def seed(n: int) -> None:
+    """Restart the sequence of random numbers."""
+    write(_state, constant(np.array([operator.index(n) % 2**64, 0], uint64)))
+
+
+def get_state() -> Tensor:
+    return _state.copy()
+
+
+def set_state(state: TensorLike) -> None:
+    """Go back to where `get_state` was called."""
+    state = as_tensor(state)
+    if state.type != _state.type:
+        raise ValueError(f"set_state: expected the {_state.type} that get_state gives, got {state.type}")
+    write(_state, state)
+
+
+def _bits(shape: Shape) -> Tensor:
+    count = math.prod(shape)
+    counters = iota(count).reshape(shape).astype(uint64) + _state[1]
+    bits = bind(threefry_p, broadcast_to(_state[0], shape), counters)
+    write(_state, _state + constant(np.array([0, count], uint64)))
+    return bits
+
+
+def _unit(shape: Shape, dtype: DType) -> Tensor:
+    """Uniform in [0, 1), from as many top bits as the dtype holds exactly."""
+    digits = np.finfo(dtype).nmant + 1
+    top = _bits(shape) >> (64 - digits)
+    return (top.astype(uint32) if dtype == float32 else top).astype(dtype) * 2.0**-digits
+
+
+def _float_dtype(name: str, dtype: Any) -> DType:
+    found = as_dtype(float32 if dtype is None else dtype)
+    if found.kind != "f":
+        raise TypeError(f"{name}: expected float32 or float64, got {found}; randint draws integers")
+    return found
+
+
+def uniform(
+    shape: ShapeLike = (), low: TensorLike = 0.0, high: TensorLike = 1.0, dtype: Any = None
+) -> Tensor:
+    """Uniform between `low` and `high`."""
+    dtype = _float_dtype("uniform", dtype)
+    low, high = as_tensor(low, dtype), as_tensor(high, dtype)
+    return _unit(as_shape("uniform", shape), dtype) * (high - low) + low
+
+
+def normal(shape: ShapeLike = (), mean: TensorLike = 0.0, std: TensorLike = 1.0, dtype: Any = None) -> Tensor:
+    """Normally distributed, by the Box-Muller transform."""
+    shape, dtype = as_shape("normal", shape), _float_dtype("normal", dtype)
+    radius = sqrt(-2 * log(1 - _unit(shape, dtype)))
+    return radius * cos(math.tau * _unit(shape, dtype)) * as_tensor(std, dtype) + as_tensor(mean, dtype)
+
+
+def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5) -> Tensor:
+    """Bools that are true with probability `p`."""
+    if isinstance(p, int | float) and not 0 <= p <= 1:
+        raise ValueError(f"bernoulli: expected a probability from 0 to 1, got {p}")
+    return _unit(as_shape("bernoulli", shape), float32) < p
+
+
+def randint(shape: ShapeLike, low: int, high: int | None = None, dtype: Any = None) -> Tensor:
+    """Integers from `low` up to, but not including, `high`. Given one bound, from 0 up to it."""
+    low, high = (0, operator.index(low)) if high is None else (operator.index(low), operator.index(high))
+    dtype = as_dtype(int64 if dtype is None else dtype)
+    if dtype.kind not in "iu":
+        raise TypeError(f"randint: expected an integer dtype, got {dtype}")
+    if not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1:
+        raise ValueError(f"randint: expected low < high within the range of {dtype}, got {low} and {high}")
+    bits = _bits(as_shape("randint", shape))
+    # The remainder favours some values by at most (high - low) / 2**64.
+    return ((bits % (high - low) if high - low < 2**64 else bits) + low % 2**64).astype(dtype)
+
+
+def permutation(x: int | TensorLike) -> Tensor:
+    """The integers below `x` in random order or, given a tensor, its rows."""
+    if isinstance(x, int | np.integer):
+        return bind(argsort_p, _bits(as_shape("permutation", int(x))))
+    rows = as_tensor(x)
+    return take(rows, permutation(len(rows)), axis=0)

@@ -1,0 +1,110 @@
+"""Splitting a call's arguments into what compiled code is specialised to and what it receives."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.tensor import Number, Tensor
+from gradloom.core.tracing import Storage, Trace
+from gradloom.ir import Array, Type
+from gradloom.ir.types import as_dtype, float64
+from gradloom.transforms.jit.captures import signature
+
+
+class Static:
+    """An argument that is passed whole, and compared by value or, if it has no hash, by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = (type(value), value if _hashes(value) else id(value))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return (
+            repr(self.value)
+            if isinstance(self.value, int | float | str)
+            else f"a {type(self.value).__name__}"
+        )
+
+
+def _hashes(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return not isinstance(value, Tensor)
+
+
+class Arguments:
+    """`key` selects the code, and `arrays` are its inputs: tensors, NumPy arrays and floats."""
+
+    __slots__ = ("arrays", "key")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        leaves, structure = tree.flatten((args, kwargs))
+        self.arrays: list[Array] = []
+        kinds: list[Hashable] = []
+        for leaf in leaves:
+            if isinstance(leaf, Tensor | np.ndarray):
+                self.arrays.append(leaf if type(leaf) is np.ndarray else _memory_of(leaf))
+                kinds.append(signature(self.arrays[-1]))
+            elif isinstance(leaf, float | np.floating):
+                self.arrays.append(np.array(leaf, float64))
+                kinds.append(float)
+            else:
+                kinds.append(leaf if type(leaf) is Static else Static(leaf))
+        self.key = structure, tuple(kinds)
+
+    def statics(self) -> Iterator[Any]:
+        return (kind.value for kind in self.key[1] if isinstance(kind, Static))
+
+    def traced(self, trace: Trace) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments for the function to be traced with. Their arrays become the trace's first inputs."""
+        arrays = iter(self.arrays)
+
+        def stand_in(kind: Hashable) -> Any:
+            if isinstance(kind, Static):
+                return kind.value
+            array = next(arrays)
+            storage = Storage(array)
+            value = trace.read(storage)
+            if kind is float:
+                trace.numbers[value] = array
+                return Number.of_value(value)
+            return Tensor.of_storage(storage, Type(array.shape, as_dtype(array.dtype)))
+
+        args, kwargs = tree.unflatten(self.key[0], [stand_in(kind) for kind in self.key[1]])
+        return args, kwargs
+
+    def difference(self, other_key: Any) -> str:
+        """What sets these arguments apart from others, in words."""
+        structure, kinds = self.key
+        if structure != other_key[0]:
+            return "the number or nesting of the arguments"
+        args, kwargs = tree.unflatten(structure, range(len(kinds)))
+        names = {leaf: name for name, leaf in tree.named_leaves({**dict(enumerate(args)), **kwargs})}
+        position = next(i for i, kind in enumerate(kinds) if kind != other_key[1][i])
+        before, after = _describe(other_key[1][position]), _describe(kinds[position])
+        return f"argument {names[position]} (from {before} to {after})"
+
+
+def _memory_of(leaf: Tensor | Array) -> Array:
+    if isinstance(leaf, Tensor):
+        return leaf._array()
+    as_tensor(leaf[..., :0] if leaf.ndim else leaf)  # refuses the subclasses that mean something else
+    return np.asarray(leaf)
+
+
+def _describe(kind: Any) -> str:
+    if not isinstance(kind, tuple):
+        return "a float" if kind is float else repr(kind)
+    shape, dtype, strides, _ = kind
+    return f"{dtype} of shape {shape}" + (f" and strides {strides}" if strides else "")

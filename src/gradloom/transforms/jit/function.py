@@ -1,0 +1,108 @@
+"""The function that `jit` returns, and its cache of variants."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any
+
+from gradloom.backends.cpu.llvm import lock
+from gradloom.core.tracing import state
+from gradloom.ir import Array
+from gradloom.ops.arguments import integers
+from gradloom.transforms.jit.arguments import Arguments, Static
+from gradloom.transforms.jit.variant import Variant
+
+# Training and evaluation, each with a short last batch, need four. Twice that suggests a mistake.
+_COMPILATIONS_BEFORE_WARNING = 8
+
+
+class RecompileWarning(UserWarning):
+    """A jitted function keeps being compiled again."""
+
+
+class Jitted:
+    """A compiled function. `compilations` counts its variants."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], static: frozenset[int | str] = frozenset()) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.compilations = 0
+        self._static = static
+        self._variants: dict[Hashable, list[Variant]] = {}
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
+        # A copied module's jitted method must be bound to the copy.
+        return Jitted(copy.deepcopy(self.__wrapped__, memo), self._static)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if state.trace is not None:  # an outer jit or grad records it along with the rest
+            return self.__wrapped__(*args, **kwargs)
+        variant, inputs = self.prepare(args, kwargs)
+        return variant(inputs)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, Sequence[Array]]:
+        """The variant for a call, compiled now if need be, and the inputs to call it with."""
+        if self._static:
+            args = tuple(Static(arg) if place in self._static else arg for place, arg in enumerate(args))
+            kwargs = {name: Static(arg) if name in self._static else arg for name, arg in kwargs.items()}
+        arguments = Arguments(args, kwargs)
+        found = self._find(arguments)
+        if not isinstance(found, str):
+            return found
+        variant = Variant(self.__wrapped__, arguments)
+        with lock:
+            if not isinstance(again := self._find(arguments), str) and found == "":
+                return again  # another thread was quicker
+            variant.compile()
+            cause = found or self._variants and arguments.difference(next(reversed(self._variants)))
+            self._variants[arguments.key] = [variant, *self._variants.get(arguments.key, ())]
+            self.compilations += 1
+            warns = self.compilations == _COMPILATIONS_BEFORE_WARNING
+        if warns:
+            warnings.warn(
+                f"{getattr(self, '__name__', 'a jitted function')} has been compiled {self.compilations} times, "
+                f"most recently for a change in {cause}. Pass what changes as a float or a tensor argument, "
+                "and keep shapes few.",
+                RecompileWarning,
+                stacklevel=3,
+            )
+        return variant, variant.fetch(arguments.arrays)
+
+    def _find(self, arguments: Arguments) -> tuple[Variant, Sequence[Array]] | str:
+        """A variant that fits, or else what has changed since the newest for such arguments."""
+        change = ""
+        for variant in self._variants.get(arguments.key, ()):
+            inputs = variant.inputs_for(arguments.arrays)
+            if not isinstance(inputs, str):
+                return variant, inputs
+            change = change or inputs
+        return change
+
+
+def jit(
+    function: Callable[..., Any],
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Jitted:
+    """Compile `function` to native code, once for each combination of shapes and settings it meets.
+
+    It gives the same results, makes the same writes to tensors and raises the same errors. Other Python
+    effects, such as `print`, happen only while it is traced. Static arguments reach it exactly as passed.
+    """
+    if not callable(function):
+        raise TypeError(f"jit: expected a function, got {type(function).__name__}")
+    names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
+    static: set[int | str] = {*integers(static_argnums), *names}
+    if static:
+        for place, name in enumerate(inspect.signature(function).parameters):
+            static |= {place, name} if static & {place, name} else set()
+    return Jitted(function, frozenset(static))

@@ -1,0 +1,167 @@
+"""One compiled form of a function: tracing it, telling whether it fits a call, and calling it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.backends import cpu
+from gradloom.compiler import lower
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import read_only
+from gradloom.core.memory import is_native
+from gradloom.core.tensor import Number, Tensor
+from gradloom.core.tracing import Borrowed, Storage, Trace
+from gradloom.ir import Array, Graph, Layout, Value
+from gradloom.transforms.jit.arguments import Arguments
+from gradloom.transforms.jit.captures import array_of, follow_captures
+from gradloom.transforms.jit.guards import Guard, Guards
+from gradloom.transforms.jit.sharing import Sharing
+from gradloom.transforms.jit.watcher import Watcher
+
+_serialised: weakref.WeakSet[Variant] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A thread that held one at the fork does not exist in the child."""
+    for variant in _serialised:
+        variant._turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
+class _WatchedTrace(Trace):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self.watcher: Watcher | None = watcher
+
+    def notice(self, holder: Any, name: str, assigned: bool) -> None:
+        watcher, self.watcher = self.watcher, None  # the watcher's own reads are not the function's
+        try:
+            if watcher is not None:
+                watcher.notice(holder, name, assigned)
+        finally:
+            self.watcher = watcher
+
+
+class Variant:
+    """Its inputs are the arguments' arrays, then captures fetched at each call, then fixed captures."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        watcher = Watcher(function)
+        for static in arguments.statics():
+            watcher.enter(static, f"the {type(static).__name__} argument")
+        trace = _WatchedTrace(watcher)
+        with trace.active():
+            args, kwargs = arguments.traced(trace)
+            passed = list(trace.borrowed)
+            results = self._describe_results(function(*args, **kwargs))
+
+        capture_guards, fetched = follow_captures(trace, watcher.captures.values())
+        self._threads, self._target = cpu.settings.threads, cpu.settings.target
+        setup = [
+            Guard(key, lambda key=key: getattr(cpu.settings, key), value)
+            for key, value in (("threads", self._threads), ("target", self._target))
+        ]  # type: ignore[misc]
+        self._guards = Guards([*watcher.guards(), *capture_guards, *setup])
+        self._fetchers = list(fetched.values())
+        storages = list(dict.fromkeys([*passed, *fetched, *trace.borrowed]))
+        inputs = [trace.borrowed[storage] for storage in storages]
+        self._inspected = {i: b.array.tobytes() for i, b in enumerate(inputs) if b.input in trace.inspected}
+        local = _made_while_tracing(trace, watcher)
+        written = [slot for slot, s in enumerate(storages) if trace.borrowed[s].written and s not in local]
+        self._bind(inputs, len(passed) + len(fetched), written)
+        self.graph = Graph(
+            [b.input for b in inputs], trace.nodes, results + [inputs[i].current for i in written]
+        )
+
+    def _describe_results(self, result: Any) -> list[Value]:
+        leaves, self._structure = tree.flatten(result)
+        self._leaves: list[tuple[Any, Any]] = []  # (how to wrap an output, None) or (None, a Python value)
+        values = []
+        for leaf in leaves:
+            if isinstance(leaf, Tensor | np.ndarray):
+                values.append((leaf if isinstance(leaf, Tensor) else as_tensor(leaf))._value())
+                self._leaves.append((float if isinstance(leaf, Number) else Tensor.of_array, None))
+            else:
+                self._leaves.append((None, leaf))
+        self._result_types = [value.type for value in values]
+        return values
+
+    def _bind(self, inputs: Sequence[Borrowed], varying: int, written: Sequence[int]) -> None:
+        arrays = [borrowed.array for borrowed in inputs]
+        self._fixed, self._written = tuple(arrays[varying:]), written
+        self._written_arguments = [slot for slot in written if slot < varying]
+        self._sharing = Sharing(arrays, varying, set(written))
+        # These are copied for each call, which spares the kernels byte orders, aliases and gaps in results.
+        self._staged = {
+            slot: inputs[slot].input.type.dtype
+            for slot, array in enumerate(arrays)
+            if not is_native(array)
+            or slot in self._sharing.slots
+            or (slot in written and not Layout.of(array).is_dense)
+        }
+        self._layouts = [
+            Layout.dense(a.shape) if i in self._staged else Layout.of(a) for i, a in enumerate(arrays)
+        ]
+        # Calls that write captured tensors, the random state among them, take turns.
+        self._turn: Any = contextlib.nullcontext()
+        if len(written) > len(self._written_arguments):
+            self._turn = threading.RLock()
+            _serialised.add(self)
+
+    def compile(self) -> None:
+        fresh = len(self._result_types)
+        plan = lower(self.graph, self._layouts, dict(enumerate(self._written, fresh)))
+        self.program = cpu.Program(plan, len(self._layouts) + fresh, self._target, self._threads)
+
+    def inputs_for(self, arguments: Sequence[Array]) -> Sequence[Array] | str:
+        """The arrays that vary from call to call or, if this variant does not fit, what has changed."""
+        if broken := self._guards.broken():
+            return broken.name
+        for slot, number in self._inspected.items():
+            if arguments[slot].tobytes() != number:
+                return "a float argument whose value Python code reads"
+        varying = self.fetch(arguments)
+        return varying if self._sharing.matches(varying) else "the memory that its tensors share"
+
+    def fetch(self, arguments: Sequence[Array]) -> Sequence[Array]:
+        return [*arguments, *(array_of(read()) for read in self._fetchers)] if self._fetchers else arguments
+
+    def __call__(self, varying: Sequence[Array]) -> Any:
+        for slot in self._written_arguments:
+            if not varying[slot].flags.writeable:
+                raise read_only()
+        outputs = [np.empty(*type) for type in self._result_types]
+        with self._turn:
+            if self._staged:
+                self._call_staged((*varying, *self._fixed), outputs)
+            else:
+                self.program((*varying, *self._fixed, *outputs))
+        fresh = iter(outputs)
+        return tree.unflatten(
+            self._structure, [wrap(next(fresh)) if wrap else leaf for wrap, leaf in self._leaves]
+        )
+
+    def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        copies = {slot: np.array(inputs[slot], dtype, order="C") for slot, dtype in self._staged.items()}
+        self.program((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs))
+        for slot in self._written:
+            if slot in copies:
+                inputs[slot][...] = copies[slot]
+
+
+def _made_while_tracing(trace: Trace, watcher: Watcher) -> set[Storage]:
+    """Written NumPy arrays that nothing outside names. Python would make them anew, so writes must not last."""
+    named = [capture.value for capture in watcher.captures.values() if isinstance(capture.value, np.ndarray)]
+    written = [(s, b.array) for s in trace.adopted.values() if (b := trace.borrowed.get(s)) and b.written]
+    return {storage for storage, array in written if not any(np.may_share_memory(array, a) for a in named)}
