@@ -54,7 +54,7 @@ def train(
             show_default="5,000 bundled digits",
         ),
     ] = None,
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the training images.")] = 5,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the training images.")] = 8,
     batch_size: Annotated[int, typer.Option(min=1, help="Images in each step.")] = 64,
     lr: Annotated[float, typer.Option(min=0, help="The learning rate.")] = 0.01,
     seed: Annotated[int, typer.Option(help="Fixes the first weights, the shuffling and dropout.")] = 0,

@@ -30,7 +30,7 @@ print_p = Primitive(
 
 
 def print(template: str, /, *args: Any, **kwargs: Any) -> None:
-    """Print `template.format(*args, **kwargs)` at every call, where Python's `print` runs only when tracing."""
+    """Print `template.format(*args, **kwargs)` at every call, and not only while tracing."""
     leaves, structure = tree.flatten((args, kwargs))
     others = tuple(_TENSOR if isinstance(leaf, Tensor | np.ndarray) else leaf for leaf in leaves)
     tensors = [

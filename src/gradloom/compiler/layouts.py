@@ -58,7 +58,7 @@ def choose_layouts(
     # Asking producers for the final layout saves a copy. Updates pass the wish on to what they update.
     wanted = dict(zip(reversed(graph.outputs), reversed(required), strict=True))
     for node in reversed(graph.nodes):
-        if changes_first_operand(node) and node.output in wanted and not node.inputs[0] in graph.inputs:
+        if changes_first_operand(node) and node.output in wanted and node.inputs[0] not in graph.inputs:
             wanted.setdefault(node.inputs[0], wanted[node.output])
 
     chooser = _Chooser(PlacedGraph(graph.inputs, overwrites), wanted)

@@ -149,7 +149,7 @@ def _view_of_one_element(simplifier: _Simplifier, node: Node) -> Value | None:
 def _skip_inner(simplifier: _Simplifier, node: Node) -> Value | None:
     """Of two reshapes, or two broadcasts, only the second matters."""
     inner = simplifier.made_by(node.primitive.name, node.inputs[0])
-    return inner and simplifier.apply(node.primitive, inner.inputs, node.settings)[0]
+    return None if inner is None else simplifier.apply(node.primitive, inner.inputs, node.settings)[0]
 
 
 def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:

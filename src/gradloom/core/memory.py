@@ -49,6 +49,7 @@ def shared_elements(source: Array, target: Array) -> tuple[Array, Array]:
 
 def _addresses(array: Array) -> Array:
     addresses = np.full(array.shape, address(array), np.int64)
-    for index, stride in zip(np.indices(array.shape, sparse=True), array.strides, strict=True):
+    indices: tuple[Array, ...] = np.indices(array.shape, sparse=True)
+    for index, stride in zip(indices, array.strides, strict=True):
         addresses += index * stride
     return addresses

@@ -26,7 +26,7 @@ class Buffer(Tensor):
 class Parameter(Buffer):
     """A tensor that is trained. It starts as a copy of `data`."""
 
-    __slots__ = ("_requires_grad", "gradient_name")
+    __slots__ = ("_requires_grad", "gradient_keys")
 
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
         super().__init__(data)
@@ -36,8 +36,8 @@ class Parameter(Buffer):
                 "convert it with astype(), or keep it with register_buffer()"
             )
         self._requires_grad = requires_grad
-        # Its key in the latest gradient, by which an optimiser that was given no names finds it.
-        self.gradient_name: str | None = None
+        # Its path in the latest gradient, and in its own module's part of that, for optimisers to go by.
+        self.gradient_keys: tuple[str | None, str | None] = (None, None)
 
     @property
     def requires_grad(self) -> bool:

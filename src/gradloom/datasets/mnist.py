@@ -52,10 +52,12 @@ def _split(images_path: Path, labels_path: Path) -> Split:
         )
     if len(labels) != len(images):
         raise ValueError(
-            f"{labels_path}: holds {len(labels):,} labels, but {images_path.name} holds {len(images):,} images"
+            f"{labels_path}: holds {len(labels):,} labels, "
+            f"but {images_path.name} holds {len(images):,} images"
         )
     if (wrong := np.flatnonzero((labels < 0) | (labels >= _CLASSES))).size:
         raise ValueError(
-            f"{labels_path}: expected labels from 0 to {_CLASSES - 1}, found {labels[wrong[0]]} at position {wrong[0]}"
+            f"{labels_path}: expected labels from 0 to {_CLASSES - 1}, "
+            f"found {labels[wrong[0]]} at position {wrong[0]}"
         )
     return np.divide(images[:, None], 255, dtype=np.float32), labels.astype(np.int64)

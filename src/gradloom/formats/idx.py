@@ -55,7 +55,8 @@ def _read(file: io.BufferedIOBase, nbytes: int, what: str) -> bytearray:
     while len(data) < nbytes:
         if not (piece := file.read(min(_PIECE_BYTES, nbytes - len(data)))):
             raise ValueError(
-                f"truncated: expected {nbytes:,} bytes for its {what}, found {len(data):,}; copy or download it again"
+                f"truncated: expected {nbytes:,} bytes for its {what}, found {len(data):,}; "
+                "copy or download it again"
             )
         data += piece
     return data

@@ -26,7 +26,7 @@ _READABLE = {"BOOL", "F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for
 
 
 def save(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
-    """Write nested dicts, lists and tuples of tensors, numbers and strings. The old file survives a failure."""
+    """Write nested dicts, lists and tuples of tensors, numbers and strings, atomically."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"save: expected a dict and then a path, got {type(state).__name__} first; "
@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """Read what `save` wrote. Any other safetensors file gives a flat dict, with float16 as float32."""
     Path(path).open("rb").close()  # for the usual errors, with the path in them
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, framework="numpy") as file:
             tensors = {name: _read(file, name) for name in file.keys()}  # noqa: SIM118
             metadata = (file.metadata() or {}).get(_METADATA_KEY)
         if metadata is None:

@@ -47,8 +47,9 @@ def cross_entropy(
     without_classes = logits.shape[:class_axis] + logits.shape[class_axis + 1 :]
     if not logits.ndim or target.shape != (logits.shape if target.dtype.kind == "f" else without_classes):
         raise ValueError(
-            f"{name}: for logits of shape {logits.shape}, expected integer classes of shape {without_classes} "
-            f"or probabilities of shape {logits.shape}, got {target.type}; convert or reshape the target"
+            f"{name}: for logits of shape {logits.shape}, expected integer classes of shape "
+            f"{without_classes} or probabilities of shape {logits.shape}, got {target.type}; "
+            "convert or reshape the target"
         )
     surprise = -log_softmax(moveaxis(logits, class_axis, -1))
     classes = surprise.shape[-1]
@@ -64,7 +65,10 @@ def cross_entropy(
     else:
         labels = as_indices(name, target)
         counted = labels != ignore_index
-        message = f"{name}: expected classes from 0 to {classes - 1}, got {{}}; check the labels and the last layer's size"
+        message = (
+            f"{name}: expected classes from 0 to {classes - 1}, got {{}}; "
+            "check the labels and the last layer's size"
+        )
         labels = bind(check_range_p, where(counted, labels, 0), low=0, high=classes, message=message)
         chosen = counted[..., None] & (labels[..., None] == iota(classes))
         losses = where(chosen, surprise * scale, 0).sum(-1)

@@ -43,7 +43,7 @@ def _cast(x: Array, *, dtype: DType) -> Array:
     return np.where(x >= float(high + 1), dtype.type(high), np.where(x <= low, dtype.type(low), inside))
 
 
-cast_p = Primitive(
+cast_p: Primitive = Primitive(
     "cast",
     Kind.POINTWISE,
     shape=lambda x, dtype: Type(x.shape, dtype),

@@ -79,7 +79,7 @@ def _scatter_add(table: Array, indices: Array, rows: Array) -> Array:
     return result
 
 
-scatter_add_p = Primitive(
+scatter_add_p: Primitive = Primitive(
     "scatter_add",
     Kind.SCATTER,
     shape=_scatter_add_type,
@@ -204,7 +204,10 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         _checked("indexing", items[axis], sum(item is not None for item in items[:axis]), view.shape[axis])
         for axis in axes
     ]
-    adjacent = axes[-1] - axes[0] == len(axes) - 1
+    # As in NumPy, even an ellipsis that stands for no axis separates the indices around it.
+    written = index if isinstance(index, tuple) else (index,)
+    places = [place for place, item in enumerate(written) if _is_array(item) or _is_integer(item)]
+    adjacent = places[-1] - places[0] == len(places) - 1
     return _gather("indexing", view, axes, indices, axes[0] if adjacent else 0)
 
 

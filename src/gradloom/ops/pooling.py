@@ -83,7 +83,7 @@ def _unpool(y: Array, winner: Array, *, size: Sequence[int], window: Window) -> 
 
 
 # Each pooled element added to the place of its winning tap.
-unpool_p = Primitive(
+unpool_p: Primitive = Primitive(
     "unpool",
     Kind.INDEXED,
     shape=lambda y, winner, size, window: Type((*y.shape[:-2], *size), y.dtype),
@@ -108,7 +108,7 @@ def max_pool2d(
     dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The maximum of each window of (batch, channels, height, width). The first of a tie gets the gradient."""
+    """Each window's maximum, for (batch, channels, height, width). The first of a tie gets the gradient."""
     x, name = as_tensor(input), "max_pool2d"
     if x.ndim not in (3, 4):
         raise ValueError(

@@ -1,6 +1,7 @@
 """The primitives that rearrange elements: views, and the write through a slice."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
 from gradloom.ir.primitive import registry
+from gradloom.ir.types import check_fits
 from gradloom.ops.rules import linear, zeros_of
 
 
@@ -22,7 +24,7 @@ def _reshape_type(x: Type, *, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
-reshape_p = Primitive(
+reshape_p: Primitive = Primitive(
     "reshape",
     Kind.VIEW,
     shape=_reshape_type,
@@ -57,6 +59,8 @@ def _broadcast_type(x: Type, *, shape: Shape) -> Type:
             f"cannot broadcast the shape {x.shape} to {shape}; counted from the last axis, "
             "each size must match or be 1"
         )
+    if math.prod(shape) * x.dtype.itemsize > sys.maxsize:  # not even its offsets can be counted
+        check_fits(math.prod(shape) * x.dtype.itemsize, "broadcast")
     return Type(shape, x.dtype)
 
 
@@ -120,7 +124,7 @@ def _transpose_update_slice(cotangent: Tensor, x: Any, update: Any, *, ranges: S
     ]
 
 
-update_slice_p = Primitive(
+update_slice_p: Primitive = Primitive(
     "update_slice",
     Kind.UPDATE,
     shape=_update_slice_type,

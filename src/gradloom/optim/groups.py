@@ -17,14 +17,17 @@ from gradloom.ops.creation import asarray
 # From the number of steps taken so far, a 0-d tensor, to the learning rate.
 Schedule: TypeAlias = Callable[[Tensor], Any]
 
+# Where groups bring the same names, each gets this and its position in front.
+GROUP_PREFIX = "group:"
+
 
 class Group(Watched):
     """Named tensors and their settings, which read and assign as `group["lr"]` or as `group.lr`."""
 
-    _unguarded = frozenset({"_params", "_rate", "_keys"})
+    _unguarded = frozenset({"_rate"})
 
     def __init__(self, params: dict[str, Tensor], settings: Mapping[str, Any]) -> None:
-        self._params, self._keys = params, tuple(settings)
+        self._params, self._keys = tuple(params.items()), tuple(settings)
         # A tensor, so that compiled code reads it afresh and a new rate needs no compiling.
         self._rate = Tensor.of_array(np.zeros((), float64))
         self._schedule: Schedule | None = None
@@ -70,7 +73,7 @@ class Group(Watched):
         return key
 
     def __repr__(self) -> str:
-        return f"Group({list(self._params)}, {self.settings()})"
+        return f"Group({list(self.params)}, {self.settings()})"
 
 
 def make_groups(owner: str, params: Any, defaults: Mapping[str, Any]) -> tuple[Group, ...]:
@@ -96,7 +99,8 @@ def make_groups(owner: str, params: Any, defaults: Mapping[str, Any]) -> tuple[G
         raise ValueError(f"{owner}: expected each tensor in one group, got {repeated[0]!r} in several")
     if len({name for tensors in members for name in tensors}) < sum(map(len, members)):
         members = [
-            {f"{i}.{name}": tensor for name, tensor in tensors.items()} for i, tensors in enumerate(members)
+            {f"{GROUP_PREFIX}{i}.{name}": tensor for name, tensor in tensors.items()}
+            for i, tensors in enumerate(members)
         ]
     return tuple(
         Group(tensors, {**defaults, **{key: value for key, value in spec.items() if key != "params"}})

@@ -1,6 +1,6 @@
 """What all optimisers share: finding each tensor's gradient, and keeping state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
 from gradloom.ir import Type
 from gradloom.ir.types import int64
-from gradloom.optim.groups import Group, make_groups
+from gradloom.optim.groups import GROUP_PREFIX, Group, make_groups
 
 
 class State(dict[str, Tensor]):
@@ -36,8 +36,24 @@ class State(dict[str, Tensor]):
                 tensor._storage = Storage(tensor._array().astype(tensor.dtype))
 
 
+def _match(tensors: Mapping[str, Tensor], given: Set[str]) -> dict[str, Any] | None:
+    """The key among `given` for each tensor.
+
+    A part of a model, or a bare list of its parameters, has other names than the whole model gives them.
+    So unless the optimiser's own names fit exactly, those of the latest `grad` call are tried first.
+    """
+    own = [name.removeprefix(GROUP_PREFIX) for name in tensors]
+    if set(tensors) == given:
+        return {name: name for name in tensors}
+    recorded = [t.gradient_keys if isinstance(t, Parameter) else (None, None) for t in tensors.values()]
+    for keys in (*zip(*recorded, strict=True), own):
+        if len(given & set(keys)) == len(tensors):
+            return dict(zip(tensors, keys, strict=True))
+    return None
+
+
 class Optimizer(Watched):
-    """Subclasses give `update`. A setting assigned here, such as `optimizer.lr`, is set in every group."""
+    """Subclasses give `update`. A setting assigned here, such as `lr`, is set in every group."""
 
     _unguarded = frozenset({"_states", "_settings"})
 
@@ -52,7 +68,7 @@ class Optimizer(Watched):
         """Raise if the group's settings are not valid."""
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
-        """What to subtract from `parameter`. `state["step"]` counts its earlier updates; `rate` is float64."""
+        """What to subtract from `parameter`. `state["step"]` counts earlier updates; `rate` is float64."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -90,15 +106,12 @@ class Optimizer(Watched):
             for name, s in self._states.items()
             if getattr(s.parameter, "requires_grad", True)
         }
-        keys: dict[str, Any] = {name: name for name in live}
-        if missing := [name for name in live if name not in given]:
-            # Parts of a model, or bare lists of its parameters, go by the names that the whole model gives them.
-            keys = {name: p.gradient_name if isinstance(p, Parameter) else None for name, p in live.items()}
-            if len(set(keys.values()) & given.keys()) < len(keys):
-                raise KeyError(
-                    f"{owner}.step: no gradient for {missing} among {list(given)}; pass what gl.grad "
-                    "returns for these parameters, with None for any to skip"
-                )
+        keys = _match(live, given.keys())
+        if keys is None:
+            raise KeyError(
+                f"{owner}.step: no gradient for {[name for name in live if name not in given]} among "
+                f"{list(given)}; pass what gl.grad returns for these parameters, with None for any to skip"
+            )
         found = {
             name: as_tensor(given[key], live[name].dtype)
             for name, key in keys.items()
@@ -107,7 +120,8 @@ class Optimizer(Watched):
         for name, gradient in found.items():
             if gradient.shape != live[name].shape:
                 raise ValueError(
-                    f"{owner}.step: expected a gradient of shape {live[name].shape} for {name!r}, got {gradient.shape}"
+                    f"{owner}.step: expected a gradient of shape {live[name].shape} for {name!r}, "
+                    f"got {gradient.shape}"
                 )
         return found
 

@@ -66,7 +66,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Steps by the running mean of the gradient over its running root mean square, both corrected for bias."""
+    """Steps by the gradient's running mean over its running root mean square, both corrected for bias."""
 
     def __init__(
         self,
@@ -100,4 +100,5 @@ class Adam(Optimizer):
         step = (state["step"] + 1).astype(rate.dtype)
         size = (rate / (1 - first**step)).astype(parameter.dtype)
         correction = (1 / sqrt(1 - second**step)).astype(parameter.dtype)
-        return size * mean / (sqrt(square) * correction + group.eps)
+        change: Tensor = size * mean / (sqrt(square) * correction + group.eps)
+        return change

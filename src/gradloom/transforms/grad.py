@@ -9,7 +9,7 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
-from gradloom.core.module import Module
+from gradloom.core.module import Module, Parameter
 from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage, Trace
@@ -48,7 +48,7 @@ class _Variables:
 
     def _enter_parameter(self, name: str, parameter: Any) -> Value:
         # A module is passed as itself, so its parameters are renamed where they are.
-        storage, parameter.gradient_name = parameter._storage, name
+        storage, parameter.gradient_keys = parameter._storage, (None, name)
         if storage not in self._parameters:
             self._parameters[storage] = parameter._value(), self._fresh(parameter)
             self.trace.rebind(storage, self.values[-1])
@@ -95,7 +95,7 @@ def value_and_grad(
 
     @functools.wraps(function, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions = _positions(argnums, len(args))
+        positions, several = _positions(argnums, len(args)), np.ndim(argnums) > 0
         with recording() as trace:
             variables, passed, names = _Variables(trace), list(args), {}
             try:
@@ -118,7 +118,10 @@ def value_and_grad(
                 return zeros(*name.type) if cotangent is None else Tensor.of_value(cotangent)
 
             gradients = tuple(tree.map(gradient, names[position]) for position in positions)
-        return (value, result[1]) if has_aux else value, gradients if np.ndim(argnums) else gradients[0]
+        for path, leaf in tree.named_leaves([args[p] for p in positions] if several else args[positions[0]]):
+            if isinstance(leaf, Parameter):
+                leaf.gradient_keys = path, leaf.gradient_keys[1]
+        return (value, result[1]) if has_aux else value, gradients if several else gradients[0]
 
     return with_gradient
 

@@ -91,7 +91,9 @@ class Program:
 
 
 def _array_at(pointer: int, access: Access) -> Array:
-    first = np.frombuffer((ctypes.c_char * access.dtype.itemsize).from_address(pointer), access.dtype)
+    first = np.frombuffer(
+        memoryview((ctypes.c_char * access.dtype.itemsize).from_address(pointer)), access.dtype
+    )
     strides = [stride * access.dtype.itemsize for stride in access.layout.strides]
     return np.lib.stride_tricks.as_strided(first, access.layout.shape, strides)
 

@@ -47,7 +47,7 @@ def source(triple: str) -> str:
 
         def data(slot: Index) -> Pointer:
             # A tuple's items and an array's data pointer never change, so reading them needs no GIL.
-            array = (arrays.of(uint8) + tuple.__basicsize__ + slot * 8).follow(uint8)
+            array: Pointer = (arrays.of(uint8) + tuple.__basicsize__ + slot * 8).follow(uint8)
             return (array + DATA_POINTER_OFFSET).follow(uint8)
 
         arena = data((table + 1).load())

@@ -91,7 +91,7 @@ class Arguments:
             return "the number or nesting of the arguments"
         args, kwargs = tree.unflatten(structure, range(len(kinds)))
         names = {leaf: name for name, leaf in tree.named_leaves({**dict(enumerate(args)), **kwargs})}
-        position = next(i for i, kind in enumerate(kinds) if kind != other_key[1][i])
+        position = next((i for i, kind in enumerate(kinds) if kind != other_key[1][i]), 0)
         before, after = _describe(other_key[1][position]), _describe(kinds[position])
         return f"argument {names[position]} (from {before} to {after})"
 

@@ -54,7 +54,7 @@ def follow_captures(trace: Trace, captures: Iterable[Capture]) -> tuple[list[Gua
             ]
             if sum(trace.adoptions[id(view)] for view in views) < capture.uses:
                 guards.append(sources[0]._replace(announced=False).guard(_digest))
-        elif borrowed and (borrowed.written or getattr(value, "_steps", ())):
+        elif borrowed and (borrowed.written or (isinstance(value, Tensor) and value._steps)):
             guards += identical
         else:
             guards.append(sources[0].guard(_kind))

@@ -21,14 +21,19 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     program = jitted.prepare(args, kwargs)[0].program
     target, kernels = program.target, program.plan.kernels
     callbacks = program.codes.count(None)
+    name, native = getattr(function, "__name__", type(function).__name__), len(kernels) - callbacks
     lines = [
-        f"{getattr(function, '__name__', type(function).__name__)}: {len(kernels) - callbacks} kernels in one "
-        f"native call" + (f", with {callbacks} NumPy call-back{'s' * (callbacks > 1)}" if callbacks else ""),
-        f"{target.cpu}, {8 * target.vector_bytes}-bit vectors, {program.threads} threads, "
+        f"{name}: {_count(native, 'kernel')} in one native call"
+        + (f", with {_count(callbacks, 'NumPy call-back')}" if callbacks else ""),
+        f"{target.cpu}, {8 * target.vector_bytes}-bit vectors, {_count(program.threads, 'thread')}, "
         f"{program.plan.arena_bytes / 2**20:.2f} MiB of temporaries",
     ]
     lines += [f"{n:3} {_describe(*pair)}" for n, pair in enumerate(zip(kernels, program.codes, strict=True))]
     return Explanation("\n".join(lines))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _describe(kernel: Kernel, code: KernelCode | None) -> str:

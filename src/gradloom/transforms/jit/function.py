@@ -55,23 +55,23 @@ class Jitted:
             args = tuple(Static(arg) if place in self._static else arg for place, arg in enumerate(args))
             kwargs = {name: Static(arg) if name in self._static else arg for name, arg in kwargs.items()}
         arguments = Arguments(args, kwargs)
-        found = self._find(arguments)
+        known, found = self.compilations, self._find(arguments)
         if not isinstance(found, str):
             return found
         variant = Variant(self.__wrapped__, arguments)
         with lock:
-            if not isinstance(again := self._find(arguments), str) and found == "":
+            if self.compilations != known and not isinstance(again := self._find(arguments), str):
                 return again  # another thread was quicker
             variant.compile()
-            cause = found or self._variants and arguments.difference(next(reversed(self._variants)))
+            latest = next(reversed(self._variants), None)
             self._variants[arguments.key] = [variant, *self._variants.get(arguments.key, ())]
             self.compilations += 1
             warns = self.compilations == _COMPILATIONS_BEFORE_WARNING
         if warns:
             warnings.warn(
-                f"{getattr(self, '__name__', 'a jitted function')} has been compiled {self.compilations} times, "
-                f"most recently for a change in {cause}. Pass what changes as a float or a tensor argument, "
-                "and keep shapes few.",
+                f"{getattr(self, '__name__', 'a jitted function')} has been compiled {self.compilations} "
+                f"times, most recently for a change in {found or arguments.difference(latest)}. "
+                "Pass what changes as a float or a tensor argument, and keep shapes few.",
                 RecompileWarning,
                 stacklevel=3,
             )

@@ -7,12 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradloom.backends import cpu
-from gradloom.compiler import lower
+from gradloom.compiler import Plan, lower
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
@@ -22,9 +23,9 @@ from gradloom.core.tracing import Borrowed, Storage, Trace
 from gradloom.ir import Array, Graph, Layout, Value
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import array_of, follow_captures
-from gradloom.transforms.jit.guards import Guard, Guards
+from gradloom.transforms.jit.guards import Guards
 from gradloom.transforms.jit.sharing import Sharing
-from gradloom.transforms.jit.watcher import Watcher
+from gradloom.transforms.jit.watcher import Source, Watcher
 
 _serialised: weakref.WeakSet[Variant] = weakref.WeakSet()
 
@@ -68,10 +69,7 @@ class Variant:
 
         capture_guards, fetched = follow_captures(trace, watcher.captures.values())
         self._threads, self._target = cpu.settings.threads, cpu.settings.target
-        setup = [
-            Guard(key, lambda key=key: getattr(cpu.settings, key), value)
-            for key, value in (("threads", self._threads), ("target", self._target))
-        ]  # type: ignore[misc]
+        setup = [Source(key, partial(getattr, cpu.settings, key)).guard() for key in ("threads", "target")]
         self._guards = Guards([*watcher.guards(), *capture_guards, *setup])
         self._fetchers = list(fetched.values())
         storages = list(dict.fromkeys([*passed, *fetched, *trace.borrowed]))
@@ -119,10 +117,12 @@ class Variant:
             self._turn = threading.RLock()
             _serialised.add(self)
 
+    def plan(self) -> Plan:
+        return lower(self.graph, self._layouts, dict(enumerate(self._written, len(self._result_types))))
+
     def compile(self) -> None:
-        fresh = len(self._result_types)
-        plan = lower(self.graph, self._layouts, dict(enumerate(self._written, fresh)))
-        self.program = cpu.Program(plan, len(self._layouts) + fresh, self._target, self._threads)
+        slots = len(self._layouts) + len(self._result_types)
+        self.program = cpu.Program(self.plan(), slots, self._target, self._threads)
 
     def inputs_for(self, arguments: Sequence[Array]) -> Sequence[Array] | str:
         """The arrays that vary from call to call or, if this variant does not fit, what has changed."""
@@ -161,7 +161,7 @@ class Variant:
 
 
 def _made_while_tracing(trace: Trace, watcher: Watcher) -> set[Storage]:
-    """Written NumPy arrays that nothing outside names. Python would make them anew, so writes must not last."""
+    """Written NumPy arrays that nothing outside names. Python makes them anew, so writes must not last."""
     named = [capture.value for capture in watcher.captures.values() if isinstance(capture.value, np.ndarray)]
     written = [(s, b.array) for s in trace.adopted.values() if (b := trace.borrowed.get(s)) and b.written]
     return {storage for storage, array in written if not any(np.may_share_memory(array, a) for a in named)}

@@ -33,6 +33,7 @@ class KernelCode:
         self.kernel, self.target, self.threads = kernel, target, threads
         self.builder = Builder()
         self.phases: dict[str, int] = {}  # each function's number of chunks
+        self.shared: Pointer  # inside a phase, the memory that all chunks and phases share
         self.shared_bytes = 0
         self.note = ""  # the schedule in a few words, for `explain`
         self._accesses = {**kernel.reads, **kernel.writes}

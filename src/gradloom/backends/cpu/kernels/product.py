@@ -50,7 +50,7 @@ class _Product:
             Dim(_COLUMN_BLOCK, ceil_div(self.roles.columns.extent, tiling.block_columns)),
             Dim(_ROW_BLOCK, ceil_div(self.rows, tiling.block_rows)),
         ]
-        # With the depth split among chunks, partial results go to shared memory as (split, batch, row, column).
+        # Where chunks split the depth, partial results are shared, as (split, batch, row, column).
         self.shared_pitch = round_up(self.roles.columns.extent, self.panel_width)
         self.shared_rows = round_up(self.rows, tiling.tile_rows)
         self.split_size = volume(self.roles.batch) * self.shared_rows * self.shared_pitch
