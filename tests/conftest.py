@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+from harness import TARGETS
+
+import gradloom as gl
+from gradloom.backends import cpu
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADLOOM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    gl.seed(0)
+    monkeypatch.setattr(cpu.settings, "threads", 2)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def mode(request):
+    """A decorator that compiles a function, or leaves it as it is."""
+    return gl.jit if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch):
+    chosen = TARGETS[request.param]()
+    monkeypatch.setattr(cpu.settings, "target", chosen)
+    return chosen

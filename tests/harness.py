@@ -1,0 +1,107 @@
+"""The checks that every op goes through, and helpers that several test files share."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gradloom as gl
+from gradloom.backends.cpu.target import host_target
+
+TOLERANCES = {np.float32: 2e-5, np.float64: 1e-11}
+
+
+def _avx2_alone():
+    try:
+        return host_target("avx2")
+    except ValueError:
+        pytest.skip("this processor has no AVX2")
+
+
+# LLVM splits or joins vectors as needed, so any host can run the schedules meant for other widths.
+TARGETS = {
+    "host": host_target,
+    "avx2": _avx2_alone,
+    "512-bit": lambda: dataclasses.replace(host_target(), vector_bytes=64, registers=32),
+    "128-bit": lambda: dataclasses.replace(host_target(), vector_bytes=16, registers=32),
+}
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Equal in shape, and within `tolerance` of the largest finite magnitude. Integers must be equal."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    if actual.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def _as(dtype, arrays):
+    return [gl.asarray(array.astype(dtype) if array.dtype.kind == "f" else array) for array in arrays]
+
+
+def check_op(function, oracle, arrays, differentiable=True):
+    """Check `function` eager and compiled, in float32 and float64, against `oracle` in float64.
+
+    Gradients are checked, under a random cotangent, against central differences of the oracle.
+    """
+    rng = np.random.default_rng(1)
+    arrays = [a.astype(np.float32).astype(np.float64) if a.dtype.kind == "f" else a for a in arrays]
+    expected = np.asarray(oracle(*arrays))
+    floats = [place for place, array in enumerate(arrays) if array.dtype.kind == "f"]
+    argnums = floats if differentiable and expected.dtype.kind == "f" else []
+    cotangent = rng.normal(size=expected.shape)
+
+    def with_gradients(weights, *operands):
+        def weighted(*inputs):
+            result = function(*inputs)
+            return (result * weights).sum(), result
+
+        return gl.grad(weighted, argnums, has_aux=True)(*operands) if argnums else ((), function(*operands))
+
+    exact = None
+    for dtype in (np.float64, np.float32) if floats else (np.float64,):
+        for run in (with_gradients, gl.jit(with_gradients)):
+            gradients, result = run(*_as(dtype, [cotangent, *arrays]))
+            assert result.dtype == (dtype if floats and expected.dtype.kind == "f" else expected.dtype)
+            assert_close(result, expected, TOLERANCES[dtype])
+            exact = exact or gradients
+            for gradient, reference in zip(gradients, exact, strict=True):
+                assert gradient.dtype == dtype
+                assert_close(gradient, reference, TOLERANCES[dtype])
+    for place, gradient in zip(argnums, exact, strict=True):
+        assert gradient.shape == arrays[place].shape
+        for _ in range(3):
+            step = 1e-7 * rng.normal(size=gradient.shape)
+            up, down = (
+                oracle(*arrays[:place], arrays[place] + s, *arrays[place + 1 :]) for s in (step, -step)
+            )
+            terms = np.asarray(gradient) * step
+            assert (
+                abs(((up - down) * cotangent).sum() / 2 - terms.sum()) <= 1e-6 * np.abs(terms).sum() + 1e-13
+            )
+
+
+def kernels_of(function, *args):
+    return gl.jit(function).prepare(args, {})[0].program.plan.kernels
+
+
+def run_python(script, *arguments, timeout=300, **environment):
+    """Run a script in a new process, which must succeed, and return what it prints."""
+    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script), *arguments],
+        env={**os.environ, "PYTHONPATH": paths, **environment},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

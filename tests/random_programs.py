@@ -1,0 +1,129 @@
+"""Seeded random programs, with views, writes, products, windows and gradients."""
+
+import random
+
+import numpy as np
+
+import gradloom as gl
+from gradloom import nn
+
+SIZES = (1, 2, 3, 5, 8, 9, 17, 33)
+
+
+class Program:
+    """Calling it replays the same random choices, so eager and compiled runs do the same work."""
+
+    def __init__(self, seed, steps=12):
+        self.seed, self.steps = seed, steps
+        self.differentiated = seed % 3 == 0
+
+    def inputs(self):
+        choice, rng = random.Random(self.seed), np.random.default_rng(self.seed)
+        sizes = SIZES if self.seed % 5 else (3, 37, 130)  # every fifth is large enough for threads
+        shapes = [[choice.choice(sizes) for _ in range(choice.randint(1, 3))] for _ in range(2)]
+        arrays = [rng.normal(size=shape) for shape in shapes]
+        arrays[1] = choice.choice([np.asarray, np.asfortranarray, np.flip])(arrays[1])
+        return [gl.asarray(array) for array in (*arrays, rng.normal(size=shapes[0]))]
+
+    def __call__(self, *inputs):
+        if not self.differentiated:
+            return self._run(*inputs)
+        return gl.value_and_grad(lambda *x: sum(gl.sin(y).sum() for y in self._run(*x)), (0, 1, 2))(*inputs)
+
+    def _run(self, *inputs):
+        choice, values = random.Random(self.seed), list(inputs)
+        for _ in range(self.steps):
+            x = values[-1] if choice.random() < 0.5 else choice.choice(values)
+            result = choice.choice(STEPS)(choice, x, values)
+            if result is not None and result.size <= 300_000:
+                values.append(result)
+        return [values[-1], *choice.sample(values, 2)]
+
+
+def _partner(choice, shape, values):
+    """Another value, cut or repeated to `shape`."""
+    same = [value for value in values if value.shape == tuple(shape)]
+    if same and choice.random() < 0.8:
+        return choice.choice(same)
+    flat = choice.choice(values).reshape(-1)
+    count = int(np.prod(shape))
+    return (flat[:count] if flat.size >= count else flat[gl.arange(count) % flat.size]).reshape(shape)
+
+
+def _index(choice, shape):
+    def one(extent):
+        start = choice.randrange(extent)
+        return choice.choice(
+            [slice(None), start, slice(start, None, 2), slice(start + 1), slice(start, None, -1)]
+        )
+
+    return tuple(one(extent) for extent in shape)
+
+
+def unary(choice, x, values):
+    return choice.choice([gl.tanh, gl.negative, nn.relu, nn.sigmoid, gl.copy, lambda y: y * 0.5 + 1])(x)
+
+
+def binary(choice, x, values):
+    other = _partner(choice, [choice.choice([extent, extent, 1]) for extent in x.shape], values)
+    return choice.choice(
+        [gl.add, gl.subtract, lambda a, b: a * gl.tanh(b), lambda a, b: gl.where(a > 0.1, a, b)]
+    )(x, other)
+
+
+def reduce(choice, x, values):
+    axes = tuple(axis for axis in range(x.ndim) if choice.random() < 0.4)
+    return choice.choice([gl.mean, gl.max, gl.logsumexp])(x, axes, keepdims=choice.random() < 0.5)
+
+
+def view(choice, x, values):
+    kind = choice.randrange(3)
+    if kind == 0:
+        return x[_index(choice, x.shape)]
+    if kind == 1:
+        return x.transpose(choice.sample(range(x.ndim), x.ndim))
+    return x.reshape(choice.choice([(-1,), (*x.shape[-1:], -1), (-1, *x.shape[:1]), (1, *x.shape)]))
+
+
+def write(choice, x, values):
+    index = _index(choice, x.shape) if choice.random() < 0.6 else ...
+    source = _partner(choice, x[index].shape, values)
+    if choice.random() < 0.5:
+        x[index] = source
+    else:
+        x[index] += gl.tanh(source)
+
+
+def product(choice, x, values):
+    if not x.ndim:
+        return None
+    shape = (x.shape[-1], choice.choice(SIZES))
+    other = (
+        _partner(choice, shape[::-1], values).T if choice.random() < 0.5 else _partner(choice, shape, values)
+    )
+    return x @ other / x.shape[-1]
+
+
+def window(choice, x, values):
+    if x.ndim not in (3, 4) or x.size > 20_000:
+        return None
+    size, stride = choice.randint(2, 3), choice.randint(1, 2)
+    if choice.random() < 0.4:
+        return nn.max_pool2d(x, size, stride, padding=1)
+    weight = _partner(choice, (choice.choice(SIZES), x.shape[-3], size, size), values)
+    return nn.conv2d(x, weight, stride=stride, padding=1) / x.shape[-3]
+
+
+def join(choice, x, values):
+    return (
+        gl.stack([x, _partner(choice, x.shape, values)], axis=choice.randint(0, x.ndim))
+        if x.ndim < 4
+        else None
+    )
+
+
+def draw(choice, x, values):
+    return x + gl.random.uniform(x.shape, dtype=x.dtype)
+
+
+STEPS = [unary, unary, binary, binary, reduce, view, view, write, write, product, window, join, draw]

@@ -1,0 +1,238 @@
+"""Generated code at sizes that need blocks, splits and threads, and its accuracy."""
+
+import itertools
+import math
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_close, run_python
+
+import gradloom as gl
+from gradloom import nn
+
+PRODUCTS = [(2, 2, 2), (67, 1301, 45), (301, 70, 1100), (5, 40_003, 7), (3001, 9, 19), (530, 700, 290)]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), PRODUCTS)
+def test_products_with_a_fused_epilogue(rows, depth, columns, target, rng):
+    dtype, orders = (np.float32, np.float64)[depth % 2], rng.permutation(list("CCFF"))
+    a = rng.normal(size=(rows, depth)).astype(dtype, order=orders[0])
+    b = rng.normal(size=(depth, columns)).astype(dtype, order=orders[1])
+    bias = rng.normal(size=columns).astype(dtype)
+    result = gl.jit(lambda a, b, bias: nn.relu(a @ b + bias))(a, b, bias)
+    assert_close(result, np.maximum(a.astype(np.float64) @ b + bias, 0), 10 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_thread_count_gives_right_and_repeatable_results(threads, rng):
+    gl.set_num_threads(threads)
+    x = rng.normal(size=(700, 411)).astype(np.float32)
+
+    def work(x):
+        return x.T @ x, x.sum(), x.sum(0), x.max(1), x * 2 + x[0]
+
+    first = gl.jit(work)(x)
+    for ours, expected in zip(first, work(x.astype(np.float64)), strict=True):
+        assert_close(ours, expected)
+    again = gl.jit(work)
+    for _ in range(20):
+        assert [np.asarray(t).tobytes() for t in again(x)] == [np.asarray(t).tobytes() for t in first]
+
+
+def check_against_torch(name, arrays, rng, **settings):
+    inputs = [torch.tensor(array, requires_grad=True) for array in arrays]
+    expected = getattr(F, name)(*inputs, **settings)
+    cotangent = rng.normal(size=expected.shape)
+    expected.backward(torch.tensor(cotangent))
+
+    def weighted(*x):
+        result = getattr(nn, name)(*x, **settings)
+        return (result * cotangent).sum(), result
+
+    both = gl.grad(weighted, range(len(arrays)), has_aux=True)
+    for run in (both, gl.jit(both)):
+        gradients, result = run(*arrays)
+        for ours, theirs in zip(
+            [result, *gradients], [expected.detach(), *(x.grad for x in inputs)], strict=True
+        ):
+            assert_close(ours, theirs.numpy(), 1e-12)
+
+
+def seeds(quick, total):
+    return [seed if seed < quick else pytest.param(seed, marks=pytest.mark.slow) for seed in range(total)]
+
+
+@pytest.mark.parametrize("seed", seeds(6, 80))
+def test_convolutions_of_random_geometry(seed, rng):
+    pick = random.Random(seed).choice
+    groups, batch = pick([1, 1, 2, 3]), pick([1, 2, 9])
+    size, stride, dilation = (
+        (pick(values), pick(values)) for values in ([1, 2, 3, 5], [1, 1, 2, 3, 4], [1, 1, 2, 3])
+    )
+    padding = pick([0, 1, 4]), pick([0, 2])
+    image = [(k - 1) * d + pick([1, 2, 6, 13]) for k, d in zip(size, dilation, strict=True)]
+    channels, filters = pick([1, 3, 8, 37]), pick([1, 2, 16, 35])
+    arrays = [
+        rng.normal(size=(batch, channels * groups, *image)),
+        rng.normal(size=(filters * groups, channels, *size)),
+    ]
+    check_against_torch(
+        "conv2d", arrays, rng, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(6, 60))
+def test_pooling_of_random_geometry_with_ties(seed, rng):
+    pick = random.Random(seed).choice
+    size, stride, dilation = (
+        (pick(values), pick(values)) for values in ([1, 2, 3, 5, 12], [1, 2, 3], [1, 1, 2])
+    )
+    padding = [pick([0, k // 2]) for k in size]
+    image = [(k - 1) * d + pick([1, 2, 6, 13]) for k, d in zip(size, dilation, strict=True)]
+    x = rng.integers(-3, 3, size=(pick([1, 4]), pick([1, 3, 37]), *image)).astype(np.float64)
+    check_against_torch(
+        "max_pool2d",
+        [x],
+        rng,
+        kernel_size=size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=pick([False, True]),
+    )
+
+
+def test_pooling_keeps_nan_and_never_picks_padding(mode):
+    x = gl.asarray([[[-math.inf, -math.inf, 1, math.nan]]])
+    pool = lambda x: nn.max_pool2d(x, (1, 3), 1, (0, 1))  # noqa: E731
+    assert_close(mode(pool)(x), [[[-math.inf, 1, math.nan, math.nan]]])
+    assert mode(gl.grad(lambda x: pool(x).sum()))(x).tolist() == [[[1, 0, 1, 2]]]
+
+
+@pytest.mark.parametrize("shape", [(3_000_001,), (400_001, 3), (3, 400_001), (2050, 1031), (70, 33, 500)])
+def test_float32_sums_stay_accurate_along_any_axis(shape, mode, rng):
+    x = rng.uniform(0.09, 0.11, size=shape).astype(np.float32)
+    axes = [None, *range(x.ndim)]
+    sums = mode(lambda x: [gl.sum(x, axis) for axis in axes])(x)
+    for axis, ours in zip(axes, sums, strict=True):
+        np.testing.assert_allclose(ours, x.sum(axis, dtype=np.float64), rtol=4e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sqrt", "sin", "cos"])
+def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
+    info = np.finfo(dtype)
+    anything = rng.integers(0, 256, 100_000 * info.bits // 8, dtype=np.uint8).view(dtype)
+    edge = math.log(info.max)
+    ranges = [rng.uniform(-bound, bound, 100_000) for bound in (0.01, 0.6, 2, 25, 1.2 * edge)]
+    special = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
+    with np.errstate(all="ignore"):
+        x = np.concat([anything, *(np.asarray(part, dtype) for part in (*ranges, 1 + ranges[0], special))])
+        exact = getattr(np, name)(x.astype(np.longdouble))
+        rounded = exact.astype(dtype)
+        ours, finite = np.asarray(gl.jit(getattr(gl, name))(x)), np.isfinite(rounded)
+        assert (np.abs(ours - exact) / np.spacing(np.abs(rounded)))[finite].max() <= 4
+    np.testing.assert_array_equal(ours[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
+
+
+def all_pairs(values, dtype):
+    return np.array(list(itertools.product(values, repeat=2)), dtype).T.copy()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_special_floats_behave_as_in_numpy(dtype, mode):
+    a, b = all_pairs([0.0, -0.0, 0.5, 1, -1, -2.5, 7, np.inf, -np.inf, np.nan], dtype)
+    names = [
+        "add",
+        "multiply",
+        "divide",
+        "floor_divide",
+        "remainder",
+        "pow",
+        "maximum",
+        "minimum",
+        "equal",
+        "not_equal",
+        "less",
+        "greater_equal",
+    ]
+    for name, ours in zip(names, mode(lambda a, b: [getattr(gl, n)(a, b) for n in names])(a, b), strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(
+                ours, getattr(np, name)(a, b), rtol=4 * np.finfo(dtype).eps, err_msg=name
+            )
+    assert_close(mode(gl.sign)(a), np.sign(a))
+    assert_close(mode(lambda x: x.reshape(10, 10).max(1))(a), a.reshape(10, 10).max(1))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+def test_integer_arithmetic_cannot_trap_and_matches_numpy(dtype, mode):
+    info = np.iinfo(dtype)
+    a, b = all_pairs([v for v in (info.min, -7, -1, 0, 1, 2, 7, 64, info.max) if v >= info.min], dtype)
+    names = [
+        "add",
+        "subtract",
+        "multiply",
+        "floor_divide",
+        "remainder",
+        "maximum",
+        "less",
+        "bitwise_left_shift",
+        "bitwise_right_shift",
+    ]
+    for name, ours in zip(names, mode(lambda a, b: [getattr(gl, n)(a, b) for n in names])(a, b), strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(ours, getattr(np, name)(a, b), err_msg=name)
+    powers = np.asarray(mode(gl.pow)(a, b))
+    np.testing.assert_array_equal(powers[b >= 0], a[b >= 0] ** b[b >= 0])
+    assert powers[b < 0].tolist() == [
+        int(x) ** (int(y) % 2) * (abs(int(x)) == 1) for x, y in zip(a[b < 0], b[b < 0], strict=True)
+    ]
+
+
+def test_floats_saturate_when_cast_to_integers(mode):
+    x = gl.asarray([math.nan, math.inf, -math.inf, 300.7, -1.9, 2.0**63])
+    bytes_, longs = mode(lambda x: (x.astype(gl.uint8), x.astype(gl.int64)))(x)
+    assert bytes_.tolist() == [0, 255, 0, 255, 0, 255]
+    assert longs.tolist() == [0, 2**63 - 1, -(2**63), 300, -1, 2**63 - 1]
+
+
+def test_products_follow_ieee(mode):
+    a, b = gl.asarray([[0.0, 1], [1, 1]]), gl.asarray([[math.inf, 1], [1, 1]])
+    assert_close(mode(gl.matmul)(a, b), [[math.nan, 1], [math.inf, 2]])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+def test_kernels_touch_nothing_beyond_their_arrays():
+    script = """
+        import ctypes, mmap
+        import numpy as np
+        import gradloom as gl
+        from gradloom import nn
+
+        def fenced(at_end, *shape):
+            # Ones that lie right against a page that cannot be touched.
+            size, page = 4 * int(np.prod(shape)), mmap.PAGESIZE
+            room = -(-size // page) * page
+            memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+            for fence in (0, page + room):
+                assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), page, 0) == 0
+            array = memory[page + at_end * (room - size) :][:size].view(np.float32).reshape(shape)
+            array[...] = 1
+            return array
+
+        @gl.jit
+        def work(a, b, c, image, weight):
+            c += a @ b.T
+            windows = nn.max_pool2d(image, 3, 2, 1).sum() + nn.conv2d(image, weight).sum()
+            return (a.T @ c).sum() + a.sum(0).max() + b.sum(1).max() + windows
+
+        shapes = (7, 13), (19, 13), (7, 19), (2, 5, 3, 3), (3, 5, 2, 2)
+        print(*(work(*(fenced(at_end, *shape) for shape in shapes)).item() for at_end in (0, 1)))
+    """
+    assert run_python(script).split() == [str(13 * 19 * 7 * 14 + 7 + 13 + 40 + 24 * 20.0)] * 2

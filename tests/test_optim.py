@@ -1,0 +1,153 @@
+"""Optimisers, against PyTorch."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from harness import assert_close
+
+import gradloom as gl
+from gradloom import nn, optim
+
+SETTINGS = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}),
+    ("Adam", {"lr": 0.1}),
+    ("Adam", {"betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.2, "amsgrad": True, "maximize": True}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings"), SETTINGS)
+def test_updates_match_pytorch_with_groups_and_skipped_gradients(name, settings, mode, rng):
+    ours = {key: gl.asarray(rng.normal(size=11)) for key in "ab"}
+    theirs = {key: torch.tensor(np.array(tensor)) for key, tensor in ours.items()}
+    groups = [{"params": {"a": ours["a"]}}, {"params": {"b": ours["b"]}, "lr": 0.5}]
+    step = mode(getattr(optim, name)(groups, **settings).step)
+    reference = getattr(torch.optim, name)(
+        [{"params": theirs["a"]}, {"params": theirs["b"], "lr": 0.5}], **settings
+    )
+    for turn in range(6):
+        grads = {"a": rng.normal(size=11), "b": rng.normal(size=11) if turn % 2 else None}
+        step({**grads, "extra": np.ones(1)})
+        for key, gradient in grads.items():
+            theirs[key].grad = None if gradient is None else torch.tensor(gradient)
+        reference.step()
+    for key in ours:
+        assert_close(ours[key], theirs[key].numpy(), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("select", "moved"),
+    [
+        (lambda m: m, "0.weight 0.bias 1.weight 1.bias"),
+        (lambda m: m.parameters().values(), "0.weight 0.bias 1.weight 1.bias"),
+        (lambda m: {"1.bias": m[1].bias}, "1.bias"),
+        (lambda m: m[1], "1.weight 1.bias"),
+        (lambda m: [{"params": m[1]}, {"params": m[0], "lr": 0.0}], "1.weight 1.bias"),
+        (lambda m: [{"params": [m[1].weight]}, {"params": [m[0].bias]}], "0.bias 1.weight"),
+    ],
+)
+def test_any_part_of_a_model_is_trained_by_the_whole_models_gradient(select, moved, mode):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    before, optimizer = model.state_dict(), optim.SGD(select(model), lr=1.0)
+    grads = mode(gl.grad(lambda m: (m(gl.ones(2)) ** 2).sum()))(model)
+    mode(optimizer.step)(grads)
+    for name, parameter in model.parameters().items():
+        assert_close(parameter, before[name] - grads[name] * (name in moved.split()))
+
+
+def test_names_that_the_whole_model_also_uses_do_not_mislead():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2)))
+    before, grads = model.state_dict(), gl.grad(lambda m: (m(gl.ones(2)) ** 2).sum())(model)
+    optim.SGD(model[1], lr=1.0).step(grads)
+    assert_close(model[1][0].weight, before["1.0.weight"] - grads["1.0.weight"])
+
+
+def test_groups_of_separate_modules_take_the_gradient_of_their_pair():
+    first, second = nn.Linear(1, 1), nn.Linear(1, 1)
+    before = first.bias.item(), second.bias.item()
+    grads = gl.grad(lambda a, b: (a.bias + 2 * b.bias).sum(), (0, 1))(first, second)
+    optim.SGD([{"params": second}, {"params": first}], lr=1.0).step(grads)
+    assert (first.bias.item(), second.bias.item()) == pytest.approx((before[0] - 1, before[1] - 2))
+
+
+def test_a_nesting_of_modules_and_tensors(mode):
+    params = (nn.Linear(1, 1), {"scale": gl.ones(())})
+    bias, optimizer = params[0].bias.item(), optim.SGD(params, lr=0.5)
+    mode(lambda: optimizer.step(gl.grad(lambda p: p[0].bias.sum() + 4 * p[1]["scale"])(params)))()
+    assert (params[0].bias.item(), params[1]["scale"].item()) == pytest.approx((bias - 0.5, -1))
+
+
+def test_a_schedule_runs_inside_the_compiled_step(mode):
+    weight = gl.zeros(())
+    optimizer = optim.SGD(weight, lr=lambda step: 0.5**step)
+    step = mode(optimizer.step)
+    for _ in range(3):
+        step(gl.ones(()))
+    assert weight.item() == -1.75
+
+
+def test_a_bad_gradient_changes_nothing():
+    model = nn.Linear(2, 1)
+    before, optimizer = model.weight.tolist(), optim.Adam(model)
+    with pytest.raises(KeyError, match=r"no gradient for \['bias'\]"):
+        optimizer.step({"weight": gl.ones((1, 2))})
+    with pytest.raises(ValueError, match=r"shape \(1,\) for 'bias', got \(2,\)"):
+        optimizer.step({"weight": gl.ones((1, 2)), "bias": gl.ones(2)})
+    assert model.weight.tolist() == before
+
+
+def test_saved_state_resumes_to_the_same_bits_without_compiling_again(tmp_path):
+    model = nn.Linear(3, 2)
+    optimizer = optim.Adam(model, lr=0.1)
+    step = gl.jit(lambda: optimizer.step(gl.grad(lambda m: (m(gl.ones(3)) ** 2).sum())(model)))
+    for earlier in (0, 2):
+        for _ in range(earlier):
+            step()
+        gl.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "run")
+        outcomes = []
+        for _ in range(2):
+            step(), step()
+            outcomes.append(model.weight.tolist())
+            optimizer.lr = 5
+            model.load_state_dict(gl.load(tmp_path / "run")["model"])
+            optimizer.load_state_dict(gl.load(tmp_path / "run")["optimizer"])
+        assert outcomes[0] == outcomes[1]
+    assert step.compilations == 1
+    with pytest.raises(ValueError, match="another optimiser's"):
+        optim.SGD(model).load_state_dict(optimizer.state_dict())
+
+
+def test_it_follows_a_model_that_is_converted_or_copied_with_it():
+    model = nn.Linear(1, 1, bias=False)
+    model.weight = [[0.0]]
+    optimizer, grads = optim.SGD(model, lr=1.0, momentum=0.5), {"weight": np.ones((1, 1))}
+    optimizer.step(grads)
+    model, optimizer = copy.deepcopy((model, optimizer))
+    step = gl.jit(optimizer.step)
+    step(grads)
+    model.astype(gl.float64)
+    step(grads)
+    assert (model.weight.item(), optimizer.state_dict()["state"]["weight"]["momentum_buffer"].dtype) == (
+        -4.25,
+        gl.float64,
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda m: optim.SGD(m, lr=-1), "learning rate of zero or more"),
+        (lambda m: optim.SGD(m, nesterov=True), "momentum"),
+        (lambda m: optim.Adam(m, betas=(0.9, 1)), "betas"),
+        (lambda m: optim.SGD(nn.ReLU()), "no trainable tensors"),
+        (lambda m: optim.SGD([{"params": m}, {"params": [m.bias]}]), "in several"),
+        (lambda m: optim.SGD([{"params": m, "decay": 1}]), "decay"),
+        (lambda m: optim.SGD([np.ones(2)]), "got ndarray"),
+    ],
+)
+def test_mistakes_are_explained(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make(nn.Linear(1, 1))

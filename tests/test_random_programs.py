@@ -1,0 +1,91 @@
+"""Random programs give the same results and make the same writes, eager and compiled."""
+
+import os
+
+import numpy as np
+import pytest
+from harness import run_python
+from random_programs import Program
+
+import gradloom as gl
+
+# For a longer hunt, set this to a multiple of the usual number.
+LENGTH = int(os.environ.get("GRADLOOM_TEST_LENGTH", "1"))
+
+
+def check(seed):
+    program, outcomes = Program(seed), []
+    for run in (program, gl.jit(program)):
+        gl.seed(seed)
+        inputs = program.inputs()
+        outcomes.append(gl.tree.leaves([run(*inputs), inputs, gl.random.get_state()]))
+    for eager, compiled in zip(*outcomes, strict=True):
+        assert eager.type == compiled.type
+        np.testing.assert_allclose(compiled, eager, rtol=1e-9, atol=1e-9, err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_few_on_each_target(seed, target):
+    check(seed + 8 * target.vector_bytes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(1000, 1000 + 100 * LENGTH, 20))
+def test_many_on_each_target(first, target):
+    for seed in range(first, first + 20):
+        check(seed + 100_000 * target.vector_bytes)
+
+
+OTHER_MACHINES = {
+    "AArch64 Linux": ("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32),
+    "AArch64 macOS": ("arm64-apple-darwin", "apple-m1", "", 16, 32),
+    "AVX-512": ("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64, 32),
+    "SSE2": ("x86_64-unknown-linux-gnu", "x86-64", "", 16, 16),
+}
+
+# In a process of its own, since LLVM ends the process on an instruction that its target lacks.
+CROSS_COMPILE = """
+    import sys
+    import numpy as np
+    import gradloom as gl
+    from gradloom import nn
+    from gradloom.backends.cpu import Target, llvm, runtime
+    from gradloom.backends.cpu.kernels import generate
+    from gradloom.compiler import lower
+    from gradloom.transforms.jit.arguments import Arguments
+    from gradloom.transforms.jit.variant import Variant
+    from random_programs import Program
+
+    target = Target(*{fields})
+    model = gl.models.LeNet()
+    lenet = gl.grad(lambda model, x, y: nn.cross_entropy(model(x), y))
+    calls = [(lenet, (model, gl.zeros((3, 1, 28, 28)), gl.zeros(3, gl.int64)))]
+    calls += [(Program(seed), tuple(Program(seed).inputs())) for seed in range({programs})]
+    if {every_op}:
+        from test_primitives import CASES
+        calls += [(function, tuple(arrays)) for function, _, arrays in CASES.values()]
+    sources = {{runtime.source(target.triple)}}
+    for function, args in calls:
+        plan = Variant(function, Arguments(args, {{}})).plan()
+        sources |= {{code.source for kernel in plan.kernels if (code := generate(kernel, target, 4))}}
+    objects = [llvm.compile_object(source, target) for source in sources]
+    print(len(objects), *{{code[:4].hex() + code[18:20].hex() * (code[0] == 0x7F) for code in objects}})
+"""
+HEADERS = {"AArch64 Linux": "7f454c46b700", "AArch64 macOS": "cffaedfe"}
+
+
+def cross_compile(machine, programs, every_op):
+    script = CROSS_COMPILE.format(fields=OTHER_MACHINES[machine], programs=programs, every_op=every_op)
+    count, header = run_python(script).split()
+    assert int(count) > 30
+    assert header == HEADERS.get(machine, "7f454c463e00")
+
+
+def test_kernels_compile_for_aarch64():
+    cross_compile("AArch64 Linux", programs=4, every_op=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", OTHER_MACHINES)
+def test_every_kind_of_kernel_compiles_for_other_machines(machine):
+    cross_compile(machine, programs=25, every_op=True)

@@ -1,0 +1,240 @@
+"""The promise that generated code never takes the process down."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import assert_close, run_python
+
+import gradloom as gl
+from gradloom import nn
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**62, -(2**63)])
+def test_a_bad_index_raises_and_leaves_the_function_usable(index):
+    table, indices = gl.arange(5.0), np.zeros(200_000, np.int64)
+    function = gl.jit(gl.value_and_grad(lambda table, indices: table[indices].sum()))
+    indices[123_457] = index
+    with pytest.raises(IndexError, match=f"index {index} is out of range for axis 0, whose size is 5"):
+        function(table, indices)
+    indices[123_457] = -1
+    assert function(table, indices)[0].item() == 4
+
+
+def test_no_index_fits_an_empty_axis_and_unsigned_ones_do_not_wrap(mode):
+    for table, indices in ((gl.zeros(0), np.array([0])), (gl.zeros(3), np.array([2**64 - 1], np.uint64))):
+        with pytest.raises(IndexError, match="out of range"):
+            mode(gl.take)(table, indices)
+
+
+def test_a_bad_label_raises(mode):
+    with pytest.raises(IndexError, match="expected classes from 0 to 2, got -1"):
+        mode(gl.grad(nn.cross_entropy))(gl.zeros((2, 3)), gl.asarray([0, -1]))
+
+
+def test_integer_division_cannot_trap(mode):
+    a, b = gl.asarray([7, -(2**63)]), gl.asarray([0, -1])
+    assert [t.tolist() for t in mode(lambda a, b: (a // b, a % b))(a, b)] == [[0, -(2**63)], [0, 0]]
+
+
+@pytest.mark.parametrize("size", [10**7, 2**40])
+def test_sizes_that_cannot_fit_raise_memory_error(size, mode):
+    with pytest.raises(MemoryError, match="GiB"):
+        mode(lambda x: (gl.broadcast_to(x, (size, 1)) * gl.broadcast_to(x, (size,))).sum())(gl.ones(()))
+
+
+def unaligned(array):
+    moved = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
+def field_of_records(array):
+    records = np.zeros(array.shape, [("flag", "u1"), ("value", array.dtype)])
+    records["value"] = array
+    return records["value"]
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+WRITABLE_LAYOUTS = {
+    "reversed": lambda a: a[::-1, ::-1].copy()[::-1, ::-1],
+    "strided": lambda a: np.repeat(a, 3, axis=1)[:, ::3],
+    "column-major": np.asfortranarray,
+    "unaligned": unaligned,
+    "big-endian": lambda a: a.astype(">f4"),
+    "records": field_of_records,
+}
+LAYOUTS = {**WRITABLE_LAYOUTS, "read-only": read_only, "broadcast": lambda a: np.broadcast_to(a[0], a.shape)}
+
+
+def test_any_numpy_layout_is_read_correctly(rng, recwarn):
+    def work(x):
+        x = gl.asarray(x)
+        return x @ x.T + x.sum(1) + nn.max_pool2d(x[None], 2).sum() + x.reshape(-1)[3]
+
+    shared = gl.jit(work)
+    for make in LAYOUTS.values():
+        array = make(rng.normal(size=(11, 19)).astype(np.float32))
+        expected = work(np.array(array, np.float32, order="C"))
+        for result in (work(array), shared(array), gl.jit(lambda array=array: work(array))()):
+            assert_close(result, expected)
+
+
+@pytest.mark.parametrize("layout", WRITABLE_LAYOUTS)
+def test_any_numpy_layout_is_written_and_read_afresh(layout):
+    array = WRITABLE_LAYOUTS[layout](np.arange(6, dtype=np.float32).reshape(2, 3))
+    double, total = gl.jit(lambda x: x.__imul__(2)), gl.jit(lambda: gl.sum(array))
+    for _ in range(2):
+        double(array)
+        assert total().item() == array.sum()
+    assert array.tolist() == [[0, 4, 8], [12, 16, 20]]
+
+
+def test_a_read_only_array_is_never_written():
+    double = gl.jit(lambda x: x.__imul__(2))
+    double(np.ones(3))
+    for function in (double, gl.jit(double.__wrapped__)):
+        with pytest.raises(ValueError, match="read-only"):
+            function(read_only(np.ones(3)))
+
+
+def test_empty_tensors_work_everywhere(mode):
+    model = gl.models.LeNet()
+
+    def work(empty, images):
+        grads = gl.grad(lambda m: m(images).sum())(model)
+        empty += 1
+        pieces = empty.T @ empty, empty.sum(0), gl.concat([empty, gl.ones((1, 3))]), gl.logsumexp(empty, 0)
+        return *pieces, gl.exp(empty), gl.random.normal((0, 2)), empty[[]], grads["conv2.weight"].any()
+
+    results = [t.tolist() for t in mode(work)(gl.zeros((0, 3)), gl.zeros((0, 1, 28, 28)))]
+    assert results == [[[0] * 3] * 3, [0] * 3, [[1] * 3], [-np.inf] * 3, [], [], [], False]
+
+
+def test_one_function_serves_many_threads(rng):
+    weight, count = rng.normal(size=(200, 200)), gl.zeros((), gl.int64)
+    pure, counting = gl.jit(lambda x: gl.tanh(x @ weight) @ weight), gl.jit(lambda: count.__iadd__(1))
+    together = threading.Barrier(4)
+
+    def work(seed):
+        x = np.random.default_rng(seed).normal(size=(100, 200))
+        expected = np.tanh(x @ weight) @ weight
+        together.wait()
+        for _ in range(50):
+            assert_close(pure(x), expected, 1e-12)
+            counting()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert (count.item(), pure.compilations) == (200, 1)
+
+
+def test_a_step_is_one_native_call_without_python():
+    script = """
+        import sys
+        import numpy as np
+        import gradloom as gl
+        from gradloom import nn
+
+        model = gl.models.LeNet()
+        optimizer = model.optimizer()
+        step = gl.jit(lambda x, y: optimizer.step(gl.grad(lambda m: nn.cross_entropy(m(x), y))(model)))
+        batch = np.zeros((2, 1, 28, 28), np.float32), np.zeros(2, np.int64)
+        program = step.prepare(batch, {})[0].program
+        native, events = program._run, []
+
+        def spied(*arguments):
+            events.append("native")
+            sys.setprofile(lambda frame, event, _: event == "call" and events.append(frame.f_code.co_name))
+            native(*arguments)
+            sys.setprofile(None)
+
+        program._run = spied
+        step(*batch)
+        print(events, "call-back" in gl.explain(step, *batch))
+    """
+    assert run_python(script) == "['native'] False\n"
+
+
+BUSY = """
+    import os, signal, sys, threading, time
+    import numpy as np
+    import gradloom as gl
+
+    gl.set_num_threads(3)
+    x, count = np.ones((300, 300), np.float32), gl.zeros(())
+
+    @gl.jit
+    def square(x):
+        count[...] += 1
+        return (gl.asarray(x) @ x).max()
+
+    def for_ever(action):
+        def repeat():
+            for turn in range(10**6):
+                action(turn)
+        threading.Thread(target=repeat, daemon=True).start()
+
+    assert square(x) == 300
+"""
+
+
+@needs_fork
+def test_a_forked_child_runs_and_compiles_while_the_parent_is_busy():
+    script = """
+    for_ever(lambda turn: square(x))
+    for_ever(lambda turn: gl.jit(lambda x: x + turn)(x))
+    for size in range(2, 10):
+        time.sleep(0.01)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(int(square(x) != 300 or gl.jit(gl.sum)(gl.ones(size)) != size))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(BUSY + script).split() == ["0"] * 8
+
+
+def test_the_process_exits_cleanly_with_a_call_in_progress():
+    assert (
+        run_python(BUSY + "\n    for_ever(lambda turn: square(x)); time.sleep(0.05); print('done')")
+        == "done\n"
+    )
+
+
+def test_workers_that_fall_asleep_wake_and_miss_no_work():
+    script = """
+    for turn in range(300):
+        time.sleep(turn % 20 / 10_000)
+        assert square(x) == 300
+    print(count.item())
+    """
+    assert run_python(BUSY + script) == "301.0\n"
+
+
+@needs_fork
+def test_ctrl_c_ends_a_python_loop_of_compiled_steps():
+    script = """
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for _ in range(10**6):
+            square(x)
+    except KeyboardInterrupt:
+        print(square(x).item())
+    """
+    assert run_python(BUSY + script) == "300.0\n"
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(ValueError, match="threads from 1 to"):
+        gl.set_num_threads(0)
+    with pytest.raises(ValueError, match="GRADLOOM_CPU: expected one of"):
+        gl.backends.cpu.target.host_target("avx9000")

@@ -1,0 +1,192 @@
+"""Tensors: dtypes, views, indexing, NumPy interplay, trees and random numbers."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from harness import assert_close, run_python
+
+import gradloom as gl
+from gradloom import nn
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda: gl.asarray([1.0, 2]), "float32"),
+        (lambda: gl.asarray([1, 2]), "int64"),
+        (lambda: gl.asarray(np.ones(2)), "float64"),
+        (lambda: gl.asarray([gl.ones(2, gl.float64), [1, 2]]), "float64"),
+        (lambda: gl.zeros(2) * np.float64(2), "float32"),
+        (lambda: np.float64(2) * gl.zeros(2), "float32"),
+        (lambda: gl.zeros(2, gl.int8) + np.int64(2), "int8"),
+        (lambda: gl.zeros(2, gl.int64) * 0.5, "float32"),
+        (lambda: gl.zeros(2, gl.int64) + gl.zeros(2), "float32"),
+        (lambda: gl.arange(2) / 2, "float32"),
+        (lambda: np.zeros(2) + gl.zeros(2), "float64"),
+        (lambda: gl.zeros(2, gl.uint8) + gl.zeros(2, gl.int8), "int16"),
+        (lambda: (gl.zeros(2) > 0).sum(), "int64"),
+        (lambda: (gl.zeros(2) > 0).mean(), "float32"),
+    ],
+)
+def test_result_dtypes(make, dtype, mode):
+    result = mode(make)()
+    assert isinstance(result, gl.Tensor)
+    assert result.dtype == np.asarray(result).dtype == dtype
+
+
+def test_python_floats_keep_their_precision_beside_float64(mode):
+    assert mode(lambda x: x * 0.1)(gl.ones((), gl.float64)).item() == 0.1
+
+
+S = np.s_
+INDICES = [S[1], S[-1, ::-2], S[..., None, 1:3], S[5:], S[:, 3:0:-1, -1], (), S[0, 1, 2], S[-9::-1]]
+ARRAY_INDICES = [
+    S[[1, 0]],
+    S[:, [[0], [2]], [1, -1]],
+    S[0, :, [1, 2]],
+    S[None, [1], 1:],
+    S[..., np.array(2)],
+    S[:, [1], ..., [2]],
+]
+
+
+@pytest.mark.parametrize("index", INDICES + ARRAY_INDICES, ids=str)
+def test_reading_by_index_matches_numpy(index, mode):
+    x = np.arange(24.0).reshape(2, 3, 4)
+    assert_close(mode(lambda t: t[index])(gl.asarray(x)), x[index], 0)
+
+
+@pytest.mark.parametrize("index", INDICES, ids=str)
+def test_writing_by_index_matches_numpy(index, mode):
+    def change(x):
+        x[index] = 7
+        x[index] *= x[index] + 1
+
+    expected, tensor = np.arange(24.0).reshape(2, 3, 4), gl.arange(24.0).reshape(2, 3, 4)
+    change(expected), mode(change)(tensor)
+    assert tensor.tolist() == expected.tolist()
+
+
+def test_views_share_storage_and_other_results_do_not(mode):
+    def change(x):
+        for view in (x[0], x.T[1], x.reshape(-1)[::5], x[None].squeeze()[1, 2:]):
+            view += 1
+        for other in (x.T.reshape(-1), x + 0, x.copy(), x.flatten(), x.astype(x.dtype), x[[0]], x.sum(())):
+            other += 100
+
+    expected, tensor = np.zeros((2, 3)), gl.zeros((2, 3))
+    change(expected), mode(change)(tensor)
+    assert tensor.tolist() == expected.tolist()
+
+
+def test_numpy_interplay():
+    array = np.arange(3.0)
+    shared, copied = gl.asarray(array), gl.Tensor(array)
+    array[0] = 5
+    np.asarray(shared)[1] = 6
+    assert (list(map(float, shared)), copied.tolist(), array[1]) == ([5, 6, 2], [0, 1, 2], 6)
+    assert (np.sum(shared).item(), np.mean(copied, axis=0).item(), np.allclose(shared, array)) == (
+        13,
+        1,
+        True,
+    )
+    assert (repr(copied), f"{copied[1]:.2f}", range(9)[gl.asarray(2)]) == (
+        "Tensor([0., 1., 2.], dtype=float64)",
+        "1.00",
+        2,
+    )
+    for clone in (copy.deepcopy(shared), pickle.loads(pickle.dumps(shared))):
+        clone += 1
+        assert (clone - shared).tolist() == [1, 1, 1]
+
+
+def test_creation_and_manipulation_match_numpy(mode):
+    def build(xp, x):
+        return [
+            xp.arange(1, 2, 0.25), xp.arange(9, 2, -3), xp.eye(2, 3, k=1), xp.full_like(x, 2.5),
+            xp.flip(x, axis=1), xp.moveaxis(x, 0, -1), xp.stack([x, x + 1], axis=2),
+            xp.expand_dims(x, axis=-1),
+            xp.concat([x, x], axis=None), x.mT, xp.argmax(x), xp.isfinite(x), xp.logical_xor(x, x > 3),
+        ]  # fmt: skip
+
+    x = np.arange(24.0).reshape(2, 3, 4)
+    for ours, theirs in zip(mode(lambda x: build(gl, x))(gl.asarray(x)), build(np, x), strict=True):
+        assert_close(ours, theirs, 0)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda x: x.sum(dim=0, keepdim=True), TypeError, "axis= and keepdims="),
+        (lambda x: x + gl.ones(2), ValueError, r"add: cannot broadcast the shapes \(2, 3\) and \(2,\)"),
+        (lambda x: x @ x, ValueError, r"matmul: expected .* got \(2, 3\) and \(2, 3\); transpose"),
+        (lambda x: x.mean(2), IndexError, "mean: expected an axis from -2 to 1"),
+        (lambda x: x.reshape(-1, 4), ValueError, "holds the 6 elements"),
+        (lambda x: x.T.reshape(6, copy=False), ValueError, "cannot be viewed"),
+        (lambda x: x[0].__iadd__(x), ValueError, "in-place add"),
+        (lambda x: x[x > 0], IndexError, "gl.where"),
+        (lambda x: x[0, 0, 0], IndexError, "at most 2 indices"),
+        (lambda x: x & x, TypeError, "integer or bool"),
+        (bool, ValueError, "one element"),
+        (lambda x: gl.asarray("text"), TypeError, "got str"),
+        (lambda x: gl.asarray(np.ones(2, np.float16)), TypeError, "got float16"),
+        (lambda x: gl.jit(gl.sum)(np.ma.masked_array([1.0], [True])), TypeError, "masked"),
+        (lambda x: gl.zeros(-1), ValueError, "zero or more"),
+        (lambda x: x.to_device("tpu"), ValueError, "'cpu'"),
+    ],
+)
+def test_mistakes_are_explained(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake(gl.ones((2, 3)))
+
+
+def test_tree_map_matches_dicts_by_key_and_modules_by_parameter():
+    assert gl.tree.map(lambda a, b: a - b, {"x": [5], "y": 7}, {"y": 1, "x": (2,)}) == {"x": [3], "y": 6}
+    model = nn.Linear(2, 1)
+    moved = gl.tree.map(lambda p, g: p + g, model, {"bias": 1, "weight": 2})
+    assert_close(moved(gl.ones(2)) - model(gl.ones(2)), [5])
+    assert [leaf.shape for leaf in gl.tree.leaves((model, None))] == [(1, 2), (1,)]
+    with pytest.raises(ValueError, match="same structure"):
+        gl.tree.map(max, [1, 2], [1])
+
+
+@pytest.mark.parametrize("dtype", [gl.float32, gl.float64])
+def test_random_numbers_have_their_distributions(dtype, mode):
+    count = 200_000
+
+    def draw():
+        random = gl.random
+        return (
+            random.uniform(count, 1, 3, dtype),
+            random.normal(count, 1, 2, dtype),
+            random.bernoulli(count, 0.2),
+            random.randint(count, -2, 3),
+        )
+
+    uniform, normal, coins, dice = map(np.asarray, mode(draw)())
+    assert (uniform.dtype, normal.dtype, coins.dtype, dice.dtype) == (dtype, dtype, bool, np.int64)
+    shares = [
+        (uniform < 1.5).mean(),
+        (normal < 1).mean(),
+        (abs(normal - 1) < 2).mean(),
+        (normal > 5).mean(),
+        coins.mean(),
+    ]
+    np.testing.assert_allclose(
+        [*shares, *np.bincount(dice + 2) / count], [0.25, 0.5, 0.6827, 0.0228, *[0.2] * 6], atol=0.004
+    )
+    assert abs(np.corrcoef(uniform[1:], uniform[:-1])[0, 1]) < 0.01
+
+
+def test_the_random_state_can_be_saved_and_restored():
+    state, order = gl.random.get_state(), gl.random.permutation(50).tolist()
+    assert sorted(order) == list(range(50)) != order
+    gl.random.set_state(state)
+    assert gl.random.permutation(gl.arange(50)).tolist() == order
+
+
+def test_importing_loads_neither_the_compiler_nor_the_terminal_libraries():
+    script = "import sys, gradloom; print({'llvmlite', 'rich', 'typer', 'torch'} & set(sys.modules))"
+    assert run_python(script) == "set()\n"

@@ -1,0 +1,128 @@
+"""`fit`, `evaluate` and `predict`."""
+
+import copy
+import io
+import sys
+
+import numpy as np
+import pytest
+from harness import assert_close
+
+import gradloom as gl
+from gradloom import nn, optim
+
+
+@pytest.fixture
+def data(rng):
+    x = rng.normal(size=(70, 3))
+    return x, (x[:, 0] > x[:, 1]).astype(np.int32)
+
+
+def test_fit_is_the_plain_loop_with_a_short_last_batch(data):
+    model = nn.Linear(3, 2)
+    twin = copy.deepcopy(model)
+    history = gl.fit(model, nn.cross_entropy, optim.SGD(model, lr=0.5), data, batch_size=32, shuffle=False)
+    optimizer, total = optim.SGD(twin, lr=0.5), 0
+    for start in (0, 32, 64):
+        x, y = data[0][start : start + 32].astype(np.float32), data[1][start : start + 32]
+        value, grads = gl.value_and_grad(lambda m, x, y: nn.cross_entropy(m(x), y))(twin, x, y)
+        optimizer.step(grads)
+        total += value.item() * len(x)
+    assert_close(model.weight, twin.weight)
+    assert history == {"loss": [pytest.approx(total / 70)]}
+
+
+def test_fit_learns_validates_and_repeats_from_a_seed(data, capsys):
+    histories = []
+    for _ in range(2):
+        gl.seed(1)
+        model = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 2)).eval()
+        optimizer = optim.Adam(model, lr=0.05)
+        histories.append(
+            gl.fit(
+                model,
+                nn.cross_entropy,
+                optimizer,
+                data,
+                epochs=12,
+                batch_size=35,
+                validation=data,
+                metrics=["accuracy"],
+            )
+        )
+    assert histories[0] == histories[1]
+    assert histories[0]["val_accuracy"][-1] > 0.95
+    assert not model.training
+    logits = gl.predict(model.train(), data[0], batch_size=32)
+    assert (logits.shape, logits.dtype, model.training) == ((70, 2), gl.float32, True)
+    assert histories[0]["val_loss"][-1] == pytest.approx(nn.cross_entropy(logits, data[1]).item(), rel=1e-4)
+    assert gl.evaluate(model, gl.accuracy, data)["loss"] == pytest.approx(
+        (np.argmax(np.asarray(logits), 1) == data[1]).mean()
+    )
+    assert capsys.readouterr().out.splitlines()[-1].startswith("epoch 12/12  loss 0.")
+
+
+class Sum(nn.Module):
+    def __init__(self):
+        self.weight = nn.Parameter(0.0)
+        self.register_buffer("first", gl.zeros(3))
+        self.register_buffer("total", gl.zeros(()))
+
+    def forward(self, a, more):
+        self.first, self.total = a[:3], self.total + a.sum()
+        return self.weight * (a + more["b"])
+
+
+def test_inputs_nest_and_each_epoch_sees_every_row_once_in_a_new_order():
+    a, model, firsts = np.arange(40.0), Sum(), set()
+    for _ in range(3):
+        history = gl.fit(
+            model,
+            nn.mse_loss,
+            optim.SGD(model, lr=2e-4),
+            ((a, {"b": gl.asarray(a)}), list(6 * a)),
+            batch_size=10,
+        )
+        firsts.add(tuple(model.first.tolist()))
+    assert (model.total.item(), len(firsts)) == (3 * a.sum(), 3)
+    assert model.weight.item() == pytest.approx(3, abs=0.01)
+    assert history["loss"][0] < 0.01
+
+
+def test_ready_batches_and_an_objective(capsys):
+    model = Sum()
+    objective = lambda model, batch: ((model.weight - batch["x"]) ** 2).mean()  # noqa: E731
+    gl.fit(
+        model, None, optim.SGD(model, lr=0.5), [{"x": np.full(2, 4.0)}], objective=objective, progress=False
+    )
+    assert (model.weight.item(), capsys.readouterr().out) == (4, "")
+
+
+def test_a_terminal_gets_a_live_bar(data, monkeypatch):
+    terminal, model = io.StringIO(), nn.Linear(3, 2)
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr("gradloom.training.progress._SECONDS_BETWEEN_REDRAWS", 0)
+    gl.fit(model, nn.cross_entropy, optim.SGD(model), data)
+    assert all(piece in terminal.getvalue() for piece in ("2/3", "examples/s", "━"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, y: {"data": (x, y[:-1])}, "first sizes must be equal"),
+        (lambda x, y: {"data": (x, y), "validation": (x[:5], y)}, "first sizes must be equal"),
+        (lambda x, y: {"data": (x[:0], y[:0])}, "no examples"),
+        (lambda x, y: {"data": (x, y, y)}, r"\(inputs, targets\)"),
+        (lambda x, y: {"data": [x, y]}, "as a tuple"),
+        (lambda x, y: {"data": (x, y), "batch_size": 0}, "batch_size"),
+        (lambda x, y: {"data": (x, y), "metrics": ["f1"]}, "'f1'"),
+        (lambda x, y: {"data": iter([(x, y)]), "epochs": 2}, "used up"),
+    ],
+)
+def test_mistakes_are_explained(change, message, data):
+    model = nn.Linear(3, 2)
+    with pytest.raises((ValueError, TypeError), match=message):
+        gl.fit(model, nn.cross_entropy, optim.SGD(model), **change(*data))
