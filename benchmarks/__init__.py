@@ -1,0 +1,1 @@
+"""Gradloom beside its peers. Run `make bench`; docs/performance.md gives the method."""

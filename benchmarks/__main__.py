@@ -1,0 +1,131 @@
+"""Runs the workloads named on the command line, or all, and prints a table of ratios."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import median
+
+import numpy as np
+
+from benchmarks.workloads import THREADS, WORKLOADS
+
+OURS = "gradloom"
+ROUNDS = 7
+STARTS = 5
+
+
+class Contender:
+    """A library in a process of its own."""
+
+    def __init__(self, name, workload, cache):
+        # The two OpenBLAS settings, where a machine sets them, hold NumPy to older kernels.
+        environment = {
+            k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+        }
+        environment |= dict.fromkeys(
+            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(THREADS)
+        )
+        environment |= {"GRADLOOM_CACHE_DIR": cache, "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-m", "benchmarks.worker", name, workload]
+        self.name = name
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+        )
+
+    def ask(self, request):
+        print(request, file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            raise ChildProcessError(f"{self.name} failed")
+        return json.loads(answer)
+
+    def close(self):
+        self.process.communicate()
+
+
+def step_times(name):
+    """Median seconds by contender. They take turns, so that a drift in the machine's speed hits all alike."""
+    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
+        contenders, expected = [], None
+        for who in (OURS, *WORKLOADS[name].peers):
+            contender = stack.enter_context(contextlib.closing(Contender(who, name, cache)))
+            try:
+                results = np.array(contender.ask("check"))
+            except ChildProcessError:
+                if who != "torch:compiled":
+                    raise
+                print("  torch.compile, which needs a C++ compiler, failed and is left out")
+                continue
+            expected = results if expected is None else expected
+            np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max(), err_msg=who)
+            contenders.append(contender)
+        times = {contender.name: [] for contender in contenders}
+        for _ in range(ROUNDS):
+            for contender in contenders:
+                time.sleep(0.3)  # the last one's threads stop spinning
+                times[contender.name] += contender.ask("round")
+        medians = {who: median(seconds) for who, seconds in times.items()}
+        print(
+            f"{name}:",
+            ", ".join(f"{c.name} {c.ask('version')}: {medians[c.name] * 1e3:.3g} ms" for c in contenders),
+            flush=True,
+        )
+        return medians
+
+
+def first_step(who, cache, then_memory=False):
+    """Seconds from a new process to the end of its first lenet step, or its peak bytes over 100 steps."""
+    started = time.perf_counter()
+    with contextlib.closing(Contender(who, "lenet", cache)) as contender:
+        contender.ask("step")
+        return contender.ask("memory") if then_memory else time.perf_counter() - started
+
+
+def row(name, measured, scale, unit, target):
+    ours = measured.pop(OURS)
+    peer = min(measured, key=measured.get)
+    ratio = measured[peer] / ours
+    figures = f"{ours * scale:.3g} {unit} | {peer}, {measured[peer] * scale:.3g} {unit}"
+    return f"| {name} | {figures} | {ratio:.2f}× | {target:g}×{'' if ratio >= target else ', missed'} |"
+
+
+def start_rows():
+    cold, warm, peer = [], [], []
+    for _ in range(STARTS):
+        with tempfile.TemporaryDirectory() as cache:
+            for times, who in ((cold, OURS), (warm, OURS), (peer, "torch")):
+                times.append(first_step(who, cache))
+    yield row("start, cold cache", {OURS: median(cold), "torch": median(peer)}, 1, "s", 1)
+    yield row("start, warm cache", {OURS: median(warm), "torch": median(peer)}, 1, "s", 2)
+
+
+def memory_row():
+    with tempfile.TemporaryDirectory() as cache:
+        peaks = {
+            who: first_step(who, cache, then_memory=True) for who in (OURS, "torch", "torch:channels-last")
+        }
+    return row("memory", peaks, 2**-20, "MiB", 1.5)
+
+
+def main():
+    known = [*WORKLOADS, "start", "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
+    chosen = parser.parse_args().workloads or known
+    if unknown := set(chosen) - set(known):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+    if hasattr(os, "sched_setaffinity"):  # the only way to hold XLA to a number of cores
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    rows = [
+        row(name, step_times(name), 1e3, "ms", WORKLOADS[name].target) for name in WORKLOADS if name in chosen
+    ]
+    rows += start_rows() if "start" in chosen else []
+    rows += [memory_row()] if "memory" in chosen else []
+    print("\n| Workload | Gradloom | Best peer | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n")
+
+
+main()

@@ -1,0 +1,41 @@
+import itertools
+
+import gradloom as gl
+from benchmarks.workloads import LENET_SETTINGS, THREADS, lenet_inputs, mlp_inputs, normal
+from gradloom import nn, optim
+
+VERSION = gl.__version__
+gl.set_num_threads(THREADS)
+
+
+def _training(model, optimizer, weights, inputs, labels):
+    model.load_state_dict(weights)
+    x, ys = gl.asarray(inputs), itertools.cycle(map(gl.asarray, labels))
+
+    @gl.jit
+    def step(x, y):
+        value, grads = gl.value_and_grad(lambda model: nn.cross_entropy(model(x), y))(model)
+        optimizer.step(grads)
+        return value
+
+    return lambda: step(x, next(ys)).item()
+
+
+def lenet(dropout=0.5):
+    model = gl.models.LeNet(dropout=dropout)
+    return _training(model, model.optimizer(**LENET_SETTINGS), *lenet_inputs())
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    return _training(model, optim.Adam(model), *mlp_inputs())
+
+
+def reduce():
+    x, total = gl.asarray(normal(2048, 1024)), gl.jit(lambda x: x.sum(0))
+    return lambda: total(x)
+
+
+def matmul():
+    a, b, product = gl.asarray(normal(1024, 1024)), gl.asarray(normal(1024, 1024, seed=1)), gl.jit(gl.matmul)
+    return lambda: product(a, b)

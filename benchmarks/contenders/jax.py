@@ -1,0 +1,104 @@
+"""Each step is one jitted function with its state donated, in the layouts that XLA likes best on a CPU."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.workloads import LENET_SETTINGS, lenet_inputs, mlp_inputs, normal
+
+VERSION = jax.__version__
+
+
+def _cross_entropy(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1).mean()
+
+
+def _training(step, state, inputs, labels):
+    step, x, ys = (
+        jax.jit(step, donate_argnums=0),
+        jnp.asarray(inputs),
+        itertools.cycle(map(jnp.asarray, labels)),
+    )
+
+    def call():
+        nonlocal state
+        state, value = step(state, x, next(ys))
+        return float(value)
+
+    return call
+
+
+def _zeros(params):
+    return jax.tree.map(jnp.zeros_like, params)
+
+
+def lenet(dropout=0.5):
+    weights, images, labels = lenet_inputs()
+    params = {
+        name: jnp.asarray(w.transpose(2, 3, 1, 0) if w.ndim == 4 else w.T) for name, w in weights.items()
+    }
+    lr, momentum, decay = (LENET_SETTINGS[key] for key in ("lr", "momentum", "weight_decay"))
+
+    def loss(p, x, y, key):
+        for layer in ("conv1", "conv2"):
+            x = jax.lax.conv_general_dilated(
+                x, p[f"{layer}.weight"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+            x = jax.lax.reduce_window(
+                jax.nn.relu(x + p[f"{layer}.bias"]),
+                -jnp.inf,
+                jax.lax.max,
+                (1, 2, 2, 1),
+                (1, 2, 2, 1),
+                "VALID",
+            )
+        x = jax.nn.relu(x.transpose(0, 3, 1, 2).reshape(len(x), -1) @ p["fc1.weight"] + p["fc1.bias"])
+        x = jnp.where(jax.random.bernoulli(key, dropout, x.shape), 0, x / (1 - dropout))
+        return _cross_entropy(x @ p["fc2.weight"] + p["fc2.bias"], y)
+
+    def step(state, x, y):
+        params, velocity, key = state
+        key, used = jax.random.split(key)
+        value, grads = jax.value_and_grad(loss)(params, x, y, used)
+        grads = jax.tree.map(lambda g, p: g + decay * p if p.ndim > 1 else g, grads, params)
+        velocity = jax.tree.map(lambda v, g: momentum * v + g, velocity, grads)
+        params = jax.tree.map(lambda p, g, v: p - lr * (g + momentum * v), params, grads, velocity)
+        return (params, velocity, key), value
+
+    return _training(step, (params, _zeros(params), jax.random.key(0)), images.transpose(0, 2, 3, 1), labels)
+
+
+def mlp():
+    weights, inputs, labels = mlp_inputs()
+    params = {name: jnp.asarray(w.T) for name, w in weights.items()}
+
+    def loss(p, x, y):
+        return _cross_entropy(jax.nn.relu(x @ p["0.weight"] + p["0.bias"]) @ p["2.weight"] + p["2.bias"], y)
+
+    def step(state, x, y):
+        params, mean, square, count = state
+        value, grads = jax.value_and_grad(loss)(params, x, y)
+        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
+        square = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g * g, square, grads)
+        size, correction = 1e-3 / (1 - 0.9**count), jax.lax.rsqrt(1 - 0.999**count)
+        params = jax.tree.map(
+            lambda p, m, s: p - size * m / (jnp.sqrt(s) * correction + 1e-8), params, mean, square
+        )
+        return (params, mean, square, count + 1), value
+
+    return _training(step, (params, _zeros(params), _zeros(params), jnp.float32(1)), inputs, labels)
+
+
+def reduce():
+    x, total = jnp.asarray(normal(2048, 1024)), jax.jit(lambda x: x.sum(0))
+    return lambda: total(x).block_until_ready()
+
+
+def matmul():
+    a, b, product = (
+        jnp.asarray(normal(1024, 1024)),
+        jnp.asarray(normal(1024, 1024, seed=1)),
+        jax.jit(jnp.matmul),
+    )
+    return lambda: product(a, b).block_until_ready()

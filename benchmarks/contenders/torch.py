@@ -1,0 +1,62 @@
+import itertools
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+from benchmarks.workloads import LENET_SETTINGS, THREADS, lenet_inputs, mlp_inputs, normal
+
+VERSION = torch.__version__
+torch.set_num_threads(THREADS)
+
+
+def _training(model, optimizer, weights, x, labels, compiled=False):
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    ys, forward = itertools.cycle(map(torch.from_numpy, labels)), torch.compile(model) if compiled else model
+
+    def step():
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(forward(x), next(ys))
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def lenet(variant="", dropout=0.5):
+    layers = OrderedDict(
+        conv1=nn.Conv2d(1, 32, 5, padding=2),
+        stage1=nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        conv2=nn.Conv2d(32, 64, 5, padding=2),
+        stage2=nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten()),
+        fc1=nn.Linear(3136, 512),
+        stage3=nn.Sequential(nn.ReLU(inplace=True), nn.Dropout(dropout)),
+        fc2=nn.Linear(512, 10),
+    )
+    layout = torch.channels_last if variant else torch.contiguous_format
+    model = nn.Sequential(layers).to(memory_format=layout)
+    decayed, biases = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
+    groups = [{"params": decayed}, {"params": biases, "weight_decay": 0}]
+    optimizer = torch.optim.SGD(groups, **LENET_SETTINGS, nesterov=True, fused=True)
+    weights, images, labels = lenet_inputs()
+    x = torch.from_numpy(images).to(memory_format=layout)
+    return _training(model, optimizer, weights, x, labels, compiled=variant == "compiled")
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(inplace=True), nn.Linear(128, 10))
+    weights, inputs, labels = mlp_inputs()
+    return _training(
+        model, torch.optim.Adam(model.parameters(), fused=True), weights, torch.tensor(inputs), labels
+    )
+
+
+def reduce():
+    x = torch.tensor(normal(2048, 1024))
+    return lambda: x.sum(0)
+
+
+def matmul():
+    a, b = torch.tensor(normal(1024, 1024)), torch.tensor(normal(1024, 1024, seed=1))
+    return lambda: a @ b

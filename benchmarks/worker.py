@@ -1,0 +1,54 @@
+"""One contender's process. It answers each request on its input with one line of JSON."""
+
+import functools
+import importlib
+import json
+import resource
+import sys
+import time
+
+import numpy as np
+
+CHECKED_CALLS = 4
+ROUND_SECONDS = 0.6
+
+
+def main(contender, workload):
+    module, _, variant = contender.partition(":")
+    library = importlib.import_module(f"benchmarks.contenders.{module}")
+    build = functools.partial(getattr(library, workload), **({"variant": variant} if variant else {}))
+    timed = functools.cache(build)
+
+    def check():
+        """Results of the first calls, which depend on every update before them. Dropout cannot agree."""
+        call = build(dropout=0.0) if workload == "lenet" else build()
+        return [np.asarray(call()).ravel()[::97].tolist() for _ in range(CHECKED_CALLS)]
+
+    def round():
+        call, times = timed(), []
+        for _ in range(3):
+            call()
+        while sum(times) < ROUND_SECONDS or len(times) < 5:
+            started = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - started)
+        return times
+
+    def memory():
+        for _ in range(99):
+            timed()()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    answers = {
+        "check": check,
+        "round": round,
+        "memory": memory,
+        "step": lambda: timed()(),
+        "version": lambda: library.VERSION,
+    }
+    for request in sys.stdin:
+        print(json.dumps(answers[request.strip()]()), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
