@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from harness import TARGETS
 
 import gradloom as gl
 from gradloom.backends import cpu
+from harness import TARGETS
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,12 +7,12 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import run_python
 
 import gradloom as gl
 from gradloom.backends.cpu import llvm
 from gradloom.backends.cpu.cache import DiskCache
 from gradloom.backends.cpu.target import host_target
+from harness import run_python
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 

@@ -1,7 +1,6 @@
 """What the passes achieve: fusion, layouts, updates in place and the reuse of memory."""
 
 import numpy as np
-from harness import assert_close, kernels_of
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -9,6 +8,7 @@ from gradloom.compiler.simplify import simplify
 from gradloom.ir import Kind, Layout
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.variant import Variant
+from harness import assert_close, kernels_of
 
 
 def names(kernel):

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from harness import assert_close
 
 import gradloom as gl
 from gradloom import nn
+from harness import assert_close
 
 
 def test_gradients_are_nested_like_their_arguments(mode):
@@ -98,6 +98,26 @@ def test_overwriting_an_operand_does_not_change_its_gradient(mode):
         return result
 
     assert (mode(gl.grad(function))(gl.ones(1)).item(), factor.item()) == (3, 100)
+
+
+def test_a_gradient_passes_through_assignment_to_a_parameter(mode):
+    model = nn.Linear(2, 1, bias=False)
+
+    def function(weight):
+        model.weight = weight
+        return model(gl.asarray([3.0, 4.0])).sum()
+
+    assert mode(gl.grad(function))(gl.ones((1, 2))).tolist() == [[3, 4]]
+
+
+def test_numpy_may_reuse_an_array_before_the_backward_pass():
+    def function(x):
+        buffer, total = np.zeros(()), 0
+        for buffer[...] in (2, 5):
+            total += x * buffer
+        return total
+
+    assert gl.grad(function)(1.0).item() == 7
 
 
 def test_outside_jit_python_control_flow_and_side_outputs_work():

@@ -10,10 +10,10 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from harness import assert_close
 
 import gradloom as gl
 from gradloom import nn, optim
+from harness import assert_close
 
 SCALE = 2.0
 TABLE = np.ones(3, np.float32)

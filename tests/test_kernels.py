@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close, run_python
 
 import gradloom as gl
 from gradloom import nn
+from harness import assert_close, run_python
 
 PRODUCTS = [(2, 2, 2), (67, 1301, 45), (301, 70, 1100), (5, 40_003, 7), (3001, 9, 19), (530, 700, 290)]
 

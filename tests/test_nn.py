@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close
 
 import gradloom as gl
 from gradloom import nn, optim
+from harness import assert_close
 
 
 def convolutional(lib):

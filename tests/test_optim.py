@@ -5,10 +5,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from harness import assert_close
 
 import gradloom as gl
 from gradloom import nn, optim
+from harness import assert_close
 
 SETTINGS = [
     ("SGD", {"lr": 0.1}),

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close, check_op
 
 import gradloom as gl
 from gradloom import nn
 from gradloom.core.tracing import Trace
 from gradloom.ops import bind, get
 from gradloom.ops.window import Slide
+from harness import assert_close, check_op
 
 _rng = np.random.default_rng(2)
 

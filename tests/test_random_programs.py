@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 import pytest
-from harness import run_python
-from random_programs import Program
 
 import gradloom as gl
+from harness import run_python
+from random_programs import Program
 
 # For a longer hunt, set this to a multiple of the usual number.
 LENGTH = int(os.environ.get("GRADLOOM_TEST_LENGTH", "1"))

@@ -5,10 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
-from harness import assert_close, run_python
 
 import gradloom as gl
 from gradloom import nn
+from harness import assert_close, run_python
 
 
 @pytest.mark.parametrize(

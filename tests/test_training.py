@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 import pytest
-from harness import assert_close
 
 import gradloom as gl
 from gradloom import nn, optim
+from harness import assert_close
 
 
 @pytest.fixture

@@ -193,7 +193,7 @@ def members_of(container: Any, prefix: str = "", path: tuple[int, ...] = ()) -> 
 
 
 def _fitted(name: str, target: Tensor, value: Any) -> Tensor:
-    """`value` ready to be written into `target`, cut off from any gradient."""
+    """`value` ready to be written into `target`."""
     foreign = hasattr(value, "__array__") and not isinstance(value, Tensor | np.ndarray)
     source = as_tensor(np.asarray(value) if foreign else value, target.dtype)
     if source.shape != target.shape:
@@ -201,4 +201,4 @@ def _fitted(name: str, target: Tensor, value: Any) -> Tensor:
             f"{name}: expected shape {target.shape}, got {source.shape}; "
             "the tensor is written in place, so its shape cannot change"
         )
-    return source.detach()
+    return source

@@ -34,12 +34,15 @@ class Tape(Trace):
         return storage
 
     def adopt(self, array: Array) -> Storage:
-        # NumPy may have changed the array since its last use.
-        return Storage(array)
+        # NumPy may change the array between two uses, or before the backward pass, so each use is a snapshot.
+        storage = Storage(array)
+        borrowed = self.borrow(storage)
+        if borrowed.current is borrowed.input:
+            borrowed.current = Value.constant(_array(borrowed.input).copy())
+        return storage
 
     def stand_in(self, array: Array) -> Value:
-        # A copy, because NumPy may also change it before the backward pass reads it.
-        return Value.constant(native(array).copy())
+        return Value.constant(native(array))
 
     def contents(self, value: Value, purpose: str) -> Array:
         return _array(value)
@@ -61,9 +64,11 @@ class Tape(Trace):
         for storage in list(self._held):
             if storage.value is not None and storage.value.array is not None:
                 storage.array, storage.value, storage.trace = storage.value.array.copy(), None, None
-        for borrowed in self.borrowed.values():
-            if borrowed.written:
-                borrowed.array[...] = _array(borrowed.current)
+        # Copied first, because one array's new contents may be a view of another that is also written.
+        for target, contents in [
+            (borrowed.array, _array(borrowed.current).copy()) for borrowed in self._written
+        ]:
+            target[...] = contents
 
 
 def _array(value: Value) -> Array:

@@ -46,6 +46,9 @@ class Borrowed:
     current: Value
     written: bool = False
 
+    def __post_init__(self) -> None:
+        self.start, self.stop = np.lib.array_utils.byte_bounds(self.array)
+
 
 class _State(threading.local):
     trace: Trace | None = None
@@ -67,6 +70,7 @@ class Trace:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.borrowed: dict[Storage, Borrowed] = {}
+        self._written: dict[Borrowed, None] = {}
         # While autodiff linearises, nodes that read a tangent go to a list of their own.
         self.tangents: set[Value] = set()
         self.linear_nodes: list[Node] = []
@@ -133,8 +137,9 @@ class Trace:
         if storage.array is not None:
             changed = self.borrowed[storage]
             changed.written = True
+            self._written[changed] = None
             for other in self.borrowed.values():
-                if other is not changed:
+                if other.start < changed.stop and changed.start < other.stop and other is not changed:
                     self._propagate(changed, other)
 
     def borrow(self, storage: Storage) -> Borrowed:
@@ -142,8 +147,8 @@ class Trace:
             assert storage.array is not None
             value = self.stand_in(storage.array)
             new = Borrowed(storage.array, value, value)
-            for other in self.borrowed.values():
-                if other.written:
+            for other in self._written:
+                if other.start < new.stop and new.start < other.stop:
                     self._propagate(other, new)
             self.borrowed[storage] = new
         return self.borrowed[storage]

@@ -1,12 +1,14 @@
 """Changing shapes and joining tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
-from gradloom.ir import Type
+from gradloom.ir import Kind, Primitive, Type
 from gradloom.ops.arguments import (
     Axes,
     ShapeLike,
@@ -17,7 +19,7 @@ from gradloom.ops.arguments import (
     integers,
     takes_axis,
 )
-from gradloom.ops.rules import zeros_of
+from gradloom.ops.rules import linear, zeros_of
 from gradloom.ops.views import broadcast_p, reshape_p, slice_p, transpose_p, update_slice_p
 
 
@@ -114,6 +116,41 @@ def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     return broadcast_together("broadcast_arrays", [as_tensor(x) for x in arrays])
 
 
+def _concat_type(*parts: Type | Tensor, axis: int) -> Type:
+    shape = parts[0].shape
+    if len({(part.dtype, len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) != 1:
+        shapes = ", ".join(str(part.shape) for part in parts)
+        raise ValueError(f"concat: expected shapes that differ only along axis {axis}, got {shapes}")
+    return Type((*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), parts[0].dtype)
+
+
+def _places(parts: Sequence[Type | Tensor], axis: int) -> Iterator[tuple[range, ...]]:
+    start = 0
+    for part in parts:
+        ranges = list(map(range, part.shape))
+        ranges[axis] = range(start, start := start + part.shape[axis])
+        yield tuple(ranges)
+
+
+def _expand_concat(*parts: Tensor, axis: int) -> Tensor:
+    """As updates in place, so that each part's producer writes straight into the result."""
+    result = zeros_of(_concat_type(*parts, axis=axis))
+    for part, ranges in zip(parts, _places(parts, axis), strict=True):
+        result = bind(update_slice_p, result, part, ranges=ranges)
+    return result
+
+
+concat_p = Primitive(
+    "concat",
+    Kind.OPAQUE,
+    shape=_concat_type,
+    reference=lambda *parts, axis: np.concatenate(parts, axis),
+    derivative=linear("concat"),
+    transpose=lambda whole, *parts, axis: [bind(slice_p, whole, ranges=r) for r in _places(parts, axis)],
+    expand=_expand_concat,
+)
+
+
 @takes_axis
 def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     """Join along an existing axis; with `axis=None`, join the flattened tensors."""
@@ -122,25 +159,7 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
         raise ValueError("concat: expected at least one tensor, got none")
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    axis = as_axis("concat", axis, parts[0].ndim)
-    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) != 1:
-        shapes = ", ".join(str(part.shape) for part in parts)
-        raise ValueError(f"concat: expected shapes that differ only along axis {axis}, got {shapes}")
-    return _join(parts, axis)
-
-
-def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """Joins by halves, so that uncompiled code does not copy the whole result once for each part."""
-    if len(parts) > 2:
-        parts = [_join(parts[: len(parts) // 2], axis), _join(parts[len(parts) // 2 :], axis)]
-    shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    result, start = zeros_of(Type(tuple(shape), parts[0].dtype)), 0
-    for part in parts:
-        ranges = list(map(range, part.shape))
-        ranges[axis] = range(start, start + part.shape[axis])
-        result, start = bind(update_slice_p, result, part, ranges=tuple(ranges)), ranges[axis].stop
-    return result
+    return bind(concat_p, *parts, axis=as_axis("concat", axis, parts[0].ndim))
 
 
 @takes_axis
