@@ -6,7 +6,7 @@ import functools
 import math
 import types
 import warnings
-from collections import namedtuple
+from collections import deque, namedtuple
 
 import numpy as np
 import pytest
@@ -69,6 +69,32 @@ def test_numpy_arithmetic_on_a_captured_array_does_not_go_stale():
     assert function(gl.ones(2)).tolist() == [3, 3]
     array[0] = 5
     assert function(gl.ones(2)).tolist() == [11, 7]
+
+
+def test_numpy_arithmetic_in_a_helper_or_a_module_does_not_go_stale():
+    class Weighted(nn.Module):
+        def forward(self, x):
+            return (x * self.weights).sum() / self.weights.sum()
+
+    def weighted(x, weights):
+        return (x * weights).sum() / (weights * 2)[:1] * 2
+
+    model, array = Weighted(), np.ones(2, np.float32)
+    model.weights, functions = array, [gl.jit(model), gl.jit(lambda x: weighted(x, array) / 2)]
+    for array[:] in (1, 3):
+        assert [function(gl.asarray([1.0, 2.0])).item() for function in functions] == [1.5, 1.5]
+
+
+def test_a_numpy_array_may_be_reused_inside_the_function(mode):
+    def function(x):
+        mask, total = np.zeros(2, np.float32), 0
+        for mask[:] in (1, 10):
+            total += (x * mask).sum()
+        mask[:] = 100
+        return total
+
+    compiled = mode(function)
+    assert [compiled(gl.ones(2)).item() for _ in range(2)] == [22, 22]
 
 
 def test_writes_reach_arguments_and_captures(mode):
@@ -242,6 +268,67 @@ def test_state_that_the_function_does_not_read_causes_no_compiling():
         config.step = options["step"] = model.steps_taken = step
         function(gl.ones(2))
     assert function.compilations == 1
+
+
+@pytest.mark.parametrize("base", [object, nn.Module])
+def test_state_is_followed_through_super_and_constructors(base):
+    options = {"base": 1.0, "built": 1.0}
+
+    class Helper:
+        def __init__(self):
+            self.factor = options["built"]
+
+    class Parent(base):
+        def apply(self, x):
+            return x * options["base"] * self.own * Helper().factor
+
+    class Child(Parent):
+        def apply(self, x):
+            return super().apply(x)
+
+    child = Child()
+    child.own, function = 1.0, gl.jit(lambda x: child.apply(x))
+    results = [function(gl.ones(())).item()]
+    for change in (
+        lambda: options.update(base=2.0),
+        lambda: options.update(built=3.0),
+        lambda: setattr(child, "own", 5.0),
+    ):
+        change()
+        results.append(function(gl.ones(())).item())
+    assert results == [1, 2, 6, 30]
+
+
+def test_other_containers_and_the_sign_of_zero_are_followed():
+    queue, memo, zero = deque([1.0]), {"beta": 1.0, "epoch": 0}, 0.0
+
+    @gl.jit
+    def function(x):
+        memo.setdefault("seen", True)
+        return x * queue[0] * memo.get("beta"), x / zero
+
+    function(gl.ones(()))
+    queue[0] = 2.0
+    assert function(gl.ones(()))[0].item() == 2
+    memo["beta"] = 3.0
+    assert function(gl.ones(()))[0].item() == 6
+    zero = -0.0
+    assert function(gl.ones(()))[1].item() == -math.inf
+
+
+def test_an_object_argument_is_guarded_only_where_it_is_read():
+    class Trainer(Config):
+        @gl.jit
+        def run(self, x, options):
+            return x * self.beta * options.doubled
+
+    trainer, options = Trainer(), Config()
+    for trainer.step in range(3):
+        options.step += 1
+        trainer.run(gl.ones(()), options=options)
+    assert Trainer.run.compilations == 1
+    trainer.beta, options.beta = 3.0, 5.0
+    assert trainer.run(gl.ones(()), options=options).item() == 30
 
 
 def test_a_bound_method_follows_its_object():

@@ -65,6 +65,38 @@ def test_names_that_the_whole_model_also_uses_do_not_mislead():
     assert_close(model[1][0].weight, before["1.0.weight"] - grads["1.0.weight"])
 
 
+def test_layers_listed_in_another_order_get_their_own_gradients():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    before, grads = model.state_dict(), gl.grad(lambda m: (m(gl.ones(2)) ** 2).sum())(model)
+    gl.grad(lambda m: m.weight.sum())(model[1])
+    optim.SGD([model[1], model[0]], lr=1.0).step(grads)
+    for name, parameter in model.parameters().items():
+        assert_close(parameter, before[name] - grads[name])
+
+
+def test_a_parameter_that_is_unfrozen_later_is_trained(mode):
+    model = nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
+    bias, optimizer = model.bias.item(), optim.SGD(model, lr=1.0)
+    step = mode(lambda: optimizer.step(gl.grad(lambda m: m(gl.ones(1)).sum())(model)))
+    step(), model.requires_grad_(True), step()
+    assert model.bias.item() == pytest.approx(bias - 1)
+
+
+def test_groups_read_like_dicts_and_take_gradients_in_order():
+    a, b = gl.zeros(()), gl.zeros(())
+    optimizer = optim.SGD([{"params": [a]}, {"params": [b], "lr": 2.0}], lr=1.0)
+    optimizer.step([gl.asarray(1.0), gl.asarray(10.0)])
+    group = optimizer.param_groups[1]
+    assert (a.item(), b.item(), dict(group)["lr"], "betas" in group, group.get("momentum")) == (
+        -1,
+        -20,
+        2,
+        False,
+        0,
+    )
+
+
 def test_groups_of_separate_modules_take_the_gradient_of_their_pair():
     first, second = nn.Linear(1, 1), nn.Linear(1, 1)
     before = first.bias.item(), second.bias.item()

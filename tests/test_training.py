@@ -98,6 +98,17 @@ def test_ready_batches_and_an_objective(capsys):
     assert (model.weight.item(), capsys.readouterr().out) == (4, "")
 
 
+def test_a_stale_optimiser_a_nan_loss_and_a_meaningless_accuracy_are_refused(data):
+    model = nn.Linear(3, 2)
+    with pytest.raises(ValueError, match="make a new optimiser"):
+        gl.fit(model, nn.cross_entropy, optim.SGD(nn.Linear(3, 2)), data)
+    data[0][40] = np.nan
+    with pytest.raises(FloatingPointError, match="step 2 of epoch 1"):
+        gl.fit(model, nn.cross_entropy, optim.SGD(model), data, shuffle=False)
+    with pytest.raises(ValueError, match="two or more classes"):
+        gl.accuracy(gl.ones((3, 1)), gl.zeros((3, 1)))
+
+
 def test_a_terminal_gets_a_live_bar(data, monkeypatch):
     terminal, model = io.StringIO(), nn.Linear(3, 2)
     terminal.isatty = lambda: True

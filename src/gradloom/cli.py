@@ -67,6 +67,8 @@ def train(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in --out.")] = False,
 ) -> None:
     """Train a network, and report its accuracy on held-out images."""
+    if not math.isfinite(lr):
+        raise ValueError(f"--lr: expected a finite number, got {lr}")
     if threads is not None:
         set_num_threads(threads)
     training, test = load_mnist(data)
@@ -93,8 +95,8 @@ def train(
         validation=test,
         metrics=[accuracy],
     )
-    if not all(math.isfinite(score) for scores in history.values() for score in scores):
-        raise ValueError(f"training diverged: the loss is no longer finite; try a --lr below {lr}")
+    if not math.isfinite(history["val_loss"][-1]):
+        raise ValueError(f"training diverged: the held-out loss is not finite; try a --lr below {lr}")
     seconds, score = time.perf_counter() - started, history["val_accuracy"][-1]
     print(f"Test accuracy: {score:.2%} on {len(test[1]):,} held-out images, after {seconds:.1f} s")
     if out is not None:
@@ -131,7 +133,7 @@ def _prepare_folder(out: Path, overwrite: bool) -> None:
 def main() -> None:
     try:
         app(prog_name="gradloom")
-    except (OSError, ValueError, MemoryError) as error:
+    except (OSError, ValueError, MemoryError, FloatingPointError) as error:
         from_system = isinstance(error, OSError) and error.filename is not None
         message = (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and from_system else error

@@ -35,6 +35,8 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
 
 
 def _from_python(data: Any, dtype: DType | None) -> Tensor:
+    if isinstance(data, np.generic) and state.trace is not None:
+        state.trace.notice_scalar(data)
     with np.errstate(over="ignore"):
         array = np.array(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
         if data is None or array.dtype.kind in "OSU":

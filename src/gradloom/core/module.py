@@ -36,8 +36,8 @@ class Parameter(Buffer):
                 "convert it with astype(), or keep it with register_buffer()"
             )
         self._requires_grad = requires_grad
-        # Its path in the latest gradient, and in its own module's part of that, for optimisers to go by.
-        self.gradient_keys: tuple[str | None, str | None] = (None, None)
+        # The keys that its gradient has had, the latest last, for optimisers to go by.
+        self.gradient_keys: dict[str, None] = {}
 
     @property
     def requires_grad(self) -> bool:
@@ -47,6 +47,9 @@ class Parameter(Buffer):
     def requires_grad(self, flag: bool) -> None:
         self._requires_grad = bool(flag)
         clock.tick()
+
+    def record_gradient_key(self, key: str) -> None:
+        self.gradient_keys = {**{known: None for known in self.gradient_keys if known != key}, key: None}
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad

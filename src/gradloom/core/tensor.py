@@ -281,6 +281,11 @@ class Number(Tensor):
 
     __slots__ = ()
 
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(float, name):
+            raise AttributeError(f"'float' object has no attribute {name!r}")
+        return getattr(float(self), name)
+
     def __round__(self, digits: int | None = None) -> float:
         return round(float(self), digits)
 

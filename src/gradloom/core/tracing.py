@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,7 +59,8 @@ state = _State()
 def escaped() -> TracingError:
     return TracingError(
         "this tensor was made while gl.jit traced a function, and has no contents outside that trace; "
-        "return it from the function, or write it into an existing tensor or buffer (t[...] = value)"
+        "return it from the function, or write it into an existing tensor or buffer (t[...] = value)."
+        + user_line()
     )
 
 
@@ -77,9 +77,6 @@ class Trace:
         # Inputs that stand for Python floats, and those of them whose value Python code has looked at.
         self.numbers: dict[Value, Array] = {}
         self.inspected: set[Value] = set()
-        # The NumPy arrays that were used as operands, and how often, both by id.
-        self.adopted: dict[int, Storage] = {}
-        self.adoptions: Counter[int] = Counter()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -110,13 +107,15 @@ class Trace:
     def notice(self, holder: Any, name: str, assigned: bool) -> None:
         """Hear that an attribute of a module or optimiser is being read or assigned."""
 
+    def notice_scalar(self, scalar: np.generic) -> None:
+        """Hear that a NumPy scalar is being made a constant."""
+
     def hold(self, value: Value) -> Storage:
         return Storage(None, value, self)
 
     def adopt(self, array: Array) -> Storage:
-        """The one storage that stands for a NumPy array in this trace."""
-        self.adoptions[id(array)] += 1
-        return self.adopted.setdefault(id(array), Storage(array))
+        """The storage that stands for a NumPy array which is used as an operand."""
+        return Storage(array)
 
     def read(self, storage: Storage) -> Value:
         if storage.array is not None:

@@ -18,7 +18,7 @@ _CLASSES = 10
 
 def load_mnist(directory: str | os.PathLike[str] | None = None) -> tuple[Split, Split]:
     """The training and test splits from four IDX files; by default, 4,000 and 1,000 bundled digits."""
-    folder = _BUNDLED if directory is None else Path(directory).expanduser()
+    folder = _BUNDLED if directory is None else Path(os.path.expanduser(directory))
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
         raise NotADirectoryError(
@@ -42,10 +42,12 @@ def _find(folder: Path, stem: str, rank: int) -> Path:
 
 def _split(images_path: Path, labels_path: Path) -> Split:
     images, labels = read_idx(images_path), read_idx(labels_path)
-    if images.shape[1:] != (28, 28) or images.dtype != np.uint8 or not len(images):
+    if images.shape[1:] != (28, 28) or images.dtype != np.uint8:
         raise ValueError(
             f"{images_path}: expected 28×28 images of uint8, found {images.dtype} of shape {images.shape}"
         )
+    if not len(images):
+        raise ValueError(f"{images_path}: holds no images")
     if labels.ndim != 1 or labels.dtype.kind == "f":
         raise ValueError(
             f"{labels_path}: expected a list of integer labels, found {labels.dtype} of shape {labels.shape}"

@@ -29,7 +29,7 @@ def read_idx(path: Path) -> Array:
             ) from None
         except (gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}: damaged gzip data ({error}); copy or download it again") from None
-        except (ValueError, MemoryError) as error:
+        except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
 
@@ -42,7 +42,10 @@ def _parse(file: io.BufferedIOBase) -> Array:
     dtype = np.dtype(_DTYPES[magic[2]])
     shape = struct.unpack(f">{magic[3]}I", _read(file, 4 * magic[3], "header"))
     what, nbytes = f"{'×'.join(map(str, shape))} elements", math.prod(shape) * dtype.itemsize
-    check_fits(nbytes, f"its header declares {what}, which")
+    try:
+        check_fits(math.prod(max(extent, 1) for extent in shape) * dtype.itemsize, what)
+    except MemoryError:
+        raise ValueError(f"its header declares {what}, more than this machine's memory holds") from None
     data = _read(file, nbytes, what)
     if file.read(1):  # this also makes gzip verify its checksum
         raise ValueError(f"holds more data than the {what} that its header declares")

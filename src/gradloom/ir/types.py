@@ -50,6 +50,8 @@ class Type(NamedTuple):
 
 def as_dtype(spec: Any) -> DType:
     """The supported, native-endian dtype that `spec` names. Python's `float` is float32."""
+    if isinstance(spec, int):
+        raise TypeError(f"expected a dtype, got {spec}; a shape is one tuple, as in gl.zeros((2, 3))")
     dtype = float32 if spec is float else np.dtype(spec)
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:

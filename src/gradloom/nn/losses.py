@@ -63,7 +63,7 @@ def cross_entropy(
         losses = (where((shares == 0) & (surprise == float("inf")), 0, surprise) * shares * scale).sum(-1)
         counted, count = None, None
     else:
-        labels = as_indices(name, target)
+        labels = as_indices(name, target.astype(int) if target.dtype.kind == "b" else target)
         counted = labels != ignore_index
         message = (
             f"{name}: expected classes from 0 to {classes - 1}, got {{}}; "

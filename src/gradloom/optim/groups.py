@@ -8,6 +8,7 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.dispatch import write
+from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import state
 from gradloom.core.watched import Watched
@@ -18,10 +19,10 @@ from gradloom.ops.creation import asarray
 Schedule: TypeAlias = Callable[[Tensor], Any]
 
 # Where groups bring the same names, each gets this and its position in front.
-GROUP_PREFIX = "group:"
+GROUP_PREFIX = "group "
 
 
-class Group(Watched):
+class Group(Watched, Mapping[str, Any]):
     """Named tensors and their settings, which read and assign as `group["lr"]` or as `group.lr`."""
 
     _unguarded = frozenset({"_rate"})
@@ -67,6 +68,12 @@ class Group(Watched):
     def __setitem__(self, key: str, value: Any) -> None:
         setattr(self, self._known(key), value)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(("params", *self._keys))
+
+    def __len__(self) -> int:
+        return 1 + len(self._keys)
+
     def _known(self, key: str) -> str:
         if key not in self._keys:
             raise KeyError(f"expected one of the group's settings {list(self._keys)}, got {key!r}")
@@ -86,7 +93,7 @@ def make_groups(owner: str, params: Any, defaults: Mapping[str, Any]) -> tuple[G
     if unknown := {key for spec in specs for key in spec} - {"params", "name", *defaults}:
         raise TypeError(f"{owner}: expected group settings among {list(defaults)}, got {sorted(unknown)}")
     members = [_tensors(owner, spec["params"]) for spec in specs]
-    if not any(members):
+    if not any(is_trainable(tensor) for tensors in members for tensor in tensors.values()):
         raise ValueError(
             f"{owner}: got no trainable tensors; pass a module that has parameters which are not frozen"
         )
@@ -112,10 +119,20 @@ def _listed(params: Any) -> Any:
     return list(params) if isinstance(params, Iterator | ValuesView) else params
 
 
+def is_trainable(tensor: Tensor) -> bool:
+    return not isinstance(tensor, Parameter) or tensor.requires_grad
+
+
+def _with_frozen(params: Any) -> Any:
+    """Each module as a dict of all its parameters, so that one which is unfrozen later is trained."""
+    leaves, structure = tree.flatten(params)
+    return tree.unflatten(structure, [x._distinct(Parameter) if isinstance(x, Module) else x for x in leaves])
+
+
 def _tensors(owner: str, params: Any) -> dict[str, Tensor]:
     """The tensors by dotted name. One that appears twice keeps its first."""
     found: dict[int, tuple[str, Tensor]] = {}
-    for name, leaf in tree.named_leaves(_listed(params)):
+    for name, leaf in tree.named_leaves(_with_frozen(_listed(params))):
         if leaf is None:
             continue
         if not isinstance(leaf, Tensor) or leaf.dtype.kind != "f":

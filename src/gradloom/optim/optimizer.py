@@ -7,13 +7,13 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
-from gradloom.core.module import Parameter
+from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
 from gradloom.ir import Type
 from gradloom.ir.types import int64
-from gradloom.optim.groups import GROUP_PREFIX, Group, make_groups
+from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
 
 
 class State(dict[str, Tensor]):
@@ -36,17 +36,19 @@ class State(dict[str, Tensor]):
                 tensor._storage = Storage(tensor._array().astype(tensor.dtype))
 
 
-def _match(tensors: Mapping[str, Tensor], given: Set[str]) -> dict[str, Any] | None:
+def _match(tensors: Mapping[str, Tensor], given: Set[str], named_alike: bool) -> dict[str, Any] | None:
     """The key among `given` for each tensor.
 
-    A part of a model, or a bare list of its parameters, has other names than the whole model gives them.
-    So unless the optimiser's own names fit exactly, those of the latest `grad` call are tried first.
+    A part of a model, or a list of its layers, has other names than the whole model gives them, and they
+    may coincide. So unless the gradients are nested and named exactly as the tensors were, the names that
+    each parameter had in `grad` calls are tried first, the latest call's before the others.
     """
     own = [name.removeprefix(GROUP_PREFIX) for name in tensors]
-    if set(tensors) == given:
-        return {name: name for name in tensors}
-    recorded = [t.gradient_keys if isinstance(t, Parameter) else (None, None) for t in tensors.values()]
-    for keys in (*zip(*recorded, strict=True), own):
+    histories = [t.gradient_keys if isinstance(t, Parameter) else {} for t in tensors.values()]
+    recorded = [next((key for key in reversed(keys) if key in given), None) for keys in histories]
+    exact = [own] if named_alike and set(tensors) == given else []
+    in_order = [list(map(str, range(len(own))))] if len(own) == len(given) else []
+    for keys in (*exact, recorded, own, *in_order):
         if len(given & set(keys)) == len(tensors):
             return dict(zip(tensors, keys, strict=True))
     return None
@@ -55,11 +57,12 @@ def _match(tensors: Mapping[str, Tensor], given: Set[str]) -> dict[str, Any] | N
 class Optimizer(Watched):
     """Subclasses give `update`. A setting assigned here, such as `lr`, is set in every group."""
 
-    _unguarded = frozenset({"_states", "_settings"})
+    _unguarded = frozenset({"_states", "_settings", "_is_sequence"})
 
     def __init__(self, params: Any, **defaults: Any) -> None:
         self._settings = frozenset(defaults)
         self.param_groups = make_groups(type(self).__name__, params, defaults)
+        self._is_sequence = not isinstance(params, Module | Mapping | Tensor)
         self._states = {name: State(p) for group in self.param_groups for name, p in group.params.items()}
         for group in self.param_groups:
             self.check(group)
@@ -101,12 +104,8 @@ class Optimizer(Watched):
     def _gradients(self, grads: Any) -> dict[str, Tensor]:
         """The gradient of each tensor that is to move, all checked before any does."""
         given, owner = dict(tree.named_leaves(grads)), type(self).__name__
-        live = {
-            name: s.parameter
-            for name, s in self._states.items()
-            if getattr(s.parameter, "requires_grad", True)
-        }
-        keys = _match(live, given.keys())
+        live = {name: s.parameter for name, s in self._states.items() if is_trainable(s.parameter)}
+        keys = _match(live, given.keys(), isinstance(grads, list | tuple) == self._is_sequence)
         if keys is None:
             raise KeyError(
                 f"{owner}.step: no gradient for {[name for name in live if name not in given]} among "

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -24,7 +25,7 @@ from gradloom.transforms.grad import value_and_grad
 from gradloom.transforms.jit import jit
 
 Score: TypeAlias = Callable[[Any, Any], Tensor]
-Metrics: TypeAlias = Sequence[Score | str] | Mapping[str, Score]
+Metrics: TypeAlias = Score | str | Sequence[Score | str] | Mapping[str, Score]
 
 
 class History(dict[str, list[float]]):
@@ -33,6 +34,11 @@ class History(dict[str, list[float]]):
 
 def accuracy(logits: TensorLike, target: TensorLike) -> Tensor:
     """The share of examples whose largest logit is the target's class."""
+    if np.ndim(logits) < 2 or np.shape(logits)[1] < 2:
+        raise ValueError(
+            f"accuracy: expected logits of shape (batch, classes) for two or more classes, got "
+            f"{np.shape(logits)}; for one logit, use a metric such as ((logits > 0) == target).mean()"
+        )
     predicted, target = as_tensor(logits).argmax(1), as_tensor(target)
     classes = target.argmax(1) if target.shape == np.shape(logits) else target
     if classes.shape != predicted.shape:
@@ -41,17 +47,17 @@ def accuracy(logits: TensorLike, target: TensorLike) -> Tensor:
 
 
 def _named(metrics: Metrics) -> dict[str, Score]:
-    if isinstance(metrics, Mapping):
-        return dict(metrics)
+    if isinstance(metrics, str) or callable(metrics):
+        metrics = [metrics]
     named: dict[str, Score] = {}
-    for metric in metrics:
+    for key, metric in metrics.items() if isinstance(metrics, Mapping) else ((None, m) for m in metrics):
         score = accuracy if metric == "accuracy" else metric
         if not callable(score):
             raise ValueError(
                 f"expected metrics as functions of (prediction, target) or 'accuracy', got {metric!r}"
             )
-        name = getattr(score, "__name__", type(score).__name__)
-        named[f"{name}_{len(named)}" if name in named else name] = score
+        name = key or getattr(score, "__name__", type(score).__name__)
+        named[f"{name}_{len(named) + 1}" if name in ("loss", *named) else name] = score
     return named
 
 
@@ -62,10 +68,10 @@ def _forward(model: Module, inputs: Any) -> Any:
 def _scorer(loss: Score | None, objective: Score | None, metrics: Metrics) -> Callable[..., Any]:
     """A function from a model and a batch to its loss, and all its scores by name."""
     named = _named(metrics)
-    if (loss is None) == (objective is None) or (objective and named):
+    if callable(loss) == callable(objective) or (objective and named):
         raise TypeError(
-            "expected either loss(prediction, target), with any metrics, or objective(model, batch); "
-            "with an objective, pass None as the loss"
+            "expected either a function loss(prediction, target), such as nn.cross_entropy, with any "
+            f"metrics, or None and a function objective(model, batch); got the loss {loss!r}"
         )
 
     def score(model: Module, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
@@ -97,24 +103,33 @@ def _mode(model: Module, training: bool) -> Iterator[None]:
             module.training = was_training
 
 
-def _mean_scores(
-    step: Callable[[Any], Any], batches: Batches, progress: Progress | None = None
-) -> dict[str, float]:
-    """One pass. A batch counts in proportion to its rows, so a short last one skews nothing."""
+def _running_means(step: Callable[[Any], Any], batches: Batches) -> Iterator[tuple[int, dict[str, float]]]:
+    """After each batch: the rows so far, and the mean scores. Batches count in proportion to their rows."""
     totals: dict[str, float] = defaultdict(float)
     seen = 0
-    for done, batch in enumerate(batches, 1):
-        rows = count_rows(batch)
-        for name, score in step(batch).items():
-            totals[name] += float(score) * rows
-        seen += rows
-        if progress is not None and seen:
-            progress.advance(done, seen, totals["loss"] / seen)
+    for batch in batches:
+        if rows := count_rows(batch):
+            for name, score in step(batch).items():
+                totals[name] += float(score) * rows
+            seen += rows
+            yield seen, {name: total / seen for name, total in totals.items()}
     if not seen:
+        hint = "; a generator is used up after one pass, so pass a list" if batches.count is None else ""
+        raise ValueError(f"the data holds no examples{hint}")
+
+
+def _evaluate(model: Module, step: Callable[[Any], Any], batches: Batches) -> dict[str, float]:
+    with _mode(model, training=False):
+        return deque(_running_means(step, batches), maxlen=1)[0][1]
+
+
+def _check_optimizer(model: Module, optimizer: Optimizer) -> None:
+    held = {id(tensor) for group in optimizer.param_groups for tensor in group.params.values()}
+    if held.isdisjoint(map(id, model.parameters().values())):
         raise ValueError(
-            "the data holds no examples; a generator is used up after one pass, so pass a list instead"
+            f"fit: the optimiser holds none of this {type(model).__name__}'s trainable parameters; "
+            "after making a new model, make a new optimiser for it"
         )
-    return {name: total / seen for name, total in totals.items()}
 
 
 def fit(
@@ -138,6 +153,7 @@ def fit(
     """
     if operator.index(epochs) < 0:
         raise ValueError(f"fit: expected zero or more epochs, got {epochs}")
+    _check_optimizer(model, optimizer)
     score, dtype = _scorer(loss, objective, metrics), _float_dtype(model)
     batches = Batches(data, batch_size, dtype, shuffle)
     held_out = None if validation is None else Batches(validation, batch_size, dtype)
@@ -151,14 +167,18 @@ def fit(
     validation_step = jit(lambda batch: score(model, batch)[1])
     history, shown = History(loss=[]), Progress(epochs, batches.count, progress)
     for epoch in range(1, epochs + 1):
-        with shown.epoch(epoch):
-            with _mode(model, training=True):
-                scores = _mean_scores(train_step, batches, shown)
+        with shown.epoch(epoch), _mode(model, training=True):
+            for number, (rows, scores) in enumerate(_running_means(train_step, batches), 1):
+                if math.isnan(scores["loss"]):
+                    raise FloatingPointError(
+                        f"training diverged: the loss is NaN at step {number} of epoch {epoch}; "
+                        "try a lower learning rate, and check the data for NaN"
+                    )
+                shown.advance(number, rows, scores["loss"])
             if held_out is not None:
-                with _mode(model, training=False):
-                    scores |= {
-                        f"val_{name}": mean for name, mean in _mean_scores(validation_step, held_out).items()
-                    }
+                scores |= {
+                    f"val_{name}": mean for name, mean in _evaluate(model, validation_step, held_out).items()
+                }
         shown.summarise(scores)
         for name, mean in scores.items():
             history.setdefault(name, []).append(mean)
@@ -176,10 +196,8 @@ def evaluate(
 ) -> dict[str, float]:
     """The mean "loss" and metrics over `data`, in evaluation mode."""
     score = _scorer(loss, objective, metrics)
-    with _mode(model, training=False):
-        return _mean_scores(
-            jit(lambda batch: score(model, batch)[1]), Batches(data, batch_size, _float_dtype(model))
-        )
+    batches = Batches(data, batch_size, _float_dtype(model))
+    return _evaluate(model, jit(lambda batch: score(model, batch)[1]), batches)
 
 
 def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:

@@ -46,9 +46,10 @@ class _Variables:
         self.values.append(self.trace.differentiate(tensor._value()))
         return self.values[-1]
 
-    def _enter_parameter(self, name: str, parameter: Any) -> Value:
+    def _enter_parameter(self, name: str, parameter: Parameter) -> Value:
         # A module is passed as itself, so its parameters are renamed where they are.
-        storage, parameter.gradient_keys = parameter._storage, (None, name)
+        storage = parameter._storage
+        parameter.record_gradient_key(name)
         if storage not in self._parameters:
             self._parameters[storage] = parameter._value(), self._fresh(parameter)
             self.trace.rebind(storage, self.values[-1])
@@ -120,7 +121,7 @@ def value_and_grad(
             gradients = tuple(tree.map(gradient, names[position]) for position in positions)
         for path, leaf in tree.named_leaves([args[p] for p in positions] if several else args[positions[0]]):
             if isinstance(leaf, Parameter):
-                leaf.gradient_keys = path, leaf.gradient_keys[1]
+                leaf.record_gradient_key(path)
         return (value, result[1]) if has_aux else value, gradients if several else gradients[0]
 
     return with_gradient

@@ -1,6 +1,6 @@
 """Splitting a call's arguments into what compiled code is specialised to and what it receives."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,8 +63,14 @@ class Arguments:
                 kinds.append(leaf if type(leaf) is Static else Static(leaf))
         self.key = structure, tuple(kinds)
 
-    def statics(self) -> Iterator[Any]:
-        return (kind.value for kind in self.key[1] if isinstance(kind, Static))
+    def _names(self) -> dict[int, str]:
+        """Each leaf's dotted path, which starts with its argument's position or keyword."""
+        args, kwargs = tree.unflatten(self.key[0], range(len(self.key[1])))
+        return {leaf: name for name, leaf in tree.named_leaves({**dict(enumerate(args)), **kwargs})}
+
+    def statics(self) -> dict[str, Any]:
+        names = self._names()
+        return {names[leaf]: kind.value for leaf, kind in enumerate(self.key[1]) if isinstance(kind, Static)}
 
     def traced(self, trace: Trace) -> tuple[Sequence[Any], dict[str, Any]]:
         """The arguments for the function to be traced with. Their arrays become the trace's first inputs."""
@@ -89,11 +95,9 @@ class Arguments:
         structure, kinds = self.key
         if structure != other_key[0]:
             return "the number or nesting of the arguments"
-        args, kwargs = tree.unflatten(structure, range(len(kinds)))
-        names = {leaf: name for name, leaf in tree.named_leaves({**dict(enumerate(args)), **kwargs})}
         position = next((i for i, kind in enumerate(kinds) if kind != other_key[1][i]), 0)
         before, after = _describe(other_key[1][position]), _describe(kinds[position])
-        return f"argument {names[position]} (from {before} to {after})"
+        return f"argument {self._names()[position]} (from {before} to {after})"
 
 
 def _memory_of(leaf: Tensor | Array) -> Array:

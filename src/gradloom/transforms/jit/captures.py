@@ -1,15 +1,16 @@
 """Deciding how compiled code follows each tensor and NumPy array that its function captures."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Storage, Trace
+from gradloom.core.tracing import Storage
 from gradloom.ir import Array
 from gradloom.transforms.jit.guards import Guard, Read
+from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Capture
 
 
@@ -31,38 +32,67 @@ def _digest(array: Array) -> bytes:
     return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
 
 
-def follow_captures(trace: Trace, captures: Iterable[Capture]) -> tuple[list[Guard], dict[Storage, Read]]:
-    """Guards for the captures, and the storages to fetch anew at each call, like arguments."""
-    guards: list[Guard] = []
-    fetched: dict[Storage, Read] = {}
-    for capture in captures:
-        value, sources = capture.value, list(capture.sources.values())
-        storage = value._storage if isinstance(value, Tensor) else trace.adopted.get(id(value))
+class Captures:
+    """`guards` for the captures, and the storages that are `fetched` anew at each call, like arguments."""
+
+    def __init__(self, trace: JitTrace, captures: Collection[Capture], named: Collection[Guard]) -> None:
+        self._trace = trace
+        self.guards: list[Guard] = []
+        self.fetched: dict[Storage, Read] = {}
+        arrays = [capture.value for capture in captures if isinstance(capture.value, np.ndarray)]
+        # NumPy arrays that nothing outside names. Python would make them anew, so writes must not last.
+        self.temporary = {
+            storage
+            for storage in trace.adopted.values()
+            if not any(np.may_share_memory(storage.array, array) for array in arrays)
+        }.union(trace.frozen)
+        # What NumPy computed while tracing may come from any captured array.
+        known = {id(guard.expected) for guard in named}
+        self._numpy_computed = bool(self.temporary) or any(id(x) not in known for x in trace.numpy_scalars)
+        for capture in captures:
+            self._follow(capture)
+
+    def _follow(self, capture: Capture) -> None:
+        value, (source, *aliases) = capture.value, capture.sources.values()
+        storage = value._storage if isinstance(value, Tensor) else self._trace.adopted.get(id(value))
         if storage is not None and storage.array is None:
-            continue  # left over from a trace, so the function cannot have used it
-        borrowed = None if storage is None else trace.borrowed.get(storage)
-        identical = [Guard(source.name, source.read, value, source.announced) for source in sources]
+            return  # left over from a trace, so the function cannot have used it
+        borrowed = None if storage is None else self._trace.borrowed.get(storage)
+        identical = [Guard(way.name, way.read, value, way.announced) for way in (source, *aliases)]
         if not all(guard.holds() for guard in identical):  # the function rebinds it
-            guards += identical if borrowed else []
-        elif isinstance(value, np.ndarray) and trace.adoptions[id(value)] < capture.uses:
-            # Some use went through NumPy. A view stays live, but a computed result is a constant in the code.
-            guards += [*identical, sources[0].guard(_kind)]
-            views = [
-                a
-                for s in trace.adopted.values()
-                if (a := s.array) is not None and np.may_share_memory(a, value)
-            ]
-            if sum(trace.adoptions[id(view)] for view in views) < capture.uses:
-                guards.append(sources[0]._replace(announced=False).guard(_digest))
-        elif borrowed and (borrowed.written or (isinstance(value, Tensor) and value._steps)):
-            guards += identical
+            self.guards += identical if borrowed else []
+        elif isinstance(value, np.ndarray) and self._fed_numpy(capture):
+            self.guards += [*identical, source.guard(_kind), source._replace(announced=False).guard(_digest)]
+        elif self._is_tied_to_its_memory(value, storage):
+            self.guards += [*identical, source.guard(_kind)]
         else:
-            guards.append(sources[0].guard(_kind))
-            for other in sources[1:]:
-                guards.append(Guard(other.name, _agree(sources[0].read, other.read), True))
+            self.guards += [
+                source.guard(_kind),
+                *(Guard(a.name, _agree(source.read, a.read), True) for a in aliases),
+            ]
             if borrowed and storage:
-                fetched[storage] = sources[0].read
-    return guards, fetched
+                self.fetched[storage] = source.read
+
+    def _views(self, array: Array) -> list[Storage]:
+        return [s for s in self._trace.adopted.values() if np.may_share_memory(s.array, array)]
+
+    def _is_written(self, storage: Storage | None) -> bool:
+        return storage in self._trace.borrowed and self._trace.borrowed[storage].written
+
+    def _fed_numpy(self, capture: Capture) -> bool:
+        """Whether constants in the code may come from the array's contents. Views of it stay live."""
+        views = self._views(capture.value)
+        if not capture.uses or any(map(self._is_written, views)):
+            return False
+        return self._numpy_computed or sum(self._trace.adoptions[id(s.array)] for s in views) < capture.uses
+
+    def _is_tied_to_its_memory(self, value: Any, storage: Storage | None) -> bool:
+        """Whether code reaches it through a view, or writes it, so that no other can take its place."""
+        if self._is_written(storage):
+            return True
+        if isinstance(value, Tensor):
+            return bool(value._steps)
+        return any(view is not storage for view in self._views(value))
 
 
 def _agree(first: Read, second: Read) -> Read:

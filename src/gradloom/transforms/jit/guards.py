@@ -22,7 +22,9 @@ def same(a: Any, b: Any) -> bool:
         return False
     if type(a) is tuple:
         return len(a) == len(b) and all(map(same, a, b))
-    return isinstance(a, PLAIN) and bool(a == b or (a != a and b != b))
+    if isinstance(a, float | np.floating):  # NaN is itself, and the zeros differ
+        return float(a).hex() == float(b).hex()
+    return isinstance(a, PLAIN) and bool(a == b)
 
 
 @dataclass(slots=True)

@@ -47,6 +47,9 @@ def _lookups(instructions: Sequence[dis.Instruction], position: int) -> Iterator
     while position + 1 < len(instructions):
         this, following = instructions[position : position + 2]
         subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        if this.argval == "get" and following.opname == "LOAD_CONST":
+            yield Lookup(following.argval, is_attribute=False)
+            return
         if this.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             yield Lookup(this.argval, is_attribute=True)
             position += 1

@@ -19,12 +19,13 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
 from gradloom.core.memory import is_native
 from gradloom.core.tensor import Number, Tensor
-from gradloom.core.tracing import Borrowed, Storage, Trace
+from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, Graph, Layout, Value
 from gradloom.transforms.jit.arguments import Arguments
-from gradloom.transforms.jit.captures import array_of, follow_captures
+from gradloom.transforms.jit.captures import Captures, array_of
 from gradloom.transforms.jit.guards import Guards
 from gradloom.transforms.jit.sharing import Sharing
+from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Source, Watcher
 
 _serialised: weakref.WeakSet[Variant] = weakref.WeakSet()
@@ -40,44 +41,31 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
 
 
-class _WatchedTrace(Trace):
-    def __init__(self, watcher: Watcher) -> None:
-        super().__init__()
-        self.watcher: Watcher | None = watcher
-
-    def notice(self, holder: Any, name: str, assigned: bool) -> None:
-        watcher, self.watcher = self.watcher, None  # the watcher's own reads are not the function's
-        try:
-            if watcher is not None:
-                watcher.notice(holder, name, assigned)
-        finally:
-            self.watcher = watcher
-
-
 class Variant:
     """Its inputs are the arguments' arrays, then captures fetched at each call, then fixed captures."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
-        watcher = Watcher(function)
-        for static in arguments.statics():
-            watcher.enter(static, f"the {type(static).__name__} argument")
-        trace = _WatchedTrace(watcher)
+        watcher = Watcher(function, arguments.statics())
+        trace = JitTrace(watcher)
         with trace.active():
             args, kwargs = arguments.traced(trace)
             passed = list(trace.borrowed)
             results = self._describe_results(function(*args, **kwargs))
+        trace.finish()
 
-        capture_guards, fetched = follow_captures(trace, watcher.captures.values())
+        guards = watcher.guards()
+        captures = Captures(trace, watcher.captures.values(), guards)
         self._threads, self._target = cpu.settings.threads, cpu.settings.target
         setup = [Source(key, partial(getattr, cpu.settings, key)).guard() for key in ("threads", "target")]
-        self._guards = Guards([*watcher.guards(), *capture_guards, *setup])
-        self._fetchers = list(fetched.values())
-        storages = list(dict.fromkeys([*passed, *fetched, *trace.borrowed]))
+        self._guards = Guards([*guards, *captures.guards, *setup])
+        self._fetchers = list(captures.fetched.values())
+        storages = list(dict.fromkeys([*passed, *captures.fetched, *trace.borrowed]))
         inputs = [trace.borrowed[storage] for storage in storages]
         self._inspected = {i: b.array.tobytes() for i, b in enumerate(inputs) if b.input in trace.inspected}
-        local = _made_while_tracing(trace, watcher)
-        written = [slot for slot, s in enumerate(storages) if trace.borrowed[s].written and s not in local]
-        self._bind(inputs, len(passed) + len(fetched), written)
+        written = [
+            i for i, storage in enumerate(storages) if inputs[i].written and storage not in captures.temporary
+        ]
+        self._bind(inputs, len(passed) + len(self._fetchers), written)
         self.graph = Graph(
             [b.input for b in inputs], trace.nodes, results + [inputs[i].current for i in written]
         )
@@ -158,10 +146,3 @@ class Variant:
         for slot in self._written:
             if slot in copies:
                 inputs[slot][...] = copies[slot]
-
-
-def _made_while_tracing(trace: Trace, watcher: Watcher) -> set[Storage]:
-    """Written NumPy arrays that nothing outside names. Python makes them anew, so writes must not last."""
-    named = [capture.value for capture in watcher.captures.values() if isinstance(capture.value, np.ndarray)]
-    written = [(s, b.array) for s in trace.adopted.values() if (b := trace.borrowed.get(s)) and b.written]
-    return {storage for storage, array in written if not any(np.may_share_memory(array, a) for a in named)}

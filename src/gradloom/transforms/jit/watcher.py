@@ -6,11 +6,12 @@ report reads, so they are found in the bytecode, of the function and of the user
 
 from __future__ import annotations
 
-import functools
 import inspect
-import sys
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,10 +22,12 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.watched import Watched
 from gradloom.transforms.jit.guards import PLAIN, Guard, Read
 from gradloom.transforms.jit.names import Lookup, mentions
+from gradloom.transforms.jit.packages import OwnCode
 
 _MISSING = object()
 _METADATA = {"shape", "ndim", "size", "dtype"}
 _NAMESPACES = {"SimpleNamespace", "Namespace"}
+_CONSTRUCTORS, _OPERATORS = {"__init__", "__post_init__", "__call__"}, {"__call__", "__getitem__", "__iter__"}
 _DEEPEST = 32  # containers within containers; it also ends a cycle
 
 
@@ -56,32 +59,52 @@ def _outline(container: Any) -> tuple[Any, ...]:
     return type(container), tuple(container) if isinstance(container, Mapping) else len(container)
 
 
+def _fixed(name: str, value: Any) -> Source:
+    return Source(name, lambda: value, announced=True)
+
+
 def _attribute(holder: Any, key: str, name: str) -> Source:
-    return Source(f"{name}.{key}", functools.partial(getattr, holder, key, _MISSING))
+    return Source(f"{name}.{key}", partial(getattr, holder, key, _MISSING))
 
 
-def _package(thing: Any) -> str:
-    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
-    return str(name).partition(".")[0]
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | Sequence) and not isinstance(value, (Watched, bytearray, *PLAIN))
+
+
+def _names_own_attribute(container: Any, lookups: Sequence[Lookup]) -> bool:
+    return bool(lookups) and lookups[0].is_attribute and lookups[0].key in getattr(container, "__dict__", ())
 
 
 class Watcher:
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are those that the function receives as they are, by position or keyword."""
         self.captures: dict[int, Capture] = {}
         self._guards: dict[Any, tuple[Guard, tuple[int, ...]]] = {}
-        self._outlines: list[tuple[int, Guard]] = []
+        self._lengths: list[tuple[int, Guard]] = []
         self._visited: dict[Any, Any] = {}  # holds what it names, so that no id is reused
-        # The user's own code may be an installed package too.
-        self._own_packages = {_package(inspect.unwrap(function))}
+        self._own = OwnCode()
+        self._own.include_package_of(inspect.unwrap(function))
+        bound = {}
+        if isinstance(function, FunctionType):
+            names = function.__code__.co_varnames[: function.__code__.co_argcount]
+            bound = {
+                key: name
+                for place, name in enumerate(names)
+                for key in (str(place), name)
+                if key in arguments
+            }
+            self._enter_function(function, {name: arguments[key] for key, name in bound.items()})
         self.enter(function, getattr(function, "__name__", "function"))
+        for key in arguments.keys() - bound.keys():
+            self._follow(("argument", key), _fixed(f"argument {key}", arguments[key]))
 
     def guards(self) -> list[Guard]:
         """The guards, once tracing has ended.
 
-        What the function changes itself, such as a count of its calls, is an effect and not a setting, and
-        guarding it would recompile for ever. Flags stay guarded: they have only two values.
+        What the function changes itself, such as a count of its calls or a list it appends to, is an effect
+        and not a setting, and guarding it would recompile for ever. Flags stay: they have only two values.
         """
-        grown = {container for container, outline in self._outlines if not outline.holds()}
+        grown = {sequence for sequence, length in self._lengths if not length.holds()}
         return [
             guard
             for guard, containers in self._guards.values()
@@ -95,13 +118,6 @@ class Watcher:
         self._visited[key] = thing
         return True
 
-    def _is_users(self, thing: Any) -> bool:
-        package = _package(thing)
-        if package in ("gradloom", "numpy") or package in sys.stdlib_module_names:
-            return False
-        path = str(getattr(sys.modules.get(package), "__file__", ""))
-        return package in self._own_packages or not ("site-packages" in path or "dist-packages" in path)
-
     def _add(self, key: Any, source: Source, aspect: Any = None) -> Guard:
         return self._guards.setdefault((key, aspect), (source.guard(aspect), source.containers))[0]
 
@@ -110,20 +126,18 @@ class Watcher:
         # What the trace assigns before it reads does not depend on the state outside.
         if not self._first_visit(holder, name) or assigned or name in kind._unguarded:
             return
-        self._own_packages.add(_package(kind))
+        self._own.include_package_of(kind)
         label, inherited = f"{kind.__name__}.{name}", inspect.getattr_static(kind, name, _MISSING)
         if name == "__dict__":
             self._watch_members(holder, attributes)
         elif name in attributes or inherited is _MISSING or name == "training":
-            self._follow(
-                (id(holder), name), Source(label, functools.partial(attributes.get, name, _MISSING), True)
-            )
+            self._follow((id(holder), name), Source(label, partial(attributes.get, name, _MISSING), True))
+        elif isinstance(method := _function_behind(inherited), FunctionType):
+            self._enter_method(method, holder)
         elif hasattr(inherited, "__get__"):
             self.enter(inherited, label)
         else:
-            self._follow(
-                (id(holder), name), Source(label, functools.partial(object.__getattribute__, holder, name))
-            )
+            self._follow((id(holder), name), Source(label, partial(object.__getattribute__, holder, name)))
 
     def _watch_members(self, holder: Watched, attributes: dict[str, Any]) -> None:
         def names() -> tuple[str, ...]:
@@ -140,9 +154,9 @@ class Watcher:
             capture = self.captures.setdefault(id(value), Capture(value))
             capture.sources.setdefault(repr(key), source)
             capture.uses += not (lookups and lookups[0].is_attribute and lookups[0].key in _METADATA)
-        elif isinstance(value, list | tuple | Mapping):
+        elif _is_container(value) and not _names_own_attribute(value, lookups):
             self._follow_items(key, source, value, lookups)
-        elif not isinstance(value, ModuleType) or self._is_users(value):
+        elif not isinstance(value, ModuleType) or value in self._own:
             self._add(key, source)
             if lookups and lookups[0].is_attribute and not isinstance(value, (Watched, Buffer, *PLAIN)):
                 self._follow_attribute(value, source.name, lookups)
@@ -159,10 +173,11 @@ class Watcher:
         if lookups and not lookups[0].is_attribute and lookups[0].key in items:
             items, lookups = [lookups[0].key], lookups[1:]
         else:
-            self._outlines.append((id(container), self._add(key, inside, _outline)))
+            outline = self._add(key, inside, _outline)
+            self._lengths += [(id(container), outline)] * isinstance(container, Sequence)
             lookups = ()
         for item in items:
-            read = functools.partial(_item, source.read, item)
+            read = partial(_item, source.read, item)
             self._follow((key, item), inside._replace(name=f"{source.name}[{item!r}]", read=read), lookups)
 
     def _follow_attribute(self, holder: Any, name: str, lookups: Sequence[Lookup]) -> None:
@@ -173,8 +188,8 @@ class Watcher:
             source = _attribute(holder, key, name)
             if found is not _MISSING or source.guard().holds():  # __getattr__ may make a new object each time
                 self._follow((id(holder), key), source, lookups[1:])
-        elif isinstance(function := found.fget if isinstance(found, property) else found, FunctionType):
-            self._enter_function(function, holder)
+        elif isinstance(method := _function_behind(found), FunctionType):
+            self._enter_method(method, holder)
         else:
             self.enter(holder, name)
 
@@ -186,58 +201,74 @@ class Watcher:
             for key in ("_storage", "requires_grad") if isinstance(thing, Parameter) else ("_storage",):
                 self._add((id(thing), key), _attribute(thing, key, name)._replace(announced=True))
         elif isinstance(thing, FunctionType):
-            self._enter_function(thing)
-        elif isinstance(thing, MethodType) and isinstance(thing.__func__, FunctionType):
-            self._enter_function(thing.__func__, thing.__self__)
-        elif isinstance(thing, functools.partial):
+            self._enter_function(thing, {})
+        elif isinstance(thing, MethodType):
+            if isinstance(method := _function_behind(thing.__func__), FunctionType):
+                self._enter_method(method, thing.__self__)
+            else:
+                self.enter(thing.__func__, name)
+        elif isinstance(thing, partial):
             for key in ("func", "args", "keywords"):
                 self._follow((id(thing), key), _attribute(thing, key, name)._replace(announced=True))
-        elif isinstance(thing, property):
-            self.enter(thing.fget, name)
         elif isinstance(thing, set):
-            self._add(id(thing), Source(name, lambda frozen=frozenset(thing): thing == frozen))  # type: ignore[misc]
-        elif (wrapped := inspect.getattr_static(thing, "__wrapped__", None)) is not None:
-            self.enter(thing.__wrapped__ if isinstance(wrapped, MemberDescriptorType) else wrapped, name)
-        elif type(thing).__name__ in _NAMESPACES or self._is_users(
-            thing if isinstance(thing, type | ModuleType) else type(thing)
+            self._add(id(thing), Source(name, partial(operator.eq, thing, frozenset(thing))))
+        elif inspect.getattr_static(thing, "__wrapped__", None) is not None:
+            self.enter(thing.__wrapped__, name)
+        elif (
+            type(thing).__name__ in _NAMESPACES
+            or (thing if isinstance(thing, type | ModuleType) else type(thing)) in self._own
         ):
             self._enter_object(thing, name)
 
     def _enter_object(self, thing: Any, name: str) -> None:
-        classes = (thing if isinstance(thing, type) else type(thing)).__mro__
-        keys = [
-            *getattr(thing, "__dict__", ()),
-            *(key for kind in classes if self._is_users(kind) for key in vars(kind)),
-        ]
-        for key in keys:
-            if key in ("__call__", "__getitem__") or not key.startswith("__"):
+        is_class = isinstance(thing, type)
+        classes = [kind for kind in (thing if is_class else type(thing)).__mro__ if kind in self._own]
+        for key in [*getattr(thing, "__dict__", ()), *(key for kind in classes for key in vars(kind))]:
+            if not key.startswith("__") or key in (_CONSTRUCTORS if is_class else _OPERATORS):
                 self._follow_attribute(thing, name, [Lookup(key, is_attribute=True)])
 
-    def _enter_function(self, function: FunctionType, owner: Any = _MISSING) -> None:
-        if not self._first_visit(function, id(owner)):
+    def _enter_method(self, method: FunctionType, owner: Any) -> None:
+        code = method.__code__
+        if not self._first_visit(method, id(owner)):
             return
-        code, is_users = (
-            function.__code__,
-            self._is_users(sys.modules.get(function.__globals__.get("__name__", ""), function)),
-        )
-        if not is_users and not isinstance(owner, Watched) and owner is not _MISSING:
+        if hasattr(method, "__wrapped__"):  # a decorator passes the instance on in ways that cannot be read
+            self.enter(owner, type(owner).__name__)
+        elif method not in self._own:
             return
+        self._enter_function(method, dict.fromkeys(code.co_varnames[: min(1, code.co_argcount)], owner))
+        if "super" in code.co_names:
+            for kind, name in itertools.product(type(owner).__mro__, code.co_names):
+                if isinstance(inherited := _function_behind(vars(kind).get(name)), FunctionType):
+                    self._enter_method(inherited, owner)
+
+    def _enter_function(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        """A library's function may close over the user's, so its cells are followed, but not its globals."""
+        self._first_visit(function)
+        code, is_own = function.__code__, function in self._own
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        owner_name = code.co_varnames[0] if owner is not _MISSING and code.co_argcount else None
         for scope, name, lookups in mentions(code):
-            if scope == "global" and is_users and name in function.__globals__:
-                read: Read = functools.partial(function.__globals__.get, name, _MISSING)
-                self._follow((id(function.__globals__), name), Source(name, read), lookups)
+            if scope == "global" and is_own and name in function.__globals__:
+                source = Source(name, partial(function.__globals__.get, name, _MISSING))
+                self._follow((id(function.__globals__), name), source, lookups)
             elif scope == "cell" and name in cells and _is_filled(cells[name]):
-                read = functools.partial(getattr, cells[name], "cell_contents")
-                self._follow(id(cells[name]), Source(name, read), lookups)
-            elif scope != "global" and name == owner_name:
-                self._follow(id(owner), Source(name, lambda: owner, announced=True), lookups)
-        for key in ("__defaults__", "__kwdefaults__") if is_users else ():
-            if getattr(function, key):
                 self._follow(
-                    (id(function), key), _attribute(function, key, function.__name__)._replace(announced=True)
+                    id(cells[name]), Source(name, partial(getattr, cells[name], "cell_contents")), lookups
                 )
+            elif scope != "global" and name in arguments:
+                self._follow(id(arguments[name]), _fixed(name, arguments[name]), lookups)
+        for key in ("__defaults__", "__kwdefaults__") if is_own else ():
+            self._follow(
+                (id(function), key), _fixed(f"a default of {function.__name__}", getattr(function, key))
+            )
+
+
+def _function_behind(member: Any) -> Any:
+    """The function that a class's member runs with the instance as its first argument."""
+    if isinstance(member, FunctionType | staticmethod | classmethod):
+        return member
+    return (
+        member.fget if isinstance(member, property) else inspect.getattr_static(member, "__wrapped__", None)
+    )
 
 
 def _item(read: Read, key: Any) -> Any:

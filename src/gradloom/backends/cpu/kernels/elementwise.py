@@ -1,21 +1,27 @@
 """Kernels that visit each point of their domain once, and the choice of their loop order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode, strides_of
 from gradloom.backends.cpu.kernels.indexed import rows_at
 from gradloom.backends.cpu.kernels.loops import (
     Blocks,
     Dim,
+    Span,
     Strides,
     ceil_div,
     coalesce,
+    loops,
     vector_loops,
     volume,
     whole,
 )
+from gradloom.codegen import Builder
 from gradloom.ir import Kind, Node
 from gradloom.ir.types import float32
+
+# Few enough rows of a transposed operand for their cache lines to last until they are used up.
+_STRIP = 32
 
 
 def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim], int]:
@@ -43,13 +49,34 @@ def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim
     return [*(dim for dim in dims if dim is not vector), vector], lanes
 
 
+def _turned_loops(code: KernelCode, dims: Sequence[Dim]) -> list[Dim]:
+    """Where an operand lies across the vectors, as in a transpose: the loops along which it does lie."""
+    if len(dims) < 2 or dims[-1].extent <= 2 * _STRIP:
+        return []
+    strides = max(map(strides_of, code.streams), key=lambda s: abs(s[dims[-1].axis]), default={})
+    nearer = [dim for dim in dims if 0 < abs(strides.get(dim.axis, 0)) < abs(strides.get(dims[-1].axis, 0))]
+    return sorted(nearer, key=lambda dim: -abs(strides[dim.axis]))
+
+
 def emit_elementwise(code: KernelCode) -> None:
-    dims, lanes = loop_order(code)
+    builder, (dims, lanes) = code.builder, loop_order(code)
+    turned = _turned_loops(code, dims)
+    outer = [dim for dim in dims[:-1] if dim not in turned]
     chunks = code.chunks_for(volume(dims) * code.work_per_point)
-    blocks = Blocks(dims, ceil_div(volume(dims), chunks), lanes)
+    blocks = Blocks([*outer, *turned, *dims[-1:]], ceil_div(volume(dims), chunks), lanes)
     with code.phase(blocks.count) as (chunk, _):
-        for point in vector_loops(code.builder, blocks.spans(code.builder, chunk), lanes):
-            code.compute(point)
+        spans = blocks.spans(builder, chunk)
+        for start in loops(builder, spans[: len(outer)]):
+            for inner in _strips(builder, spans[len(outer) :]) if turned else [spans[len(outer) :]]:
+                for point in vector_loops(builder, inner, lanes, start):
+                    code.compute(point)
+
+
+def _strips(builder: Builder, spans: Sequence[Span]) -> Iterator[list[Span]]:
+    """The same loops, once for each narrow strip of the last."""
+    dim, first, stop = spans[-1]
+    for start in builder.range(first, stop, _STRIP):
+        yield [*spans[:-1], Span(dim, start, builder.minimum(start + _STRIP, stop))]
 
 
 def emit_scatter(code: KernelCode, node: Node) -> None:
