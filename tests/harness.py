@@ -12,6 +12,8 @@ import pytest
 
 import gradloom as gl
 from gradloom.backends.cpu.target import host_target
+from gradloom.transforms.jit.arguments import Arguments
+from gradloom.transforms.jit.variant import Variant
 
 TOLERANCES = {np.float32: 2e-5, np.float64: 1e-11}
 
@@ -27,8 +29,8 @@ def _avx2_alone():
 TARGETS = {
     "host": host_target,
     "avx2": _avx2_alone,
-    "512-bit": lambda: dataclasses.replace(host_target(), vector_bytes=64, registers=32),
-    "128-bit": lambda: dataclasses.replace(host_target(), vector_bytes=16, registers=32),
+    "512-bit": lambda: dataclasses.replace(host_target(), vector_bytes=64, registers=32, level2_bytes=2**20),
+    "128-bit": lambda: dataclasses.replace(host_target(), vector_bytes=16, registers=32, level2_bytes=2**18),
 }
 
 
@@ -89,8 +91,8 @@ def check_op(function, oracle, arrays, differentiable=True):
             )
 
 
-def kernels_of(function, *args):
-    return gl.jit(function).prepare(args, {})[0].program.plan.kernels
+def plan_of(function, *args):
+    return Variant(function, Arguments(args, {})).plan()
 
 
 def run_python(script, *arguments, timeout=300, **environment):

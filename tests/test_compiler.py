@@ -8,15 +8,11 @@ from gradloom.compiler.simplify import simplify
 from gradloom.ir import Kind, Layout
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.variant import Variant
-from harness import assert_close, kernels_of
+from harness import assert_close, plan_of
 
 
 def names(kernel):
     return [node.primitive.name for node in kernel.nodes]
-
-
-def plan_of(function, *args):
-    return Variant(function, Arguments(args, {})).plan()
 
 
 def test_reshape_is_a_view_exactly_where_numpys_is(rng):
@@ -47,13 +43,13 @@ def test_simplifying_removes_repeated_dead_and_empty_work():
 
 
 def test_an_elementwise_chain_and_its_reduction_are_one_kernel():
-    (kernel,) = kernels_of(lambda x, y: (gl.exp(x.T) * y[::2] + 1).sum(0), gl.ones((5, 7)), gl.ones(10))
+    (kernel,) = plan_of(lambda x, y: (gl.exp(x.T) * y[::2] + 1).sum(0), gl.ones((5, 7)), gl.ones(10)).kernels
     assert names(kernel) == ["exp", "multiply", "add", "sum"]
 
 
 def test_bias_and_activation_fuse_onto_a_product():
     model = nn.Sequential(nn.Linear(9, 7), nn.ReLU())
-    (kernel,) = kernels_of(model, gl.ones((5, 9)))
+    (kernel,) = plan_of(model, gl.ones((5, 9))).kernels
     assert names(kernel) == ["contract", "add", "less_equal", "where"]
 
 
@@ -107,7 +103,7 @@ def test_a_very_long_chain_is_cut_into_kernels():
         return x
 
     assert gl.jit(chain)(gl.zeros(3)).tolist() == [1500] * 3
-    assert 10 < len(kernels_of(chain, gl.zeros(3))) < 20
+    assert 10 < len(plan_of(chain, gl.zeros(3)).kernels) < 20
 
 
 def test_explain_lists_kernels_and_runs_nothing():

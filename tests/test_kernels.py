@@ -12,9 +12,18 @@ import torch.nn.functional as F
 
 import gradloom as gl
 from gradloom import nn
-from harness import assert_close, run_python
+from gradloom.backends.cpu.kernels import generate
+from harness import assert_close, plan_of, run_python
 
-PRODUCTS = [(2, 2, 2), (67, 1301, 45), (301, 70, 1100), (5, 40_003, 7), (3001, 9, 19), (530, 700, 290)]
+PRODUCTS = [
+    (2, 2, 2),
+    (67, 1301, 45),
+    (301, 70, 1100),
+    (5, 40_003, 7),
+    (3001, 9, 19),
+    (9, 2, 70_001),
+    (530, 700, 290),
+]
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), PRODUCTS)
@@ -25,6 +34,26 @@ def test_products_with_a_fused_epilogue(rows, depth, columns, target, rng):
     bias = rng.normal(size=columns).astype(dtype)
     result = gl.jit(lambda a, b, bias: nn.relu(a @ b + bias))(a, b, bias)
     assert_close(result, np.maximum(a.astype(np.float64) @ b + bias, 0), 10 * np.finfo(dtype).eps)
+
+
+def test_every_tiling_fits_its_scratch_memory(target, rng):
+    """Generating a product asserts that. Nothing is compiled or run, so the sizes can be large."""
+    for _ in range(25):
+        rows, depth, columns = (int(size) for size in 2 ** rng.uniform(1, 14, size=3))
+        dtype, orders = rng.choice(["f4", "f8"]), rng.choice(["C", "F"], size=2)
+        operands = np.empty((rows, depth), dtype, orders[0]), np.empty((depth, columns), dtype, orders[1])
+        (kernel,) = plan_of(gl.matmul, *operands).kernels
+        assert generate(kernel, target, threads=int(rng.choice([1, 2, 5, 64]))).phases
+
+
+def test_large_transposed_operands(target, rng):
+    a, b, images = rng.normal(size=(301, 211)), rng.normal(size=(301, 131)), rng.normal(size=(3, 75, 9, 11))
+
+    def work(a, b, images):
+        return a.T @ b, b.T @ a, a[:131, :131].T * 2 + b[:131], images.transpose(0, 3, 2, 1) + 1
+
+    for ours, expected in zip(gl.jit(work)(a, b, images), work(a, b, images), strict=True):
+        assert_close(ours, expected, 1e-13)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])

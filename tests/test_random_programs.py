@@ -51,9 +51,7 @@ CROSS_COMPILE = """
     from gradloom import nn
     from gradloom.backends.cpu import Target, llvm, runtime
     from gradloom.backends.cpu.kernels import generate
-    from gradloom.compiler import lower
-    from gradloom.transforms.jit.arguments import Arguments
-    from gradloom.transforms.jit.variant import Variant
+    from harness import plan_of
     from random_programs import Program
 
     target = Target(*{fields})
@@ -66,7 +64,7 @@ CROSS_COMPILE = """
         calls += [(function, tuple(arrays)) for function, _, arrays in CASES.values()]
     sources = {{runtime.source(target.triple)}}
     for function, args in calls:
-        plan = Variant(function, Arguments(args, {{}})).plan()
+        plan = plan_of(function, *args)
         sources |= {{code.source for kernel in plan.kernels if (code := generate(kernel, target, 4))}}
     objects = [llvm.compile_object(source, target) for source in sources]
     print(len(objects), *{{code[:4].hex() + code[18:20].hex() * (code[0] == 0x7F) for code in objects}})

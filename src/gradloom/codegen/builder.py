@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from gradloom.codegen.expr import Expr, literal, llvm_type
 from gradloom.ir import DType
-from gradloom.ir.types import bool_, int64, uint8
+from gradloom.ir.types import bool_, int32, int64, uint8
 
 # Index arithmetic stays in Python for as long as it can.
 Index: TypeAlias = Expr | int
@@ -220,6 +220,11 @@ class Pointer:
                 (self + lane * step).store(value.lane(lane))
         else:
             self.builder.emit(f"store {value.astype(self._stored)}, {self}, align {self.dtype.itemsize}")
+
+    def prefetch(self) -> None:
+        """A hint to start loading this cache line. Any address is safe."""
+        read, keep, data = (self.builder.constant(flag, int32) for flag in (0, 3, 1))
+        self.builder.call("void", "llvm.prefetch.p0", self, read, keep, data)
 
     def follow(self, dtype: DType = int64) -> Pointer:
         """The pointer that is stored here."""

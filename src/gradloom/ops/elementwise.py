@@ -183,7 +183,8 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 @behind_method
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    return _apply(add_p, x1, x2)
+    x1, x2 = promote(x1, x2)
+    return _apply(or_p if x1.dtype == bool_ else add_p, x1, x2)
 
 
 @behind_method

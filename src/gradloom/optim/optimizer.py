@@ -1,6 +1,6 @@
 """What all optimisers share: finding each tensor's gradient, and keeping state."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,8 @@ def _match(tensors: Mapping[str, Tensor], given: Set[str], named_alike: bool) ->
     recorded = [next((key for key in reversed(keys) if key in given), None) for keys in histories]
     exact = [own] if named_alike and set(tensors) == given else []
     in_order = [list(map(str, range(len(own))))] if len(own) == len(given) else []
-    for keys in (*exact, recorded, own, *in_order):
+    candidates: list[Sequence[str | None]] = [*exact, recorded, own, *in_order]
+    for keys in candidates:
         if len(given & set(keys)) == len(tensors):
             return dict(zip(tensors, keys, strict=True))
     return None

@@ -1,5 +1,6 @@
 """Splitting a call's arguments into what compiled code is specialised to and what it receives."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from gradloom.core.tracing import Storage, Trace
 from gradloom.ir import Array, Type
 from gradloom.ir.types import as_dtype, float64
 from gradloom.transforms.jit.captures import signature
+
+_FLAT = frozenset({Tensor, np.ndarray, float})
 
 
 class Static:
@@ -49,11 +52,12 @@ class Arguments:
     __slots__ = ("arrays", "key")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        leaves, structure = tree.flatten((args, kwargs))
+        flat = not kwargs and _FLAT.issuperset(map(type, args))  # the usual call, which needs no walk
+        leaves, structure = (args, _flat_structure(len(args))) if flat else tree.flatten((args, kwargs))
         self.arrays: list[Array] = []
         kinds: list[Hashable] = []
         for leaf in leaves:
-            if isinstance(leaf, Tensor | np.ndarray):
+            if isinstance(leaf, (Tensor, np.ndarray)):
                 self.arrays.append(leaf if type(leaf) is np.ndarray else _memory_of(leaf))
                 kinds.append(signature(self.arrays[-1]))
             elif isinstance(leaf, float | np.floating):
@@ -98,6 +102,11 @@ class Arguments:
         position = next((i for i, kind in enumerate(kinds) if kind != other_key[1][i]), 0)
         before, after = _describe(other_key[1][position]), _describe(kinds[position])
         return f"argument {self._names()[position]} (from {before} to {after})"
+
+
+@functools.cache
+def _flat_structure(count: int) -> tree.Structure:
+    return tree.flatten(((0,) * count, {}))[1]
 
 
 def _memory_of(leaf: Tensor | Array) -> Array:

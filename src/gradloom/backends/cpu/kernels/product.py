@@ -2,13 +2,12 @@
 
 for each block of depth:
     pack the right operand into panels           (they stay in the second-level cache)
-    for each tile of rows:                       (read in place; they stay in the first)
+    for each tile of rows:                       (usually read in place; they stay in the first)
         for each panel: accumulate in registers
         after the last block: run the fused nodes on the tile's rows
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.loops import (
@@ -22,7 +21,8 @@ from gradloom.backends.cpu.kernels.loops import (
     vector_loops,
     volume,
 )
-from gradloom.backends.cpu.kernels.tiling import UNROLL, choose_tiling
+from gradloom.backends.cpu.kernels.packing import pack
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, choose_tiling
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.ir import Node
@@ -41,9 +41,7 @@ class _Product:
         self.tiling = tiling = choose_tiling(code, node)
         self.roles = tiling.roles
         self.rows, self.lanes = volume(self.roles.rows), code.target.lanes(self.dtype)
-        self.panel_width = tiling.tile_vectors * self.lanes
-        self.panel_size = tiling.depth_blocks.size * self.panel_width
-        self.packed_size = tiling.depth_blocks.size * tiling.block_columns
+        self.panel_width, self.line = tiling.panel_width, LINE_BYTES // self.dtype.itemsize
         self.grid = [
             Dim(_SPLIT, tiling.splits),
             Dim(_BATCH, volume(self.roles.batch)),
@@ -54,6 +52,15 @@ class _Product:
         self.shared_pitch = round_up(self.roles.columns.extent, self.panel_width)
         self.shared_rows = round_up(self.rows, tiling.tile_rows)
         self.split_size = volume(self.roles.batch) * self.shared_rows * self.shared_pitch
+        self.pitch = self.shared_pitch if tiling.splits > 1 else tiling.block_columns
+        # An odd number of cache lines spreads the copied rows over all cache sets.
+        self.copy_pitch = (ceil_div(tiling.copied_rows, self.line) | 1) * self.line
+        # Scratch holds the panels, any copied rows, and the sums: a whole block's if they span depth blocks.
+        self.keeps_sums = tiling.splits == 1 and tiling.depth_blocks.count > 1
+        self.left_copy_offset = tiling.depth_blocks.size * tiling.block_columns
+        self.sums_offset = self.left_copy_offset + tiling.depth_blocks.size * self.copy_pitch
+        sums_size = tiling.block_columns * (tiling.block_rows if self.keeps_sums else tiling.tile_rows)
+        assert (self.sums_offset + sums_size) * self.dtype.itemsize <= SCRATCH_BYTES
         code.note = (
             f"{self.rows}×{volume(self.roles.depth)}×{self.roles.columns.extent}, "
             f"tile {tiling.tile_rows}×{self.panel_width}, "
@@ -67,7 +74,7 @@ class _Product:
             self.code.shared_bytes = self.tiling.splits * self.split_size * self.dtype.itemsize
             self._combine_splits()
 
-    def _chunk(self, place: Point, packed: Pointer) -> None:
+    def _chunk(self, place: Point, scratch: Pointer) -> None:
         builder, tiling, roles = self.builder, self.tiling, self.roles
         split, batch, column_block, row_block = (
             place.coordinates[dim.axis] if dim.extent > 1 else 0 for dim in self.grid
@@ -79,89 +86,96 @@ class _Product:
         columns = Span(roles.columns, first_column, column_stop)
         first_block = split * tiling.blocks_per_split
         block_stop = builder.minimum(first_block + tiling.blocks_per_split, tiling.depth_blocks.count)
+        panels, left_copy, sums = scratch, scratch + self.left_copy_offset, scratch + self.sums_offset
 
         for block in builder.range(first_block, block_stop):
-            depth = tiling.depth_blocks.spans(builder, block)
-            self._pack(origin, depth, columns, packed)
-            for row in builder.range(first_row, row_stop, tiling.tile_rows):
+            depth, last = tiling.depth_blocks.spans(builder, block), block + 1 >= block_stop
+            pack(self.code, tiling, origin, depth, columns, panels)
+            for row, starts in self._row_tiles(origin, depth, first_row, row_stop, left_copy):
                 if tiling.splits > 1:
-                    pitch = self.shared_pitch
                     results = self._shared_row(batch, row) + split * self.split_size + first_column
                 else:
-                    pitch, kept = tiling.block_columns, tiling.depth_blocks.count > 1
-                    results = packed + self.packed_size + ((row - first_row) * pitch if kept else 0)
-                    needed = self.packed_size + pitch * (tiling.block_rows if kept else tiling.tile_rows)
-                    assert needed * self.dtype.itemsize <= SCRATCH_BYTES
-                starts = self._row_starts(origin, row)
+                    results = sums + ((row - first_row) * self.pitch if self.keeps_sums else 0)
                 for column in builder.range(0, column_stop - first_column, self.panel_width):
-                    sums = self._tile(starts, depth, packed + column * tiling.depth_blocks.size)
-                    self._save(sums, results + column, pitch, block > first_block)
+                    with builder.when(tiling.splits == 1 and last):
+                        self._prefetch(origin.at(roles.columns.axis, first_column + column), row)
+                    tile = self._tile(starts, depth, panels + column * tiling.depth_blocks.size)
+                    self._save(tile, results + column, block > first_block)
                 if tiling.splits == 1:
-                    with builder.when(block + 1 >= block_stop):
-                        for inner in builder.range(0, builder.minimum(tiling.tile_rows, row_stop - row)):
-                            self._finish(origin, row + inner, columns, results + inner * pitch, Pointer.load)
+                    with builder.when(last):
+                        self._finish_tile(origin, row, row_stop, columns, results)
+
+    def _finish_tile(self, origin: Point, row: Index, stop: Index, columns: Span, results: Pointer) -> None:
+        for inner in self.builder.range(0, self.builder.minimum(self.tiling.tile_rows, stop - row)):
+            self._finish(origin, row + inner, columns, results + inner * self.pitch, Pointer.load)
+
+    def _prefetch(self, corner: Point, row: Index) -> None:
+        """Ask now for what the fused nodes will read, so that it arrives while the tile is summed."""
+        if len(self.roles.rows) > 1:  # finding each row would cost more than it saves
+            return
+        for value, access in self.code.kernel.reads.items():
+            if access.buffer and access in self.code.streams and not access.layout.repeats:
+                pointer, strides = self.code.memory(value)
+                for inner in range(self.tiling.tile_rows if strides[self.roles.columns.axis] == 1 else 0):
+                    start = pointer + unravel(row + inner, self.roles.rows, corner).offset(strides)
+                    for column in range(0, self.panel_width, self.line):
+                        (start + column).prefetch()
 
     def _shared_row(self, batch: Index, row: Index) -> Pointer:
         return self.code.shared.of(self.dtype) + (batch * self.shared_rows + row) * self.shared_pitch
 
-    def _pack(self, origin: Point, depth: Sequence[Span], columns: Span, packed: Pointer) -> None:
-        """Copy a block of the right operand as (panel, depth, column), with zeros past the last column."""
-        builder, width, strides = self.builder, self.panel_width, self.roles.right.strides
-        source, _ = self.code.memory(self.roles.right.value)
-        cursor = builder.variable(0)
+    def _row_tiles(
+        self, origin: Point, depth: Sequence[Span], first: Index, stop: Index, copy: Pointer
+    ) -> Iterator[tuple[Index, list[Pointer]]]:
+        """Each tile's first row, and where its rows start in the left operand or in a copy of them."""
+        builder, height, width = self.builder, self.tiling.tile_rows, self.tiling.copied_rows
+        left, strides = self.code.memory(self.roles.left.value)[0], self.roles.left.strides
 
-        def store(point: Point, vectors: Sequence[Expr]) -> None:
-            column = point.coordinates[columns.dim.axis] - columns.start
-            for step, vector in enumerate(vectors):
-                place = packed + column * self.tiling.depth_blocks.size + cursor.value + step * width
-                if vector.lanes < width:
-                    place.store(builder.constant(0, self.dtype, width))
-                place.store(vector)
+        def rows_from(row: Index) -> list[Index]:
+            # Rows past the end repeat the last, so that one tile shape serves everywhere.
+            rows = [row + inner for inner in range(height)]
+            return [builder.minimum(row, self.rows - 1) for row in rows] if self.rows % height else rows
 
-        if not self.roles.transposes:
-            for outer in loops(builder, depth, origin):
-                for point in vector_loops(builder, [columns], width, outer):
-                    store(point, [(source + point.offset(strides)).load(point.lanes, point.step(strides))])
-                cursor.value += width
-            return
-        for panel in vector_loops(builder, [columns], width, origin):
-            cursor.value = builder.constant(0)
-            for steps in vector_loops(builder, depth, UNROLL, panel):
-                store(
-                    panel,
-                    _turned(source + steps.offset(strides), panel.lanes, panel.step(strides), steps.lanes),
+        if not width:
+            for row in builder.range(first, stop, height):
+                yield (
+                    row,
+                    [left + unravel(r, self.roles.rows, origin).offset(strides) for r in rows_from(row)],
                 )
-                cursor.value += steps.lanes * width
-
-    def _row_starts(self, origin: Point, row: Index) -> list[Pointer]:
-        """Rows past the end repeat the last, so that one tile shape serves everywhere."""
-        left, _ = self.code.memory(self.roles.left.value)
-        rows = [row + inner for inner in range(self.tiling.tile_rows)]
-        if self.rows % self.tiling.tile_rows:
-            rows = [self.builder.minimum(row, self.rows - 1) for row in rows]
-        return [left + unravel(row, self.roles.rows, origin).offset(self.roles.left.strides) for row in rows]
+            return
+        for group in builder.range(first, stop, width):
+            start, cursor = builder.minimum(group, self.rows - width), builder.variable(0)
+            for point in loops(builder, depth, origin):
+                (copy + cursor.value).store((left + point.offset(strides) + start).load(width))
+                cursor.value += self.copy_pitch
+            for row in builder.range(group, builder.minimum(group + width, stop), height):
+                yield row, [copy + (r - start) for r in rows_from(row)]
 
     def _tile(self, starts: Sequence[Pointer], depth: Sequence[Span], panel: Pointer) -> list[list[Expr]]:
         builder, lanes, strides = self.builder, self.lanes, self.roles.left.strides
-        zero, vectors = builder.constant(0, self.dtype, lanes), range(self.tiling.tile_vectors)
+        zero, vectors = builder.constant(0, self.dtype, lanes), range(self.panel_width // lanes)
         sums = [[builder.variable(zero) for _ in vectors] for _ in starts]
         cursor = builder.variable(0)
         for steps in vector_loops(builder, depth, UNROLL):
-            offset, packed = steps.offset(strides), panel + cursor.value
+            packed = panel + cursor.value * self.panel_width
+            if self.tiling.copied_rows:
+                offset, stride = cursor.value * self.copy_pitch, self.copy_pitch
+            else:
+                offset, stride = builder.index(steps.offset(strides)), steps.step(strides)
             for step in range(steps.lanes):
                 rights = [
                     (packed + (step * self.panel_width + vector * lanes)).load(lanes) for vector in vectors
                 ]
                 for start, row_sums in zip(starts, sums, strict=True):
-                    left = (start + offset + step * steps.step(strides)).load(lanes, 0)
+                    left = (start + offset + step * stride).load(lanes, 0)
                     for right, total in zip(rights, row_sums, strict=True):
                         total.value = left.multiply_add(right, total.value)
-            cursor.value += steps.lanes * self.panel_width
+            cursor.value += steps.lanes
         return [[total.value for total in row_sums] for row_sums in sums]
 
-    def _save(self, sums: Sequence[Sequence[Expr]], results: Pointer, pitch: int, adds: Expr | bool) -> None:
+    def _save(self, sums: Sequence[Sequence[Expr]], results: Pointer, adds: Expr | bool) -> None:
         places = [
-            (results + (row * pitch + vector * self.lanes), total)
+            (results + (row * self.pitch + vector * self.lanes), total)
             for row, row_sums in enumerate(sums)
             for vector, total in enumerate(row_sums)
         ]
@@ -197,24 +211,3 @@ class _Product:
                 self._finish(
                     unravel(batch, self.roles.batch), row, columns, self._shared_row(batch, row), total
                 )
-
-
-def _turned(source: Pointer, columns: int, pitch: int, steps: int) -> list[Expr]:
-    """For each of `steps` consecutive elements, the vector of `columns` that lie `pitch` apart."""
-    if steps != 4 or columns % 4:
-        return [(source + step).load(columns, pitch) for step in range(steps)]
-    # Side by side, 4×4 squares transpose with shuffles that never cross a 128-bit boundary, the cheap kind.
-    a, b, c, d = (
-        functools.reduce(
-            Expr.followed_by, [(source + column * pitch).load(4) for column in range(j, columns, 4)]
-        )
-        for j in range(4)
-    )
-
-    def mixed(first: Expr, second: Expr, *picks: int) -> Expr:
-        lanes = [square + pick % 4 + pick // 4 * columns for square in range(0, columns, 4) for pick in picks]
-        return first.shuffle(lanes, second)
-
-    low, high = (0, 4, 1, 5), (2, 6, 3, 7)
-    pairs = [(mixed(a, b, *half), mixed(c, d, *half)) for half in (low, high)]
-    return [mixed(ab, cd, *picks) for ab, cd in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -4,23 +4,27 @@ The names are those of a matrix product, rows × depth times depth × columns, b
 several axes with any strides. That is how the same kernel runs a convolution.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gradloom.backends.cpu.kernels.code import KernelCode, strides_of
 from gradloom.backends.cpu.kernels.loops import Blocks, Dim, Strides, ceil_div, coalesce, round_up, volume
-from gradloom.ir import Node, Value
+from gradloom.ir import DType, Node, Value
 
+LINE_BYTES = 64
 UNROLL = 4
 _MOST_TILE_ROWS = 8  # each takes an address register
-_LEAST_BLOCK_DEPTH, _MOST_BLOCK_DEPTH = 256, 640
+_MOST_BLOCK_COLUMNS = 2048
+_USUAL_BLOCK_DEPTH, _MOST_BLOCK_DEPTH, _MOST_STRIDED_DEPTH = 256, 640, 128
+_FAR_BYTES, _COPIED_TILES = 512, 8
 
 # Rough costs in cycles. They only rank the candidates, so any recent core is close enough.
-_FMA_LATENCY = 4
+_FMA_LATENCY = 4.5  # a tile with no accumulator to spare stalls now and then
 _PARALLEL_START = 4000
 _CHUNK_START = 200
+_PARTIAL_CYCLES = 1  # to write a partial sum to shared memory, and read it on another core
 
 
 class Operand(NamedTuple):
@@ -49,12 +53,13 @@ class Roles:
 class Tiling:
     roles: Roles
     tile_rows: int
-    tile_vectors: int
+    panel_width: int
     block_rows: int
     block_columns: int
     depth_blocks: Blocks
     blocks_per_split: int
-    cycles: float
+    # How many rows of the left operand are copied together, or 0 where it is read in place.
+    copied_rows: int
 
     @property
     def splits(self) -> int:
@@ -62,8 +67,9 @@ class Tiling:
 
 
 def choose_tiling(code: KernelCode, node: Node) -> Tiling:
-    tilings = (tiling for roles in _roles(code, node) for tiling in _tilings(code, node, roles))
-    return min(tilings, key=lambda tiling: tiling.cycles)
+    searches = [_Search(code, roles, node.output.type.dtype) for roles in _roles(code, node)]
+    ranked = ((search.cycles(tiling), tiling) for search in searches for tiling in search.tilings())
+    return min(ranked, key=lambda pair: pair[0])[1]
 
 
 def _roles(code: KernelCode, node: Node) -> Iterator[Roles]:
@@ -108,50 +114,69 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int, float]:
     return min(options, key=lambda o: ceil_div(rows, o[0]) * ceil_div(vectors, o[1]) * o[2])
 
 
-def _tilings(code: KernelCode, node: Node, roles: Roles) -> Iterator[Tiling]:
-    dtype, threads = node.output.type.dtype, code.threads
-    lanes, cached = code.target.lanes(dtype), code.target.level2_bytes // dtype.itemsize
-    rows, columns, depth = volume(roles.rows), roles.columns.extent, volume(roles.depth)
-    tile_rows, tile_vectors, step_cycles = _tile(rows, ceil_div(columns, lanes), code.target.registers)
-    panel = tile_vectors * lanes
-    pack_cycles = (
-        2 / lanes if roles.right.strides[roles.columns.axis] == 1 else 0.6 if roles.transposes else 1.5
-    )
-    scattered = sum(strides_of(access)[roles.columns.axis] not in (0, 1) for access in code.streams)
-    finish_cycles = 2 * scattered + code.work_per_point / lanes
+class _Search:
+    """The tilings worth trying for one choice of roles, and what each would cost."""
 
-    # The packed block takes a quarter of the second-level cache, and the partial results at most half.
-    widest = max(panel, cached // 4 // min(depth, _LEAST_BLOCK_DEPTH) // panel * panel)
-    for block_columns in _even_pieces(columns, panel, widest, threads):
-        depth_blocks = Blocks(roles.depth, min(_MOST_BLOCK_DEPTH, cached // 4 // block_columns), UNROLL)
-        tallest = rows if depth_blocks.count == 1 else cached // 2 // block_columns
-        row_options = _even_pieces(rows, tile_rows, max(tile_rows, tallest // tile_rows * tile_rows), threads)
-        for block_rows, blocks in itertools.product(
-            row_options, _even_pieces(depth_blocks.count, 1, depth, threads)
-        ):
-            splits = ceil_div(depth_blocks.count, blocks)
-            steps = depth * blocks / depth_blocks.count
-            tiles = block_rows // tile_rows * (block_columns // panel)
-            chunk_cycles = (
-                tiles * (steps * step_cycles + blocks * tile_rows * tile_vectors)
-                + steps * (block_columns * pack_cycles + block_rows * 2 / lanes)
-                + block_rows * (block_columns * finish_cycles + 10) * (1 if splits == 1 else 1 / splits + 0.5)
-                + _CHUNK_START
+    def __init__(self, code: KernelCode, roles: Roles, dtype: DType) -> None:
+        self.code, self.roles, self.dtype, self.lanes = code, roles, dtype, code.target.lanes(dtype)
+        self.rows, self.columns, self.depth = volume(roles.rows), roles.columns.extent, volume(roles.depth)
+        self.tile_rows, self.tile_vectors, self.step_cycles = _tile(
+            self.rows, ceil_div(self.columns, self.lanes), code.target.registers
+        )
+        self.panel_width = self.tile_vectors * self.lanes
+        self.left_step_bytes = abs(roles.left.strides[roles.depth[-1].axis]) * dtype.itemsize
+        scattered = sum(strides_of(access)[roles.columns.axis] not in (0, 1) for access in code.streams)
+        self.finish_cycles = 2 * scattered + code.work_per_point / self.lanes
+
+    def _copied_rows(self) -> int:
+        """Long strides along the depth fall into few cache sets, so such rows do not last between panels."""
+        rows, count = self.roles.rows, _COPIED_TILES * self.tile_rows
+        adjacent = len(rows) == 1 and self.roles.left.strides[rows[0].axis] == 1 and self.rows >= count
+        reused = self.columns > 2 * self.panel_width
+        return count if self.left_step_bytes >= _FAR_BYTES and adjacent and reused else 0
+
+    def tilings(self) -> Iterator[Tiling]:
+        """The packed block takes a quarter of the second-level cache, and the sums at most half."""
+        threads, cached = self.code.threads, self.code.target.level2_bytes // self.dtype.itemsize
+        # Where each step of depth takes a cache line of its own, fewer steps fit in the first-level cache.
+        deepest = _MOST_BLOCK_DEPTH if self.left_step_bytes < LINE_BYTES else _MOST_STRIDED_DEPTH
+        widest = min(cached // 4 // min(self.depth, _USUAL_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
+        fixed = partial(Tiling, self.roles, self.tile_rows, self.panel_width, copied_rows=self._copied_rows())
+        for columns in _even_pieces(self.columns, self.panel_width, widest, threads):
+            depth_blocks = Blocks(self.roles.depth, min(deepest, cached // 4 // columns), UNROLL)
+            tallest = (
+                round_up(self.rows, self.tile_rows) if depth_blocks.count == 1 else cached // 2 // columns
             )
-            chunks = (
-                volume(roles.batch) * ceil_div(rows, block_rows) * ceil_div(columns, block_columns) * splits
-            )
-            cycles = ceil_div(chunks, threads) * chunk_cycles
-            if chunks > 1 and threads > 1:  # and the last chunk may leave the other threads waiting
-                cycles += _PARALLEL_START * min(splits, 2) + 0.2 * chunk_cycles
-            yield Tiling(
-                roles, tile_rows, tile_vectors, block_rows, block_columns, depth_blocks, blocks, cycles
-            )
+            for rows in _even_pieces(self.rows, self.tile_rows, tallest, threads):
+                for blocks in _even_pieces(depth_blocks.count, 1, depth_blocks.count, threads):
+                    yield fixed(rows, columns, depth_blocks, blocks)
+
+    def cycles(self, tiling: Tiling) -> float:
+        roles, threads, splits = self.roles, self.code.threads, tiling.splits
+        rows, columns, blocks = tiling.block_rows, tiling.block_columns, tiling.blocks_per_split
+        steps, tiles = (
+            self.depth * blocks / tiling.depth_blocks.count,
+            rows * columns / self.tile_rows / self.panel_width,
+        )
+        adjacent = roles.right.strides[roles.columns.axis] == 1
+        pack_cycles = 2 / self.lanes if adjacent else 0.6 if roles.transposes else 1.5
+        chunk = (
+            tiles * (steps * self.step_cycles + blocks * self.tile_rows * self.tile_vectors)
+            + steps * (columns * pack_cycles + rows * 2 / self.lanes)
+            + rows * (columns * self.finish_cycles + 10) / splits
+            + rows * columns * _PARTIAL_CYCLES * (splits > 1)
+            + _CHUNK_START
+        )
+        chunks = volume(roles.batch) * ceil_div(self.rows, rows) * ceil_div(self.columns, columns) * splits
+        if chunks == 1 or threads == 1:
+            return chunks * chunk
+        # The last chunk may leave the other threads waiting.
+        return (ceil_div(chunks, threads) + 0.2) * chunk + _PARALLEL_START * min(splits, 2)
 
 
 def _even_pieces(extent: int, multiple: int, largest: int, threads: int) -> list[int]:
     """Sizes to try for cutting `extent` evenly: as few pieces as `largest` allows, and more for threads."""
-    fewest = ceil_div(round_up(extent, multiple), max(largest, multiple))
+    fewest = ceil_div(extent, max(largest // multiple, 1) * multiple)
     counts = {fewest, round_up(fewest, threads), *(threads * n for n in (1, 2, 4, 8, 16))}
     counts |= {2**power for power in range(threads.bit_length())}
     return sorted({round_up(ceil_div(extent, n), multiple) for n in counts if n >= fewest}, reverse=True)

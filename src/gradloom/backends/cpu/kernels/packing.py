@@ -1,0 +1,60 @@
+"""Copying a block of a product's right operand into panels, which the register tile reads in order."""
+
+import functools
+from collections.abc import Sequence
+
+from gradloom.backends.cpu.kernels.code import KernelCode
+from gradloom.backends.cpu.kernels.loops import Point, Span, loops, vector_loops
+from gradloom.backends.cpu.kernels.tiling import UNROLL, Tiling
+from gradloom.codegen import Expr, Pointer
+
+
+def pack(
+    code: KernelCode, tiling: Tiling, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer
+) -> None:
+    """Lay the block out as (panel, depth, column), with zeros past the last column."""
+    builder, width, strides = code.builder, tiling.panel_width, tiling.roles.right.strides
+    source, _ = code.memory(tiling.roles.right.value)
+    cursor = builder.variable(0)
+
+    def store(point: Point, vectors: Sequence[Expr]) -> None:
+        column = point.coordinates[columns.dim.axis] - columns.start
+        for step, vector in enumerate(vectors):
+            place = panels + column * tiling.depth_blocks.size + cursor.value + step * width
+            if vector.lanes < width:
+                place.store(builder.constant(0, vector.dtype, width))
+            place.store(vector)
+
+    if not tiling.roles.transposes:
+        for outer in loops(builder, depth, origin):
+            for point in vector_loops(builder, [columns], width, outer):
+                store(point, [(source + point.offset(strides)).load(point.lanes, point.step(strides))])
+            cursor.value += width
+        return
+    for panel in vector_loops(builder, [columns], width, origin):
+        cursor.value = builder.constant(0)
+        for steps in vector_loops(builder, depth, UNROLL, panel):
+            corner = source + steps.offset(strides)
+            store(panel, _turned(corner, panel.lanes, panel.step(strides), steps.lanes))
+            cursor.value += steps.lanes * width
+
+
+def _turned(source: Pointer, columns: int, pitch: int, steps: int) -> list[Expr]:
+    """For each of `steps` consecutive elements, the vector of `columns` that lie `pitch` apart."""
+    if steps != 4 or columns % 4:
+        return [(source + step).load(columns, pitch) for step in range(steps)]
+    # Side by side, 4×4 squares transpose with shuffles that never cross a 128-bit boundary, the cheap kind.
+    a, b, c, d = (
+        functools.reduce(
+            Expr.followed_by, [(source + column * pitch).load(4) for column in range(j, columns, 4)]
+        )
+        for j in range(4)
+    )
+
+    def mixed(first: Expr, second: Expr, *picks: int) -> Expr:
+        lanes = [square + pick % 4 + pick // 4 * columns for square in range(0, columns, 4) for pick in picks]
+        return first.shuffle(lanes, second)
+
+    low, high = (0, 4, 1, 5), (2, 6, 3, 7)
+    pairs = [(mixed(a, b, *half), mixed(c, d, *half)) for half in (low, high)]
+    return [mixed(ab, cd, *picks) for ab, cd in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
