@@ -69,6 +69,12 @@ def test_writing_by_index_matches_numpy(index, mode):
     assert tensor.tolist() == expected.tolist()
 
 
+def test_an_assignment_reads_its_source_before_it_writes(mode):
+    x = gl.arange(5)
+    mode(lambda x: x.__setitem__(S[::2], x[:3]))(x)
+    assert x.tolist() == [0, 1, 1, 3, 2]
+
+
 def test_views_share_storage_and_other_results_do_not(mode):
     def change(x):
         for view in (x[0], x.T[1], x.reshape(-1)[::5], x[None].squeeze()[1, 2:]):

@@ -55,7 +55,9 @@ def write(target: Tensor, source: Tensor) -> None:
     if frozen or any(primitive.restore is None for primitive, _ in target._steps):
         raise read_only()
     if trace is None:
-        target._array()[...] = source._array()
+        into, contents = target._array(), source._array()
+        # NumPy's own guard against overlap misses vectors of unequal strides, as in x[::2] = x[:3].
+        into[...] = contents.copy() if np.may_share_memory(into, contents) else contents
     else:
         trace.write(storage, _restore(Tensor.of_value(trace.read(storage)), target._steps, source)._value())
 
