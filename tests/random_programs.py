@@ -16,6 +16,10 @@ class Program:
     def __init__(self, seed, steps=12):
         self.seed, self.steps = seed, steps
         self.differentiated = seed % 3 == 0
+        # Half are mostly writes, copies and views, where memory planning has the most ways to go wrong.
+        self.menu = (
+            STEPS if seed % 2 else [write] * 4 + [overwrite, snapshot, snapshot, view, binary, product]
+        )
 
     def inputs(self):
         choice, rng = random.Random(self.seed), np.random.default_rng(self.seed)
@@ -34,7 +38,7 @@ class Program:
         choice, values = random.Random(self.seed), list(inputs)
         for _ in range(self.steps):
             x = values[-1] if choice.random() < 0.5 else choice.choice(values)
-            result = choice.choice(STEPS)(choice, x, values)
+            result = choice.choice(self.menu)(choice, x, values)
             if result is not None and result.size <= 300_000:
                 values.append(result)
         return [values[-1], *choice.sample(values, 2)]
@@ -92,6 +96,15 @@ def write(choice, x, values):
         x[index] = source
     else:
         x[index] += gl.tanh(source)
+
+
+def overwrite(choice, x, values):
+    target = choice.choice(values[:3])
+    target[...] = _partner(choice, target.shape, values)
+
+
+def snapshot(choice, x, values):
+    return choice.choice(values[:3]).copy()
 
 
 def product(choice, x, values):

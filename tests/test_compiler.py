@@ -87,6 +87,17 @@ def test_a_write_through_a_view_copies_no_parent(mode, rng):
     assert plan_of(by_columns, a, b, c).arena_bytes <= 4 * 512
 
 
+def test_a_snapshot_between_two_writes_keeps_its_contents(mode):
+    def function(x):
+        x[0] = 1
+        snapshot = x.copy()
+        x[1] = 2
+        return snapshot
+
+    x = gl.full(3, 7)
+    assert (mode(function)(x).tolist(), x.tolist()) == ([1, 7, 7], [1, 2, 7])
+
+
 def test_dead_buffers_are_reused():
     def layers(x, weight):
         for _ in range(20):

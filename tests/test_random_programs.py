@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import gradloom as gl
+from gradloom.backends import cpu
 from harness import run_python
+from plan_interpreter import InterpretedProgram
 from random_programs import Program
 
 # For a longer hunt, set this to a multiple of the usual number.
@@ -34,6 +36,15 @@ def test_a_few_on_each_target(seed, target):
 def test_many_on_each_target(first, target):
     for seed in range(first, first + 20):
         check(seed + 100_000 * target.vector_bytes)
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(300, 3000 * LENGTH, 300))]
+)
+def test_the_passes_alone_on_many_more(first, monkeypatch):
+    monkeypatch.setattr(cpu, "Program", InterpretedProgram)
+    for seed in range(first, first + 300):
+        check(seed)
 
 
 OTHER_MACHINES = {

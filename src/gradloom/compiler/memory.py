@@ -25,6 +25,7 @@ def plan_memory(graph: PlacedGraph, groups: Sequence[Group]) -> Plan:
         planner.add(group)
     fresh = [value for position, value in enumerate(graph.outputs) if position not in graph.overwrites]
     for slot, value in enumerate(fresh, len(graph.inputs)):
+        assert planner.buffers[value].slot is None
         planner.buffers[value].slot = slot
     for value, input in graph.replaced_inputs().items():
         planner.replace_input(value, input)
@@ -47,12 +48,13 @@ class _Planner:
                 self._last_reader.update((place.base, group) for _, place, _ in graph.operands(node))
         self._last_reader.update(dict.fromkeys(graph.outputs))
         # An input's memory may be updated only on the way to that input's own final contents.
-        self._becomes = graph.replaced_inputs()
+        # A value on that way which is an output too needs memory of its own, and so do those before it.
+        self._becomes, outputs = graph.replaced_inputs(), set(graph.outputs)
         for node in reversed(graph.nodes):
             if changes_first_operand(node) and node.output in self._becomes:
                 base = graph.places[node.inputs[0]].base
-                assert base is not None
-                self._becomes.setdefault(base, self._becomes[node.output])
+                if base is not None and base not in outputs:
+                    self._becomes.setdefault(base, self._becomes[node.output])
 
     def _access(self, value: Value) -> Access:
         base, layout = self.graph.places[value]
