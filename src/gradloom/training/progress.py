@@ -43,10 +43,10 @@ class Progress:
         now = time.perf_counter()
         if self._bar is not None and now - self._drawn >= _SECONDS_BETWEEN_REDRAWS:
             self._drawn = now
-            status = f"loss {loss:.4f}  {rows / (now - self._started):,.0f} examples/s"
+            status = f"loss {loss:#.3g}  {rows / (now - self._started):,.0f} examples/s"
             self._bar.update(self._task, completed=batches, status=status, refresh=True)
 
     def summarise(self, scores: Mapping[str, float]) -> None:
         if self._shown:
-            figures = "  ".join(f"{name} {score:.4f}" for name, score in scores.items())
-            print(f"{self._title}  {figures}  {time.perf_counter() - self._started:.1f} s", flush=True)
+            figures = "  ".join(f"{name} {score:#.3g}" for name, score in scores.items())
+            print(f"{self._title}  {figures}  {time.perf_counter() - self._started:.1f}s", flush=True)
