@@ -15,6 +15,10 @@ SETTINGS = [
     ("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}),
     ("Adam", {"lr": 0.1}),
+    ("AdamW", {"lr": 0.1, "amsgrad": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.7, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1}),
     ("Adam", {"betas": (0.5, 0.6), "eps": 0.01, "weight_decay": 0.2, "amsgrad": True, "maximize": True}),
 ]
 
@@ -121,6 +125,73 @@ def test_a_schedule_runs_inside_the_compiled_step(mode):
     assert weight.item() == -1.75
 
 
+def rates_applied(schedule, mode, scores):
+    weight = gl.zeros((), gl.float64)
+    step, rates = mode(optim.SGD(weight, lr=schedule).step), []
+    for score in scores:
+        weight[...] = 0
+        step(gl.asarray(-1.0))
+        rates.append(weight.item())
+        if isinstance(schedule, optim.Plateau):
+            schedule.observe(score)
+    assert getattr(step, "compilations", 1) == 1
+    return rates
+
+
+SCHEDULES = [
+    (lambda: optim.StepDecay(0.5, 3, 0.2), "StepLR", (3, 0.2)),
+    (lambda: optim.ExponentialDecay(0.5, 0.9), "ExponentialLR", (0.9,)),
+    (lambda: optim.CosineDecay(0.5, 11, 0.1), "CosineAnnealingLR", (11, 0.1)),
+    (lambda: optim.Warmup(0.5, 4), "LinearLR", (0.25, 1.0, 3)),
+    (
+        lambda: optim.Plateau(0.5, "min", 0.5, 1, min_lr=0.1),
+        "ReduceLROnPlateau",
+        ("min", 0.5, 1, 1e-4, "rel", 0, 0.1),
+    ),
+    (lambda: optim.Plateau(0.5, "max", 0.5, 2), "ReduceLROnPlateau", ("max", 0.5, 2)),
+]
+
+
+@pytest.mark.parametrize(("make", "name", "arguments"), SCHEDULES)
+def test_schedules_match_pytorch(make, name, arguments, mode):
+    scores, expected = [5, 4, 4, 4.5, 3, 3, 3, 6, 3, 3, 3, 3], []
+    reference = torch.optim.SGD([torch.zeros(())], lr=0.5)
+    scheduler = getattr(torch.optim.lr_scheduler, name)(reference, *arguments)
+    for score in scores:
+        expected.append(reference.param_groups[0]["lr"])
+        reference.step()
+        scheduler.step(*[score] * ("Plateau" in name))
+    assert rates_applied(make(), mode, scores) == pytest.approx(expected, rel=1e-12)
+
+
+def test_warm_up_leads_into_a_schedule_and_a_plateau_resumes(mode):
+    assert rates_applied(optim.Warmup(optim.CosineDecay(1, 2), 2), mode, range(6)) == pytest.approx(
+        [0.5, 1, 1, 0.5, 0, 0]
+    )
+    first, resumed = optim.Plateau(1.0, patience=1), optim.Plateau(9.0, patience=1)
+    first.observe(2), first.observe(2)
+    resumed.load_state_dict(first.state_dict())
+    assert rates_applied(resumed, mode, [2, 2]) == [1, 0.1]
+
+
+@pytest.mark.parametrize(("limit", "kind"), [(1.0, 2), (100.0, 2), (1.0, 1), (0.5, np.inf)])
+def test_clipping_matches_pytorch(limit, kind, mode, rng):
+    grads = {"a": rng.normal(size=(3, 5)).astype(np.float32), "b": rng.normal(size=7).astype(np.float32)}
+    theirs = [torch.zeros(gradient.shape) for gradient in grads.values()]
+    for tensor, gradient in zip(theirs, grads.values(), strict=True):
+        tensor.grad = torch.tensor(gradient)
+    clipped, norm = mode(lambda grads: optim.clip_grad_norm(grads, limit, kind))(grads)
+    assert_close(norm, torch.nn.utils.clip_grad_norm_(theirs, limit, kind).numpy())
+    for ours, tensor in zip(clipped.values(), theirs, strict=True):
+        assert_close(ours, tensor.grad.numpy())
+    assert_close(optim.clip_grad_value(grads, 0.5)["b"], grads["b"].clip(-0.5, 0.5))
+
+
+def test_clipping_survives_squares_that_overflow(mode):
+    clipped, norm = mode(optim.clip_grad_norm)([gl.asarray([3e30, 4e30])], 5.0)
+    assert (clipped[0].tolist(), norm.item()) == (pytest.approx([3, 4]), pytest.approx(5e30))
+
+
 def test_a_bad_gradient_changes_nothing():
     model = nn.Linear(2, 1)
     before, optimizer = model.weight.tolist(), optim.Adam(model)
@@ -173,6 +244,7 @@ def test_it_follows_a_model_that_is_converted_or_copied_with_it():
     [
         (lambda m: optim.SGD(m, lr=-1), "learning rate of zero or more"),
         (lambda m: optim.SGD(m, nesterov=True), "momentum"),
+        (lambda m: optim.RMSprop(m, eps=-1), "eps of zero or more"),
         (lambda m: optim.Adam(m, betas=(0.9, 1)), "betas"),
         (lambda m: optim.SGD(nn.ReLU()), "no trainable tensors"),
         (lambda m: optim.SGD([{"params": m}, {"params": [m.bias]}]), "in several"),

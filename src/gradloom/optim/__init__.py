@@ -1,6 +1,22 @@
-"""Optimisers, with PyTorch's arguments and update rules."""
+"""Optimisers, with PyTorch's arguments and update rules; schedules; and gradient clipping."""
 
+from gradloom.optim.clipping import clip_grad_norm, clip_grad_value
 from gradloom.optim.optimizer import Optimizer
-from gradloom.optim.rules import SGD, Adam
+from gradloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
+from gradloom.optim.schedules import CosineDecay, ExponentialDecay, Plateau, StepDecay, Warmup
 
-__all__ = ["SGD", "Adam", "Optimizer"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CosineDecay",
+    "ExponentialDecay",
+    "Optimizer",
+    "Plateau",
+    "RMSprop",
+    "StepDecay",
+    "Warmup",
+    "clip_grad_norm",
+    "clip_grad_value",
+]

@@ -69,7 +69,10 @@ class Optimizer(Watched):
             self.check(group)
 
     def check(self, group: Group) -> None:
-        """Raise if the group's settings are not valid."""
+        """Raise if the group's settings are not valid. No number among them may be negative."""
+        for key in group.keys() - {"params", "lr"}:
+            if isinstance(group[key], int | float) and not group[key] >= 0:
+                raise ValueError(f"{type(self).__name__}: expected {key} of zero or more, got {group[key]}")
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
         """What to subtract from `parameter`. `state["step"]` counts earlier updates; `rate` is float64."""

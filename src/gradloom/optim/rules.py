@@ -8,14 +8,14 @@ from gradloom.optim.groups import Schedule
 from gradloom.optim.optimizer import Optimizer, State
 
 
-def _require(optimizer: Optimizer, holds: bool, expected: str, got: Any) -> None:
-    if not holds:
-        raise ValueError(f"{type(optimizer).__name__}: expected {expected}, got {got}")
-
-
-def _descent_direction(parameter: Tensor, gradient: Tensor, group: Any) -> Tensor:
+def _direction(parameter: Tensor, gradient: Tensor, group: Any, decays: bool = True) -> Tensor:
     gradient = -gradient if group.maximize else gradient
-    return gradient + group.weight_decay * parameter if group.weight_decay else gradient
+    return gradient + group.weight_decay * parameter if decays and group.weight_decay else gradient
+
+
+def _average_into(average: Tensor, sample: Tensor, keep: float) -> Tensor:
+    average[...] = keep * average + (1 - keep) * sample
+    return average
 
 
 class SGD(Optimizer):
@@ -43,23 +43,18 @@ class SGD(Optimizer):
         )
 
     def check(self, group: Any) -> None:
-        _require(self, group.momentum >= 0, "a momentum of zero or more", group.momentum)
-        _require(self, group.weight_decay >= 0, "a weight_decay of zero or more", group.weight_decay)
-        usable = not group.nesterov or (group.momentum > 0 and group.dampening == 0)
-        _require(
-            self, usable, "momentum and no dampening for nesterov", f"{group.momentum} and {group.dampening}"
-        )
+        super().check(group)
+        if group.nesterov and (not group.momentum or group.dampening):
+            raise ValueError(
+                f"SGD: nesterov expects momentum and no dampening, got {group.momentum} and {group.dampening}"
+            )
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
-        direction = _descent_direction(parameter, gradient, group)
+        direction = _direction(parameter, gradient, group)
         if group.momentum:
-            velocity = state["momentum_buffer"]
-            # The first step is not dampened.
-            push = (
-                where(state["step"] == 0, direction, (1 - group.dampening) * direction)
-                if group.dampening
-                else direction
-            )
+            velocity, push = state["momentum_buffer"], direction
+            if group.dampening:
+                push = where(state["step"] == 0, direction, (1 - group.dampening) * direction)
             velocity[...] = group.momentum * velocity + push
             direction = direction + group.momentum * velocity if group.nesterov else velocity
         return rate.astype(parameter.dtype) * direction
@@ -84,21 +79,116 @@ class Adam(Optimizer):
         )
 
     def check(self, group: Any) -> None:
-        usable = len(group.betas) == 2 and all(0 <= beta < 1 for beta in group.betas)
-        _require(self, usable, "two betas of at least 0 and below 1", group.betas)
-        _require(self, group.eps >= 0, "an eps of zero or more", group.eps)
-        _require(self, group.weight_decay >= 0, "a weight_decay of zero or more", group.weight_decay)
+        super().check(group)
+        if len(group.betas) != 2 or not all(0 <= beta < 1 for beta in group.betas):
+            raise ValueError(
+                f"{type(self).__name__}: expected two betas from 0 to below 1, got {group.betas}"
+            )
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
-        direction, (first, second) = _descent_direction(parameter, gradient, group), group.betas
-        mean, square = state["exp_avg"], state["exp_avg_sq"]
-        mean[...] = first * mean + (1 - first) * direction
-        square[...] = second * square + (1 - second) * direction * direction
+        return self._adaptive_step(_direction(parameter, gradient, group), state, rate, group)
+
+    def _adaptive_step(self, direction: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
+        first, second = group.betas
+        mean = _average_into(state["exp_avg"], direction, first)
+        square = _average_into(state["exp_avg_sq"], direction * direction, second)
         if group.amsgrad:
             state["max_exp_avg_sq"][...] = maximum(state["max_exp_avg_sq"], square)
             square = state["max_exp_avg_sq"]
         step = (state["step"] + 1).astype(rate.dtype)
-        size = (rate / (1 - first**step)).astype(parameter.dtype)
-        correction = (1 / sqrt(1 - second**step)).astype(parameter.dtype)
+        size = (rate / (1 - first**step)).astype(direction.dtype)
+        correction = (1 / sqrt(1 - second**step)).astype(direction.dtype)
         change: Tensor = size * mean / (sqrt(square) * correction + group.eps)
+        return change
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameter directly, and stays out of the running means."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
+        step = self._adaptive_step(_direction(parameter, gradient, group, decays=False), state, rate, group)
+        decay: Tensor = rate * group.weight_decay
+        return step + decay.astype(parameter.dtype) * parameter
+
+
+class RMSprop(Optimizer):
+    """Steps by the gradient over its running root mean square or, if `centered`, standard deviation."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Schedule = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+        )
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
+        direction = _direction(parameter, gradient, group)
+        square = _average_into(state["square_avg"], direction * direction, group.alpha)
+        if group.centered:
+            square = square - _average_into(state["grad_avg"], direction, group.alpha) ** 2
+        step: Tensor = direction / (sqrt(square) + group.eps)
+        if group.momentum:
+            step += group.momentum * state["momentum_buffer"]
+            state["momentum_buffer"][...] = step
+        return rate.astype(parameter.dtype) * step
+
+
+class Adagrad(Optimizer):
+    """Steps by the gradient over the root of the sum of all its squares so far."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Schedule = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+        )
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
+        direction = _direction(parameter, gradient, group)
+        state["sum"] += direction * direction
+        size = (rate / (1 + state["step"].astype(rate.dtype) * group.lr_decay)).astype(parameter.dtype)
+        change: Tensor = size * direction / (sqrt(state["sum"] + group.initial_accumulator_value) + group.eps)
         return change
