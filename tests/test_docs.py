@@ -3,9 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import gradloom as gl
+from gradloom import nn, optim
 from harness import run_python
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +31,53 @@ def test_the_guide_names_every_function():
     guide = " ".join(page.read_text("utf-8") for page in PAGES)
     functions = [name for name in gl.__all__ if type(getattr(gl, name)).__name__ == "function"]
     assert [name for name in functions if not re.search(rf"\b{name}\b|{name.split('_')[0]}_\*", guide)] == []
+
+
+@pytest.mark.slow
+def test_the_transformer_learns_with_no_call_back():
+    printed = run_python((ROOT / "examples" / "char_transformer.py").read_text("utf-8"))
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert losses[0] > 3 > 1.5 > losses[-1]
+    assert "one native call\n" in printed
+
+
+def resnet18_in_torch(weights, x):
+    """The same network from PyTorch's functions."""
+
+    def stage(x, conv, norm, stride):
+        weight = weights[f"{conv}.weight"]
+        statistics = (weights[f"{norm}.{key}"] for key in ("running_mean", "running_var", "weight", "bias"))
+        return F.batch_norm(F.conv2d(x, weight, None, stride, weight.shape[-1] // 2), *statistics)
+
+    x = F.max_pool2d(stage(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for block in (f"layer{layer}.{index}" for layer in range(1, 5) for index in range(2)):
+        halves = f"{block}.downsample.0.weight" in weights
+        y = stage(x, f"{block}.conv1", f"{block}.bn1", 1 + halves).relu()
+        shortcut = stage(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if halves else x
+        x = (stage(y, f"{block}.conv2", f"{block}.bn2", 1) + shortcut).relu()
+    return F.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
+
+
+@pytest.mark.slow
+def test_pretrained_resnet18_matches_pytorch_and_trains_with_no_call_back(rng):
+    from resnet18 import pretrained
+
+    model, images = pretrained().eval(), rng.normal(size=(2, 3, 224, 224)).astype(np.float32)
+    weights = {name: torch.tensor(np.asarray(tensor)) for name, tensor in model.state_dict().items()}
+    expected = resnet18_in_torch(weights, torch.tensor(images)).numpy()
+    for run in (model, gl.jit(model)):
+        np.testing.assert_allclose(run(images), expected, rtol=0, atol=1e-3)
+
+    optimizer, labels = optim.SGD(model.train(), lr=1e-3), np.array([1, 2])
+
+    @gl.jit
+    def step(x, y):
+        value, grads = gl.value_and_grad(lambda model: nn.cross_entropy(model(x), y))(model)
+        optimizer.step(grads)
+        return value
+
+    assert step(images, labels).item() > step(images, labels).item()
+    assert "call-back" not in gl.explain(step, images, labels)
 
 
 def test_the_hand_written_training_loop_learns():

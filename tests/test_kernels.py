@@ -152,7 +152,7 @@ def test_float32_sums_stay_accurate_along_any_axis(shape, mode, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sqrt", "sin", "cos"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "erf", "tanh", "sqrt", "sin", "cos"])
 def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
     info = np.finfo(dtype)
     anything = rng.integers(0, 256, 100_000 * info.bits // 8, dtype=np.uint8).view(dtype)
@@ -161,7 +161,7 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
     special = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
     with np.errstate(all="ignore"):
         x = np.concat([anything, *(np.asarray(part, dtype) for part in (*ranges, 1 + ranges[0], special))])
-        exact = getattr(np, name)(x.astype(np.longdouble))
+        exact = np.vectorize(math.erf)(x) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
         rounded = exact.astype(dtype)
         ours, finite = np.asarray(gl.jit(getattr(gl, name))(x)), np.isfinite(rounded)
         assert (np.abs(ours - exact) / np.spacing(np.abs(rounded)))[finite].max() <= 4

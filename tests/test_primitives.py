@@ -97,7 +97,7 @@ CASES = {
         name: like_numpy(name, real(7, 19))
         for name in ["negative", "abs", "sign", "floor", "ceil", "exp", "tanh", "sin", "cos"]
     },
-    **{name: like_numpy(name, positive(7, 19)) for name in ("sqrt", "log")},
+    **{name: like_numpy(name, positive(7, 19)) for name in ("sqrt", "log", "log1p", "expm1")},
     **{
         name: like_numpy(name, real(5, 1, 19), positive(3, 19) - 0.2)
         for name in [
@@ -113,6 +113,7 @@ CASES = {
             "less_equal",
         ]
     },
+    "erf": (gl.erf, by_torch(torch.erf), (real(7, 19) * 2,)),
     "pow": like_numpy("pow", positive(7, 19), real(19)),
     "equal": like_numpy("equal", whole(0, 3, 7, 19), whole(0, 3, 19)),
     **{

@@ -1,11 +1,11 @@
-"""Vectorised exp, log and tanh, for float32 and float64.
+"""Vectorised elementary functions, for float32 and float64.
 
 LLVM's own versions call the C library once for each lane. These reduce the argument, then sum a Taylor
-series that is cut off below half an ulp, so no coefficient is a fitted one.
+series that is cut off below half an ulp. Only the tail of erf is a fit, made when code is generated.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gradloom.codegen.expr import Expr
 _LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 _EXP_TERMS = {4: 7, 8: 13}
 _LOG_TERMS = {4: 4, 8: 10}
+_ERF = {4: (11, 8, 4.0), 8: (18, 23, 6.0)}  # terms of the series, degree of the tail, and where it ends
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -54,10 +55,19 @@ def exp(x: Expr) -> Expr:
     return (p + 1.0) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
 
-def tanh(x: Expr) -> Expr:
-    n, p = _split_exponential(abs(x).at_most(20.0) * 2.0)
+def _exp_minus_one(x: Expr) -> Expr:
+    """For x within ±50, without cancellation near 0."""
+    n, p = _split_exponential(x)
     scale = _power_of_two(n, x)
-    grown = scale.multiply_add(p, scale - 1.0)  # exp(2|x|) - 1, without cancellation near 0
+    return scale.multiply_add(p, scale - 1.0)
+
+
+def expm1(x: Expr) -> Expr:
+    return (x > 50.0).select(exp(x), _exp_minus_one(x.at_least(-50.0).at_most(50.0))).intrinsic("copysign", x)
+
+
+def tanh(x: Expr) -> Expr:
+    grown = _exp_minus_one(abs(x).at_most(20.0) * 2.0)
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
 
@@ -77,3 +87,43 @@ def log(x: Expr) -> Expr:
     result = n.multiply_add(high, f + s.multiply_add(tail - f, n * low))
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Expr) -> Expr:
+    rounded = x + 1.0
+    lost = ((rounded > 0.0) & (rounded < math.inf)).select((x - (rounded - 1.0)) / rounded, 0.0)
+    return (log(rounded) + lost).intrinsic("copysign", x)
+
+
+def _scaled_erfc(x: float) -> float:
+    return math.erfc(x) * math.exp(x * x)
+
+
+def _approximate(function: Callable[[float], float], degree: int, points: int = 256) -> list[float]:
+    """The coefficients of the function's Chebyshev series on [-1, 1], as a polynomial.
+
+    Many points and exact sums average out the rounding in each sample, which NumPy's own fit does not.
+    """
+    odd = range(1, 2 * points, 2)
+    cosines = [math.cos(math.pi * n / (2 * points)) for n in range(2 * points + 1)]
+    cosines += cosines[-2:0:-1]
+    samples = {n: function(cosines[n]) for n in odd}
+    mean = math.fsum(samples.values()) / points
+    series = [
+        math.fsum((samples[n] - mean) * cosines[k * n % len(cosines)] for n in odd) * 2 / points
+        for k in range(1, degree + 1)
+    ]
+    return list(map(float, np.polynomial.chebyshev.cheb2poly([mean, *series])))
+
+
+def erf(x: Expr) -> Expr:
+    """A Taylor series below 1. From there to where it rounds to 1, it is 1 - exp(-x²) g(1 / x), g smooth."""
+    terms, degree, last = _ERF[x.dtype.itemsize]
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
+    far = abs(x).at_most(last)
+    middle, half = (1 + 1 / last) / 2, (1 - 1 / last) / 2
+    coefficients = _approximate(lambda t: _scaled_erfc(1 / (middle + half * t)), degree)
+    tail = _polynomial(x.constant(1 / half) / far - middle / half, coefficients)
+    return (far < 1.0).select(
+        x * _polynomial(x * x, series), (1.0 - exp(-far * far) * tail).intrinsic("copysign", x)
+    )

@@ -2,7 +2,7 @@
 
 import math
 
-from gradloom import nn, optim, random
+from gradloom import nn, optim
 from gradloom.core.tensor import Tensor, TensorLike
 
 
@@ -20,9 +20,9 @@ class LeNet(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.fc2 = nn.Linear(512, classes)
         for layer, gain in ((self.conv1, 2), (self.conv2, 2), (self.fc1, 2), (self.fc2, 1)):
-            shape = layer.weight.shape
-            layer.weight[...] = random.normal(shape, std=math.sqrt(gain / math.prod(shape[1:])))
-            layer.bias[...] = 0  # type: ignore[index]
+            assert layer.bias is not None
+            nn.init.normal_(layer.weight, std=math.sqrt(gain / layer.weight[0].size))
+            nn.init.zeros_(layer.bias)
 
     def forward(self, images: TensorLike) -> Tensor:
         x = nn.max_pool2d(nn.relu(self.conv1(images)), 2)

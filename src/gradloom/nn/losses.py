@@ -3,9 +3,10 @@
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.nn.functional import check_probability, log_softmax
+from gradloom.nn.activations import log_softmax, logsigmoid
+from gradloom.nn.dropouts import check_probability
 from gradloom.ops.creation import iota
-from gradloom.ops.elementwise import where
+from gradloom.ops.elementwise import exp, log, where
 from gradloom.ops.indexing import as_indices, check_range_p
 from gradloom.ops.manipulation import moveaxis
 
@@ -20,15 +21,63 @@ def _reduce(name: str, losses: Tensor, reduction: str, count: Tensor | None = No
     raise ValueError(f"{name}: expected the reduction 'mean', 'sum' or 'none', got {reduction!r}")
 
 
-def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
-    """The squared difference of two tensors of equal shape."""
+def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
     prediction, target = promote(input, target, floating=True)
     if prediction.shape != target.shape:
         raise ValueError(
-            f"mse_loss: expected a target of the input's shape {prediction.shape}, got {target.shape}; "
+            f"{name}: expected a target of the input's shape {prediction.shape}, got {target.shape}; "
             "broadcasting would compare the wrong pairs, so reshape one of them"
         )
+    return [prediction, target]
+
+
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The squared difference."""
+    prediction, target = _paired("mse_loss", input, target)
     return _reduce("mse_loss", (prediction - target) ** 2, reduction)
+
+
+def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The absolute difference."""
+    prediction, target = _paired("l1_loss", input, target)
+    return _reduce("l1_loss", abs(prediction - target), reduction)
+
+
+def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared difference up to `delta`, and a straight line beyond."""
+    prediction, target = _paired("huber_loss", input, target)
+    error = prediction - target
+    return _reduce(
+        "huber_loss", where(abs(error) < delta, error**2 / 2, delta * (abs(error) - delta / 2)), reduction
+    )
+
+
+def binary_cross_entropy_with_logits(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: TensorLike | None = None,
+) -> Tensor:
+    """The cross-entropy of sigmoid(input) with probabilities. `pos_weight` scales the positive term."""
+    name = "binary_cross_entropy_with_logits"
+    logits, target = _paired(name, input, target)
+    positive = target if pos_weight is None else target * as_tensor(pos_weight, target.dtype)
+    losses = -(positive * logsigmoid(logits) + (1 - target) * logsigmoid(-logits))
+    return _reduce(name, losses if weight is None else losses * as_tensor(weight, losses.dtype), reduction)
+
+
+def kl_div(
+    input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """The divergence of `target` from the log-probabilities `input`. "batchmean" gives its mean over rows."""
+    predicted, target = _paired("kl_div", input, target)
+    shares, logs = (exp(target), target) if log_target else (target, log(target))
+    losses = where(shares == 0, 0, shares * (logs - predicted))
+    if reduction == "batchmean":
+        return losses.sum() / (len(losses) if losses.ndim else 1)
+    return _reduce("kl_div", losses, reduction)
 
 
 def cross_entropy(

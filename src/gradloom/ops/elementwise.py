@@ -1,6 +1,7 @@
 """Operations on each element. Their primitives see operands of one shape and dtype."""
 
 import builtins
+import math
 import operator
 from typing import Any
 
@@ -106,6 +107,12 @@ remainder_p = pointwise(
 )
 
 
+def _erf(x: Any) -> Any:
+    from scipy import special  # slow to import, and needed for little else
+
+    return special.erf(x)
+
+
 def _power(base: Any, exponent: Any) -> Any:
     if base.dtype.kind == "f":
         # Copied, because NumPy turns a repeated exponent of 0.5 into sqrt, which differs at -inf.
@@ -141,6 +148,11 @@ floor_p = pointwise("floor", np.floor, lambda x: x.intrinsic("floor"), no_slope,
 sqrt_p = pointwise("sqrt", np.sqrt, lambda x: x.intrinsic("sqrt"), slopes(lambda y, x: 0.5 / y), kinds="f")
 exp_p = pointwise("exp", np.exp, elementary.exp, slopes(lambda y, x: y), kinds="f")
 log_p = pointwise("log", np.log, elementary.log, slopes(lambda _, x: 1 / x), kinds="f")
+expm1_p = pointwise("expm1", np.expm1, elementary.expm1, slopes(lambda _, x: exp(x)), kinds="f")
+log1p_p = pointwise("log1p", np.log1p, elementary.log1p, slopes(lambda _, x: 1 / (1 + x)), kinds="f")
+erf_p = pointwise(
+    "erf", _erf, elementary.erf, slopes(lambda _, x: 2 / math.sqrt(math.pi) * exp(-x * x)), kinds="f"
+)
 tanh_p = pointwise("tanh", np.tanh, elementary.tanh, slopes(lambda y, x: 1 - y * y), kinds="f")
 sin_p = pointwise("sin", np.sin, lambda x: x.intrinsic("sin"), slopes(lambda _, x: cos(x)), kinds="f")
 cos_p = pointwise("cos", np.cos, lambda x: x.intrinsic("cos"), slopes(lambda _, x: -sin(x)), kinds="f")
@@ -281,6 +293,18 @@ def exp(x: TensorLike, /) -> Tensor:
 
 def log(x: TensorLike, /) -> Tensor:
     return _apply(log_p, x, floating=True)
+
+
+def expm1(x: TensorLike, /) -> Tensor:
+    return _apply(expm1_p, x, floating=True)
+
+
+def log1p(x: TensorLike, /) -> Tensor:
+    return _apply(log1p_p, x, floating=True)
+
+
+def erf(x: TensorLike, /) -> Tensor:
+    return _apply(erf_p, x, floating=True)
 
 
 def tanh(x: TensorLike, /) -> Tensor:

@@ -100,6 +100,25 @@ def _with_partial_window(slide: Slide, extent: int) -> Slide:
     return longer if (longer.positions(extent) - 1) * slide.stride < slide.before + extent else slide
 
 
+def pool_window(
+    name: str,
+    shape: Sequence[int],
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None,
+    padding: int | Sequence[int],
+    dilation: int | Sequence[int],
+    ceil_mode: bool,
+) -> tuple[Slide, ...]:
+    if len(shape) not in (3, 4):
+        raise ValueError(f"{name}: expected an input of shape (batch, channels, height, width), got {shape}")
+    sizes, widths = pair(name, "kernel_size", kernel_size, 1), pair(name, "padding", padding, 0)
+    strides = sizes if stride is None else pair(name, "stride", stride, 1)
+    window = tuple(map(Slide, sizes, strides, pair(name, "dilation", dilation, 1), widths, widths))
+    if any(slide.before > slide.size // 2 for slide in window):
+        raise ValueError(f"{name}: expected padding of at most half the kernel size {sizes}, got {padding}")
+    return tuple(map(_with_partial_window, window, shape[-2:])) if ceil_mode else window
+
+
 def max_pool2d(
     input: TensorLike,
     kernel_size: int | Sequence[int],
@@ -109,16 +128,6 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     """Each window's maximum, for (batch, channels, height, width). The first of a tie gets the gradient."""
-    x, name = as_tensor(input), "max_pool2d"
-    if x.ndim not in (3, 4):
-        raise ValueError(
-            f"{name}: expected an input of shape (batch, channels, height, width), got {x.shape}"
-        )
-    sizes, widths = pair(name, "kernel_size", kernel_size, 1), pair(name, "padding", padding, 0)
-    strides = sizes if stride is None else pair(name, "stride", stride, 1)
-    window = tuple(map(Slide, sizes, strides, pair(name, "dilation", dilation, 1), widths, widths))
-    if any(slide.before > slide.size // 2 for slide in window):
-        raise ValueError(f"{name}: expected padding of at most half the kernel size {sizes}, got {padding}")
-    if ceil_mode:
-        window = tuple(map(_with_partial_window, window, x.shape[-2:]))
+    x = as_tensor(input)
+    window = pool_window("max_pool2d", x.shape, kernel_size, stride, padding, dilation, ceil_mode)
     return bind_all(max_pool_p, x, window=window)[0]

@@ -1,0 +1,176 @@
+"""Activations, as functions and as modules, with PyTorch's arguments."""
+
+from __future__ import annotations
+
+import math
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.module import Module
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ops.arguments import as_axis
+from gradloom.ops.elementwise import erf, exp, expm1, log, log1p, tanh, where
+from gradloom.ops.reduction import stable_shift
+
+
+def deliver(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
+    """`result`, written into `input` first if the caller asked for that."""
+    if not inplace:
+        return result
+    input[...] = result
+    return input
+
+
+def relu(input: TensorLike, inplace: bool = False) -> Tensor:
+    """max(x, 0), with slope 0 at 0."""
+    x = as_tensor(input)
+    return deliver(where(x <= 0, 0, x), x, inplace)
+
+
+def sigmoid(input: TensorLike) -> Tensor:
+    """1 / (1 + exp(-x)), in a form that overflows neither in value nor in slope."""
+    (x,) = promote(input, floating=True)
+    small = exp(where(x < 0, x, -x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+def _shifted(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[Tensor, int]:
+    (x,) = promote(input, floating=True)
+    axis = as_axis(name, dim if axis is None else axis, x.ndim)
+    return x - stable_shift(x, axis), axis
+
+
+def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
+    """exp(x) / sum(exp(x)) along an axis, given as PyTorch's `dim` or as `axis`."""
+    shifted, axis = _shifted("softmax", input, dim, axis)
+    weights = exp(shifted)
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def log_softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
+    shifted, axis = _shifted("log_softmax", input, dim, axis)
+    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+
+
+def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    x = as_tensor(input)
+    return deliver(where(x > 0, x, negative_slope * x), x, inplace)
+
+
+def relu6(input: TensorLike, inplace: bool = False) -> Tensor:
+    x = as_tensor(input)
+    return deliver(where(x >= 6, 6, relu(x)), x, inplace)
+
+
+def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x above 0, and alpha * (exp(x) - 1) elsewhere."""
+    x = as_tensor(input)
+    return deliver(where(x > 0, x, alpha * expm1(x)), x, inplace)
+
+
+def silu(input: TensorLike, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x)."""
+    x = as_tensor(input)
+    return deliver(x * sigmoid(x), x, inplace)
+
+
+def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
+    """x times the chance that a standard normal is below x."""
+    (x,) = promote(input, floating=True)
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: expected approximate='none' or 'tanh', got {approximate!r}")
+    if approximate == "tanh":
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def logsigmoid(input: TensorLike) -> Tensor:
+    (x,) = promote(input, floating=True)
+    return where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))
+
+
+def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta, or x where beta * x is above `threshold`."""
+    (x,) = promote(input, floating=True)
+    return where(beta * x > threshold, x, -logsigmoid(-beta * x) / beta)
+
+
+class ReLU(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return relu(input, self.inplace)
+
+
+class ReLU6(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return relu6(input, self.inplace)
+
+
+class LeakyReLU(Module):
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class ELU(Module):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return elu(input, self.alpha, self.inplace)
+
+
+class SiLU(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return silu(input, self.inplace)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return gelu(input, self.approximate)
+
+
+class Softplus(Module):
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return softplus(input, self.beta, self.threshold)
+
+
+class Sigmoid(Module):
+    def forward(self, input: TensorLike) -> Tensor:
+        return sigmoid(input)
+
+
+class Tanh(Module):
+    def forward(self, input: TensorLike) -> Tensor:
+        return tanh(input)
+
+
+class Softmax(Module):
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return softmax(input, self.dim)
+
+
+class LogSoftmax(Module):
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return log_softmax(input, self.dim)

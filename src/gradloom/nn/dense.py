@@ -1,0 +1,125 @@
+"""Layers that map features to features, with PyTorch's parameter names, shapes and initialisation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gradloom import random
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.module import Module, Parameter
+from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.ir import Shape
+from gradloom.ops.arguments import as_axis, as_shape
+from gradloom.ops.elementwise import where
+from gradloom.ops.indexing import as_indices, check_range_p, take_p
+
+
+def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
+    """`input @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
+    x, weight = promote(input, weight)
+    if x.shape[-1:] != weight.shape[-1:]:
+        raise ValueError(
+            f"linear: a weight of shape {weight.shape} expects an input whose last size is "
+            f"{weight.shape[-1]}, got shape {x.shape}; flatten the input or change in_features"
+        )
+    return x @ weight.T if bias is None else x @ weight.T + bias
+
+
+class Affine(Module):
+    """A weight and a bias, both uniform within ±1/√n, for n weights behind each index of the first axis."""
+
+    weight: Parameter
+    bias: Parameter | None
+
+    def __init__(
+        self, shape: Shape, bias: bool, device: str | None, dtype: Any, outputs: int | None = None
+    ) -> None:
+        check_device(device)
+        fan_in = math.prod(as_shape(type(self).__name__, shape)[1:])
+        bound = fan_in**-0.5 if fan_in else 0.0
+        self.weight = Parameter(random.uniform(shape, -bound, bound, dtype))
+        self.bias = (
+            Parameter(random.uniform(shape[0] if outputs is None else outputs, -bound, bound, dtype))
+            if bias
+            else None
+        )
+
+
+class Linear(Affine):
+    """y = x @ weight.T + bias, from (..., in_features) to (..., out_features)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__((out_features, in_features), bias, device, dtype)
+        self.in_features, self.out_features = in_features, out_features
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+
+
+def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at the indices `input`. The row at `padding_idx` gets no gradient."""
+    table = as_tensor(weight)
+    message = f"embedding: expected indices from 0 to {len(table) - 1}, got {{}}; check num_embeddings"
+    indices = bind(check_range_p, as_indices("embedding", input), low=0, high=len(table), message=message)
+    rows = bind(take_p, table, indices)
+    if padding_idx is None:
+        return rows
+    return where((indices == range(len(table))[padding_idx])[..., None], rows.detach(), rows)
+
+
+class Embedding(Module):
+    """A table of `num_embeddings` vectors, standard normal at first but for zeros at `padding_idx`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        check_device(device)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype=dtype))
+        if padding_idx is not None:
+            self.weight[padding_idx] = 0
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return embedding(input, self.weight, self.padding_idx)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+class Identity(Module):
+    def forward(self, input: Any) -> Any:
+        return input
+
+
+class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim` into one."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: TensorLike) -> Tensor:
+        x = as_tensor(input)
+        start, stop = as_axis("Flatten", self.start_dim, x.ndim), as_axis("Flatten", self.end_dim, x.ndim) + 1
+        if start >= stop:
+            raise ValueError(
+                f"Flatten: expected start_dim before end_dim, got {self.start_dim} and {self.end_dim}"
+            )
+        return x.reshape((*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))

@@ -1,0 +1,39 @@
+"""Dropout."""
+
+from __future__ import annotations
+
+from gradloom import random
+from gradloom.core.convert import as_tensor
+from gradloom.core.module import Module
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.nn.activations import deliver
+from gradloom.ops.elementwise import where
+
+
+def check_probability(name: str, what: str, p: float) -> None:
+    # A traced number is left alone, since looking at it would compile the function for each value.
+    if not isinstance(p, Tensor) and not 0 <= p <= 1:
+        raise ValueError(f"{name}: expected {what} from 0 to 1, got {p}")
+
+
+def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability `p`, and divide the others by 1 - p."""
+    check_probability("dropout", "a probability p", p)
+    x = as_tensor(input)
+    if not training:
+        return x
+    return deliver(where(random.bernoulli(x.shape, p), 0, x / (1 - p)), x, inplace)
+
+
+class Dropout(Module):
+    """In training, zeroes each element with probability `p` and divides the others by 1 - p."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        check_probability("Dropout", "a probability p", p)
+        self.p, self.inplace = p, inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return dropout(input, self.p, self.training, self.inplace)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"

@@ -1,0 +1,248 @@
+"""Normalisation, as functions and as modules, with PyTorch's arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.module import Module, Parameter
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import Shape
+from gradloom.ops.arguments import integers
+from gradloom.ops.creation import ones, zeros
+from gradloom.ops.elementwise import sqrt
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    mean = x.mean(axes, keepdims=True)
+    return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
+
+
+def _standardised(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+    return (x - mean) * (1 / sqrt(variance + eps))
+
+
+def _shaped(name: str, tensor: TensorLike, shape: Shape, trailing: int) -> Tensor:
+    """A tensor of `shape`, ready to broadcast over `trailing` more axes."""
+    if np.shape(tensor) != shape:
+        raise ValueError(
+            f"{name}: the input needs weights and statistics of shape {shape}, got {np.shape(tensor)}; "
+            "check the layer's number of features"
+        )
+    return as_tensor(tensor).reshape((*shape, *[1] * trailing))
+
+
+def _affine(
+    name: str, x: Tensor, weight: TensorLike | None, bias: TensorLike | None, shape: Shape, trailing: int = 0
+) -> Tensor:
+    x = x if weight is None else x * _shaped(name, weight, shape, trailing)
+    return x if bias is None else x + _shaped(name, bias, shape, trailing)
+
+
+def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> range:
+    shape = integers(normalized_shape)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{name}: expected an input whose shape ends in {shape}, got {x.shape}")
+    return range(x.ndim - len(shape), x.ndim)
+
+
+def batch_norm(
+    input: TensorLike,
+    running_mean: TensorLike | None,
+    running_var: TensorLike | None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel. In training the batch's statistics serve, and move the running ones."""
+    name, (x,) = "batch_norm", promote(input, floating=True)
+    count = math.prod(x.shape[:1] + x.shape[2:])
+    if x.ndim < 2 or (training and count < 2):
+        raise ValueError(
+            f"{name}: expected (batch, channels, ...) with, in training, several values for each channel, "
+            f"got {x.shape}; use a larger batch, or call eval()"
+        )
+    channels, trailing = x.shape[1:2], x.ndim - 2
+    running = [_shaped(name, t, channels, trailing) for t in (running_mean, running_var) if t is not None]
+    if len(running) != 2 and (running or not training):
+        raise ValueError(f"{name}: expected both running statistics or, in training, neither")
+    mean, variance = _moments(x, [0, *range(2, x.ndim)]) if training else running
+    if training:
+        for statistic, sample in zip(running, (mean, variance * (count / (count - 1))), strict=False):
+            statistic += momentum * (sample[0].detach() - statistic)
+    return _affine(name, _standardised(x, mean, variance, eps), weight, bias, channels, trailing)
+
+
+def layer_norm(
+    input: TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise over the last axes."""
+    (x,) = promote(input, floating=True)
+    axes = _last_axes("layer_norm", x, normalized_shape)
+    return _affine("layer_norm", _standardised(x, *_moments(x, axes), eps), weight, bias, x.shape[axes[0] :])
+
+
+def rms_norm(
+    input: TensorLike,
+    normalized_shape: int | Sequence[int],
+    weight: TensorLike | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Divide by the root mean square over the last axes. `eps` defaults to the dtype's."""
+    (x,) = promote(input, floating=True)
+    axes, eps = (
+        _last_axes("rms_norm", x, normalized_shape),
+        float(np.finfo(x.dtype).eps) if eps is None else eps,
+    )
+    return _affine(
+        "rms_norm", x * (1 / sqrt((x**2).mean(axes, keepdims=True) + eps)), weight, None, x.shape[axes[0] :]
+    )
+
+
+def group_norm(
+    input: TensorLike,
+    num_groups: int,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each example over each group of its channels."""
+    (x,) = promote(input, floating=True)
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(
+            f"group_norm: expected (batch, channels, ...) in {num_groups} equal groups, got {x.shape}"
+        )
+    grouped = x.reshape((len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    standard = _standardised(grouped, *_moments(grouped, range(2, grouped.ndim)), eps)
+    return _affine("group_norm", standard.reshape(x.shape), weight, bias, x.shape[1:2], x.ndim - 2)
+
+
+class _Scaled(Module):
+    """A weight of ones and a bias of zeros, each optional."""
+
+    def __init__(
+        self, shape: int | Sequence[int], weight: bool, bias: bool, device: str | None, dtype: Any
+    ) -> None:
+        self.weight = Parameter(ones(shape, dtype, device=device)) if weight else None
+        self.bias = Parameter(zeros(shape, dtype)) if weight and bias else None
+
+
+class _BatchNorm(_Scaled):
+    """With `momentum=None`, the running statistics are the plain mean over all batches."""
+
+    _ranks: tuple[int, ...]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(num_features, affine, True, device, dtype)
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        first = {
+            "running_mean": zeros(num_features, dtype),
+            "running_var": ones(num_features, dtype),
+            "num_batches_tracked": zeros((), int),
+        }
+        for name, tensor in first.items():
+            self.register_buffer(name, tensor if track_running_stats else None)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        if np.ndim(input) not in self._ranks:
+            ranks = " or ".join(map(str, self._ranks))
+            raise ValueError(
+                f"{type(self).__name__}: expected an input of {ranks} axes, got shape {np.shape(input)}"
+            )
+        batches, momentum = self.num_batches_tracked, self.momentum
+        if momentum is None and batches is not None:
+            momentum = 1 / (batches + 1).astype(self.running_mean.dtype)
+        statistics, training = (self.running_mean, self.running_var), self.training or batches is None
+        output = batch_norm(
+            input,
+            *statistics,
+            self.weight,
+            self.bias,
+            training,
+            0 if momentum is None else momentum,
+            self.eps,
+        )
+        if self.training and batches is not None:
+            batches += 1
+        return output
+
+
+class BatchNorm1d(_BatchNorm):
+    """Batch normalisation of (batch, channels) or (batch, channels, length)."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch normalisation of (batch, channels, height, width)."""
+
+    _ranks = (4,)
+
+
+class LayerNorm(_Scaled):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, bias, device, dtype)
+        self.normalized_shape, self.eps = integers(normalized_shape), eps
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Scaled):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, False, device, dtype)
+        self.normalized_shape, self.eps = integers(normalized_shape), eps
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Scaled):
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(num_channels, affine, True, device, dtype)
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

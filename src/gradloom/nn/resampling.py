@@ -1,0 +1,202 @@
+"""Layers that make images smaller or larger: pooling and interpolation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.convert import promote
+from gradloom.core.dispatch import bind, constant
+from gradloom.core.module import Module
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ops.convolution import conv_p
+from gradloom.ops.creation import ones
+from gradloom.ops.indexing import take
+from gradloom.ops.manipulation import broadcast_to, stack
+from gradloom.ops.pooling import max_pool2d, pool_window
+from gradloom.ops.window import Slide, pair
+
+
+def _covered(slide: Slide, extent: int, padding: int) -> list[int]:
+    """How many places each window has within the axis and `padding` on both sides of it."""
+    starts = (position * slide.stride - slide.before for position in range(slide.positions(extent)))
+    return [min(start + slide.size, extent + padding) - max(start, -padding) for start in starts]
+
+
+def avg_pool2d(
+    input: TensorLike,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of (batch, channels, height, width)."""
+    (x,) = promote(input, floating=True)
+    window = pool_window("avg_pool2d", x.shape, kernel_size, stride, padding, 1, ceil_mode)
+    images, channels = x if x.ndim == 4 else x[None], x.shape[-3]
+    weight = ones((channels, 1, window[0].size, window[1].size), x.dtype)
+    sums = bind(conv_p, images, weight, window=window, groups=channels)
+    rows, columns = [
+        _covered(slide, extent, slide.before * count_include_pad)
+        for slide, extent in zip(window, x.shape[-2:], strict=True)
+    ]
+    return (sums if x.ndim == 4 else sums[0]) / (
+        divisor_override or constant(np.outer(rows, columns).astype(x.dtype))
+    )
+
+
+def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
+    """The means over a grid of `output_size` nearly equal cells. A size of None keeps the input's."""
+    (x,) = promote(input, floating=True)
+    sizes = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
+    if x.ndim not in (3, 4) or len(sizes) != 2 or 0 in x.shape[-2:]:
+        raise ValueError(
+            f"adaptive_avg_pool2d: expected images and two sizes, got {x.shape} and {output_size}"
+        )
+    extents = x.shape[-2:]
+    cells = pair(
+        "adaptive_avg_pool2d",
+        "output_size",
+        [n if s is None else s for s, n in zip(sizes, extents, strict=True)],
+        1,
+    )
+    if not (extents[0] % cells[0] or extents[1] % cells[1]):
+        grid = (cells[0], extents[0] // cells[0], cells[1], extents[1] // cells[1])
+        return x.reshape((*x.shape[:-2], *grid)).mean((-3, -1))
+    for extent, count in zip(
+        extents, cells, strict=True
+    ):  # each pass turns the first image axis into the last
+        spans = (slice(cell * extent // count, -(-(cell + 1) * extent // count)) for cell in range(count))
+        x = stack([x[..., span, :].mean(-2) for span in spans], axis=-1)
+    return x
+
+
+def _resized(x: Tensor, axis: int, size: int, step: float, linear: bool, align_corners: bool) -> Tensor:
+    """`size` samples along `axis`, `step` input places apart."""
+    extent, places = x.shape[axis], np.arange(size)
+    if not linear:
+        if size % extent == 0 and step == extent / size:  # plain repetition needs no lookup
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            repeated = broadcast_to(
+                x.reshape((*before, extent, 1, *after)), (*before, extent, size // extent, *after)
+            )
+            return repeated.reshape((*before, size, *after), copy=True)
+        nearest = (places.astype(np.float32) * np.float32(step)).astype(np.int64)  # rounded as PyTorch does
+        return take(x, constant(np.minimum(nearest, extent - 1)), axis)
+    sources = (
+        places * (extent - 1) / max(size - 1, 1)
+        if align_corners
+        else np.maximum((places + 0.5) * step - 0.5, 0)
+    )
+    below = np.minimum(sources.astype(np.int64), extent - 1)
+    share = constant((sources - below).astype(x.dtype).reshape(size, *[1] * (x.ndim - axis - 1)))
+    return (
+        take(x, constant(below), axis) * (1 - share)
+        + take(x, constant(np.minimum(below + 1, extent - 1)), axis) * share
+    )
+
+
+def interpolate(
+    input: TensorLike,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """Resize all axes after (batch, channels), to `size` or by `scale_factor`."""
+    (x,) = promote(input, floating=mode != "nearest")
+    extents, given = x.shape[2:], scale_factor if size is None else size
+    modes = ("nearest", *("linear", "bilinear", "trilinear")[len(extents) - 1 : len(extents)])
+    amounts: Sequence[Any] = given if isinstance(given, Sequence) else [given] * len(extents)
+    if (
+        (size is None) == (scale_factor is None)
+        or mode not in modes
+        or not extents
+        or len(amounts) != len(extents)
+    ):
+        raise ValueError(
+            f"interpolate: for shape {x.shape}, expected a mode among {modes} and either a size or a "
+            f"scale_factor for {len(extents)} axes, got {mode!r}, {size} and {scale_factor}"
+        )
+    for axis, (extent, amount) in enumerate(zip(extents, amounts, strict=True), 2):
+        count = math.floor(extent * amount) if size is None else amount
+        if min(count, extent) < 1:
+            raise ValueError(f"interpolate: expected sizes of at least 1, got {extent} to resize to {count}")
+        x = _resized(
+            x,
+            axis,
+            count,
+            1 / amount if size is None else extent / count,
+            mode != "nearest",
+            bool(align_corners),
+        )
+    return x
+
+
+class MaxPool2d(Module):
+    """The maximum of each window. The stride defaults to the kernel's size."""
+
+    def __init__(
+        self,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] | None = None,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return max_pool2d(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+    def extra_repr(self) -> str:
+        return f"{self.kernel_size}, stride={self.stride}, padding={self.padding}"
+
+
+class AvgPool2d(Module):
+    """The mean of each window. The stride defaults to the kernel's size."""
+
+    def __init__(
+        self,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] | None = None,
+        padding: int | Sequence[int] = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.ceil_mode = kernel_size, stride, padding, ceil_mode
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def forward(self, input: TensorLike) -> Tensor:
+        geometry = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return avg_pool2d(input, *geometry, self.count_include_pad, self.divisor_override)
+
+
+class AdaptiveAvgPool2d(Module):
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        self.output_size = output_size
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return adaptive_avg_pool2d(input, self.output_size)
+
+
+class Upsample(Module):
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode, self.align_corners = size, scale_factor, mode, align_corners
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return interpolate(input, self.size, self.scale_factor, self.mode, self.align_corners)
