@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,10 +50,15 @@ def _as(dtype, arrays):
     return [gl.asarray(array.astype(dtype) if array.dtype.kind == "f" else array) for array in arrays]
 
 
+def _with_others(function, before, after, x):
+    return function(*map(gl.asarray, before), x, *map(gl.asarray, after))
+
+
 def check_op(function, oracle, arrays, differentiable=True):
     """Check `function` eager and compiled, in float32 and float64, against `oracle` in float64.
 
-    Gradients are checked, under a random cotangent, against central differences of the oracle.
+    Gradients are checked, under a random cotangent, against central differences of the oracle, and
+    forward mode against them.
     """
     rng = np.random.default_rng(1)
     arrays = [a.astype(np.float32).astype(np.float64) if a.dtype.kind == "f" else a for a in arrays]
@@ -79,6 +85,9 @@ def check_op(function, oracle, arrays, differentiable=True):
                 assert gradient.dtype == dtype
                 assert_close(gradient, reference, TOLERANCES[dtype])
     for place, gradient in zip(argnums, exact, strict=True):
+        before, (x, *after), along = arrays[:place], arrays[place:], rng.normal(size=gradient.shape)
+        _, slope = gl.jvp(partial(_with_others, function, before, after), (x,), (along,))
+        assert (slope * cotangent).sum().item() == pytest.approx((gradient * along).sum().item(), rel=1e-9)
         assert gradient.shape == arrays[place].shape
         for _ in range(3):
             step = 1e-7 * rng.normal(size=gradient.shape)

@@ -120,6 +120,68 @@ def test_numpy_may_reuse_an_array_before_the_backward_pass():
     assert gl.grad(function)(1.0).item() == 7
 
 
+def test_vjp_and_jvp_give_the_rows_and_columns_of_the_jacobian(mode, rng):
+    x, matrix, along, back = (rng.normal(size=shape) for shape in (3, (4, 3), 3, 4))
+    jacobian = np.cos(matrix @ x)[:, None] * matrix
+
+    def function(x):
+        y = gl.sin(matrix @ x)
+        return {"y": y, "again": y, "place": y.argmax()}, "aux"
+
+    def both(x):
+        _, pullback, aux = gl.vjp(function, x, has_aux=True)
+        return (
+            pullback({"y": back, "again": back, "place": 0}),
+            gl.jvp(function, (x,), (along,), True)[1],
+            aux,
+        )
+
+    (pulled,), pushed, aux = mode(both)(x)
+    assert_close(pulled, 2 * back @ jacobian, 1e-13)
+    assert_close(pushed["y"], jacobian @ along, 1e-13)
+    assert (pushed["place"].item(), aux) == (0, "aux")
+
+
+def test_forward_and_reverse_compose_to_hessian_products(mode):
+    x, v = gl.asarray([0.0, 2.0]), gl.asarray([1.0, 10.0])
+
+    def products(x):
+        cubic = lambda x: (x**3).sum() + x[0] * x[1]  # noqa: E731
+        return gl.jvp(gl.grad(cubic), (x,), (v,))[1], gl.grad(lambda x: gl.jvp(cubic, (x,), (v,))[1])(x)
+
+    assert [product.tolist() for product in mode(products)(x)] == [[10, 121]] * 2
+
+
+def test_a_pullback_is_reusable_and_remembers_its_point(mode):
+    x, leaked = gl.asarray([3.0]), []
+    _, pullback = gl.vjp(lambda y: y * y * x, x)
+    x[...] = 100
+    assert [mode(pullback)(gl.full(1, scale))[0].item() for scale in (1.0, 2.0)] == [18, 36]
+    gl.jit(lambda x: leaked.append(gl.vjp(gl.sin, x)[1]))(x)
+    with pytest.raises(gl.TracingError):
+        leaked[0](x)
+    with pytest.raises(ValueError, match=r"cotangent of shape \(1,\), got \(2,\)"):
+        pullback(gl.ones(2))
+
+
+def test_check_gradients_accepts_a_network_and_rejects_wrong_slopes():
+    model, x = (
+        nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Dropout(), nn.LayerNorm(4)),
+        gl.random.normal((2, 3)),
+    )
+    gl.check_gradients(lambda model, x: model(x), (model, x), order=2)
+    assert model[0].weight.dtype == gl.float32
+    with pytest.raises(AssertionError, match="finite differences give"):
+        gl.check_gradients(lambda x: x * x.detach(), (x,), modes=["rev"])
+
+    def right_only_once(x):
+        return (x * x).detach() + 2 * x.detach() * (x - x.detach())
+
+    gl.check_gradients(right_only_once, (x,))
+    with pytest.raises(AssertionError, match="finite differences give"):
+        gl.check_gradients(right_only_once, (x,), order=2)
+
+
 def test_outside_jit_python_control_flow_and_side_outputs_work():
     kept = []
 

@@ -91,7 +91,8 @@ from gradloom.ops.manipulation import (
 from gradloom.ops.reduction import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
 from gradloom.random import seed
 from gradloom.training import History, accuracy, evaluate, fit, predict
-from gradloom.transforms.grad import grad, value_and_grad
+from gradloom.transforms.check import check_gradients
+from gradloom.transforms.grad import grad, jvp, value_and_grad, vjp
 from gradloom.transforms.jit import RecompileWarning, explain, jit
 from gradloom.version import __version__
 
@@ -123,6 +124,7 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_to",
     "ceil",
+    "check_gradients",
     "clip",
     "concat",
     "copy",
@@ -160,6 +162,7 @@ __all__ = [
     "isinf",
     "isnan",
     "jit",
+    "jvp",
     "less",
     "less_equal",
     "load",
@@ -221,6 +224,7 @@ __all__ = [
     "uint64",
     "value_and_grad",
     "var",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

@@ -15,8 +15,9 @@ from gradloom.ir import Array, Node, Value
 class Tape(Trace):
     """Every value has its contents attached, so Python's `if` and `while` work as usual."""
 
-    def __init__(self) -> None:
+    def __init__(self, outlived: bool) -> None:
         super().__init__()
+        self._outlived = outlived
         self._held: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._differentiated: set[Value] = set()
 
@@ -42,7 +43,7 @@ class Tape(Trace):
         return storage
 
     def stand_in(self, array: Array) -> Value:
-        return Value.constant(native(array))
+        return Value.constant(native(array).copy() if self._outlived else native(array))
 
     def contents(self, value: Value, purpose: str) -> Array:
         return _array(value)
@@ -76,12 +77,15 @@ def _array(value: Value) -> Array:
 
 
 @contextmanager
-def recording() -> Iterator[Trace]:
-    """The trace in progress or, outside any, a new tape."""
+def recording(outlived: bool = False) -> Iterator[Trace]:
+    """The trace in progress or, outside any, a new tape.
+
+    If the nodes are to be used after the tape has closed, it copies the outside arrays that they read.
+    """
     if state.trace is not None:
         yield state.trace
         return
-    tape = Tape()
+    tape = Tape(outlived)
     try:
         with tape.active():
             yield tape

@@ -1,6 +1,6 @@
-"""Reverse-mode differentiation of recorded nodes: linearise them, then transpose the linear part."""
+"""Differentiating recorded nodes. Reverse mode linearises them as forward mode does, then transposes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradloom.core.tensor import Tensor
@@ -8,23 +8,39 @@ from gradloom.core.tracing import Trace
 from gradloom.ir import Node, Value, live_nodes
 
 
-def cotangents(
-    trace: Trace, nodes: Sequence[Node], inputs: Sequence[Value], output: Value, seed: Value
-) -> list[Value | None]:
-    """Pull `seed` back from `output` to each of `inputs`, recording on `trace`. None stands for zero."""
-    tangents = {value: Value(value.type) for value in inputs}
+def push_forward(
+    nodes: Sequence[Node], outputs: Sequence[Value], seeds: Iterable[tuple[Value, Value]]
+) -> dict[Value, Value]:
+    """The tangents that `seeds`, pairs of an input and its tangent, lead to. A missing one is zero."""
+    tangents = dict(seeds)
+    for node in live_nodes(nodes, outputs, effects=False):
+        _linearise(node, tangents)
+    return tangents
+
+
+def pull_back(
+    trace: Trace, nodes: Sequence[Node], inputs: Sequence[Value], seeds: Sequence[tuple[Value, Value]]
+) -> dict[Value, Value]:
+    """The inputs' cotangents, from `seeds`, pairs of an output and its cotangent. A missing one is zero."""
+    unknowns = {value: Value(value.type) for value in inputs}
     outer = trace.tangents, trace.linear_nodes
-    trace.tangents, trace.linear_nodes = set(tangents.values()), []
+    trace.tangents, trace.linear_nodes = set(unknowns.values()), []
     try:
-        for node in live_nodes(nodes, [output], effects=False):
-            _linearise(node, tangents)
+        tangents = push_forward(nodes, [output for output, _ in seeds], unknowns.items())
         linear_nodes, linear_values = trace.linear_nodes, trace.tangents
     finally:
         trace.tangents, trace.linear_nodes = outer
-    pulled = {tangents[output]: seed} if output in tangents else {}
+    pulled: dict[Value, Value] = {}
+    for output, seed in seeds:
+        if output in tangents:
+            _accumulate(pulled, tangents[output], Tensor.of_value(seed))
     for node in reversed(linear_nodes):
         _transpose(node, linear_values, pulled)
-    return [pulled.get(tangents[value]) for value in inputs]
+    return {value: pulled[unknown] for value, unknown in unknowns.items() if unknown in pulled}
+
+
+def _accumulate(pulled: dict[Value, Value], value: Value, part: Tensor) -> None:
+    pulled[value] = (Tensor.of_value(pulled[value]) + part if value in pulled else part)._value()
 
 
 def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
@@ -61,4 +77,4 @@ def _transpose(node: Node, linear: set[Value], pulled: dict[Value, Value]) -> No
     parts = node.primitive.transpose(Tensor.of_value(pulled.pop(node.output)), *operands, **node.settings)
     for value, part in zip(node.inputs, parts, strict=True):
         if value in linear and part is not None:
-            pulled[value] = (Tensor.of_value(pulled[value]) + part if value in pulled else part)._value()
+            _accumulate(pulled, value, part)
