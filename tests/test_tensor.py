@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import gradloom as gl
 from gradloom import nn
@@ -106,6 +107,14 @@ def test_numpy_interplay():
     for clone in (copy.deepcopy(shared), pickle.loads(pickle.dumps(shared))):
         clone += 1
         assert (clone - shared).tolist() == [1, 1, 1]
+
+
+def test_dlpack_shares_memory_both_ways():
+    ours, theirs = gl.zeros((2, 3)), torch.zeros(2, 3)
+    torch.from_dlpack(ours.T)[2] = 1
+    gl.from_dlpack(theirs.T)[2] = 1
+    gl.from_dlpack(theirs, copy=True)[...] = 5
+    assert ours.tolist() == theirs.tolist() == [[0, 0, 1]] * 2
 
 
 def test_creation_and_manipulation_match_numpy(mode):

@@ -196,6 +196,12 @@ class Tensor:
         snapshot.flags.writeable = bool(copy)  # a write could not reach the tensor, so refuse it
         return snapshot
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # DLPack's code for the CPU, and its only device
+
     def __bool__(self) -> bool:
         return bool(self._scalar("a Python `if`, `while` or bool()"))
 
