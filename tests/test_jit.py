@@ -316,6 +316,30 @@ def test_other_containers_and_the_sign_of_zero_are_followed():
     assert function(gl.ones(()))[1].item() == -math.inf
 
 
+def test_large_tables_are_followed_with_few_guards():
+    table, rows, seen, key = dict.fromkeys(range(5000), 1.0), [object() for _ in range(5000)], set(), 7
+
+    @gl.jit
+    def function(x):
+        seen.add(len(seen))
+        return x * table[key] * len(rows)
+
+    assert [function(gl.ones(())).item() for _ in range(2)] == [5000, 5000]
+    table[key] = 2.0
+    assert function(gl.ones(())).item() == 10_000
+    rows.pop()
+    assert (function(gl.ones(())).item(), function.compilations) == (9998, 3)
+    assert len(function.prepare((gl.ones(()),), {})[0]._guards._all) < 10
+
+
+def test_the_length_of_an_item_is_followed():
+    groups, chosen = [[0], [0]], 1
+    function = gl.jit(lambda x: x * len(groups[chosen]))
+    function(gl.ones(()))
+    groups[1].append(0)
+    assert function(gl.ones(())).item() == 2
+
+
 def test_an_object_argument_is_guarded_only_where_it_is_read():
     class Trainer(Config):
         @gl.jit

@@ -137,6 +137,19 @@ def test_one_function_serves_many_threads(rng):
     assert (count.item(), pure.compilations) == (200, 1)
 
 
+def test_a_capture_that_is_rebound_during_compiling_is_not_read_with_the_old_shape(monkeypatch):
+    captured, real = gl.ones(100_000), gl.backends.cpu.Program
+
+    def rebind_then_compile(*arguments):
+        nonlocal captured
+        captured = gl.ones(3)
+        return real(*arguments)
+
+    monkeypatch.setattr(gl.backends.cpu, "Program", rebind_then_compile)
+    total = gl.jit(lambda: captured.sum())
+    assert [total().item(), total().item()] == [100_000, 3]
+
+
 def test_a_step_is_one_native_call_without_python():
     script = """
         import sys

@@ -75,7 +75,8 @@ class Jitted:
                 RecompileWarning,
                 stacklevel=3,
             )
-        return variant, variant.fetch(arguments.arrays)
+        inputs, variant.first_inputs = variant.first_inputs, []
+        return variant, inputs
 
     def _find(self, arguments: Arguments) -> tuple[Variant, Sequence[Array]] | str:
         """A variant that fits, or else what has changed since the newest for such arguments."""

@@ -14,6 +14,9 @@ class Lookup(NamedTuple):
     is_attribute: bool
 
 
+LENGTH = Lookup("shape", is_attribute=True)  # what `len(name)` depends on
+
+
 class Mention(NamedTuple):
     """One use, such as `config.optimiser["beta"]`: a name and the constant lookups that follow it."""
 
@@ -34,8 +37,8 @@ def mentions(code: CodeType) -> list[Mention]:
         # Python 3.13 joins two loads into one instruction; lookups apply to the second.
         *others, name = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
         lookups = tuple(_lookups(instructions, position + 1))
-        if position and instructions[position - 1].argval == "len" and not lookups:
-            lookups = (Lookup("shape", is_attribute=True),)
+        if instructions[position - 1].argval == "len" and "CALL" in instructions[position + 1].opname:
+            lookups = (LENGTH,)
         found += [*(Mention(scope, other, ()) for other in others), Mention(scope, name, lookups)]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -22,11 +22,12 @@ from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, Graph, Layout, Value
 from gradloom.transforms.jit.arguments import Arguments
-from gradloom.transforms.jit.captures import Captures, array_of
+from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
 from gradloom.transforms.jit.sharing import Sharing
+from gradloom.transforms.jit.sources import Source
 from gradloom.transforms.jit.trace import JitTrace
-from gradloom.transforms.jit.watcher import Source, Watcher
+from gradloom.transforms.jit.watcher import Watcher
 
 _serialised: weakref.WeakSet[Variant] = weakref.WeakSet()
 
@@ -86,6 +87,8 @@ class Variant:
     def _bind(self, inputs: Sequence[Borrowed], varying: int, written: Sequence[int]) -> None:
         arrays = [borrowed.array for borrowed in inputs]
         self._fixed, self._written = tuple(arrays[varying:]), written
+        self.first_inputs = arrays[:varying]  # for the call that was traced, which then drops them
+        self._fetched_signatures = list(map(signature, arrays[varying - len(self._fetchers) : varying]))
         self._written_arguments = [slot for slot in written if slot < varying]
         self._sharing = Sharing(arrays, varying, set(written))
         # These are copied for each call, which spares the kernels byte orders, aliases and gaps in results.
@@ -119,11 +122,13 @@ class Variant:
         for slot, number in self._inspected.items():
             if arguments[slot].tobytes() != number:
                 return "a float argument whose value Python code reads"
-        varying = self.fetch(arguments)
+        varying = arguments
+        if self._fetchers:
+            fetched = [array_of(read()) for read in self._fetchers]
+            if list(map(signature, fetched)) != self._fetched_signatures:
+                return "a tensor that another thread rebinds"  # since the guards looked at it
+            varying = [*arguments, *fetched]
         return varying if self._sharing.matches(varying) else "the memory that its tensors share"
-
-    def fetch(self, arguments: Sequence[Array]) -> Sequence[Array]:
-        return [*arguments, *(array_of(read()) for read in self._fetchers)] if self._fetchers else arguments
 
     def __call__(self, varying: Sequence[Array]) -> Any:
         for slot in self._written_arguments:

@@ -8,42 +8,27 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradloom.core.module import Buffer, Parameter, members_of
 from gradloom.core.tensor import Tensor
 from gradloom.core.watched import Watched
-from gradloom.transforms.jit.guards import PLAIN, Guard, Read
-from gradloom.transforms.jit.names import Lookup, mentions
+from gradloom.transforms.jit.guards import PLAIN, Guard
+from gradloom.transforms.jit.names import LENGTH, Lookup, mentions
 from gradloom.transforms.jit.packages import OwnCode
+from gradloom.transforms.jit.sources import MISSING, Source, attribute, fixed, item_of, unchanged
 
-_MISSING = object()
 _METADATA = {"shape", "ndim", "size", "dtype"}
 _NAMESPACES = {"SimpleNamespace", "Namespace"}
 _CONSTRUCTORS, _OPERATORS = {"__init__", "__post_init__", "__call__"}, {"__call__", "__getitem__", "__iter__"}
+_MOST_SEPARATE_ITEMS = 32  # a longer table of numbers or strings is compared in one go
 _DEEPEST = 32  # containers within containers; it also ends a cycle
-
-
-class Source(NamedTuple):
-    """A way to reach a value: its name for messages, and a function that fetches it."""
-
-    name: str
-    read: Read
-    announced: bool = False
-    containers: tuple[int, ...] = ()  # the ids of those passed on the way
-
-    def guard(self, aspect: Any = None) -> Guard:
-        """A guard on the value as it is now, or on `aspect(value)`."""
-        fetch = self.read
-        read = fetch if aspect is None else lambda: aspect(fetch())
-        return Guard(self.name, read, read(), self.announced)
 
 
 @dataclass
@@ -59,16 +44,13 @@ def _outline(container: Any) -> tuple[Any, ...]:
     return type(container), tuple(container) if isinstance(container, Mapping) else len(container)
 
 
-def _fixed(name: str, value: Any) -> Source:
-    return Source(name, lambda: value, announced=True)
-
-
-def _attribute(holder: Any, key: str, name: str) -> Source:
-    return Source(f"{name}.{key}", partial(getattr, holder, key, _MISSING))
-
-
 def _is_container(value: Any) -> bool:
     return isinstance(value, Mapping | Sequence) and not isinstance(value, (Watched, bytearray, *PLAIN))
+
+
+def _holds_plain_values(container: Any) -> bool:
+    values = container.values() if isinstance(container, dict) else container
+    return isinstance(container, dict | list | tuple) and set(map(type, values)) <= {int, float, bool, str}
 
 
 def _names_own_attribute(container: Any, lookups: Sequence[Lookup]) -> bool:
@@ -96,7 +78,7 @@ class Watcher:
             self._enter_function(function, {name: arguments[key] for key, name in bound.items()})
         self.enter(function, getattr(function, "__name__", "function"))
         for key in arguments.keys() - bound.keys():
-            self._follow(("argument", key), _fixed(f"argument {key}", arguments[key]))
+            self._follow(("argument", key), fixed(f"argument {key}", arguments[key]))
 
     def guards(self) -> list[Guard]:
         """The guards, once tracing has ended.
@@ -127,11 +109,11 @@ class Watcher:
         if not self._first_visit(holder, name) or assigned or name in kind._unguarded:
             return
         self._own.include_package_of(kind)
-        label, inherited = f"{kind.__name__}.{name}", inspect.getattr_static(kind, name, _MISSING)
+        label, inherited = f"{kind.__name__}.{name}", inspect.getattr_static(kind, name, MISSING)
         if name == "__dict__":
             self._watch_members(holder, attributes)
-        elif name in attributes or inherited is _MISSING or name == "training":
-            self._follow((id(holder), name), Source(label, partial(attributes.get, name, _MISSING), True))
+        elif name in attributes or inherited is MISSING or name == "training":
+            self._follow((id(holder), name), Source(label, partial(attributes.get, name, MISSING), True))
         elif isinstance(method := _function_behind(inherited), FunctionType):
             self._enter_method(method, holder)
         elif hasattr(inherited, "__get__"):
@@ -172,21 +154,28 @@ class Watcher:
         items: Any = list(container) if isinstance(container, Mapping) else range(len(container))
         if lookups and not lookups[0].is_attribute and lookups[0].key in items:
             items, lookups = [lookups[0].key], lookups[1:]
+        elif lookups and lookups[0] == LENGTH:
+            items = ()
+            self._add(key, inside, len)
+        elif len(container) > _MOST_SEPARATE_ITEMS and _holds_plain_values(container):
+            items = ()
+            if self._first_visit(container, key):
+                self._add((key, "contents"), inside._replace(read=unchanged(source.read)))
         else:
             outline = self._add(key, inside, _outline)
             self._lengths += [(id(container), outline)] * isinstance(container, Sequence)
             lookups = ()
         for item in items:
-            read = partial(_item, source.read, item)
+            read = partial(item_of, source.read, item)
             self._follow((key, item), inside._replace(name=f"{source.name}[{item!r}]", read=read), lookups)
 
     def _follow_attribute(self, holder: Any, name: str, lookups: Sequence[Lookup]) -> None:
         key = lookups[0].key
-        found = inspect.getattr_static(holder, key, _MISSING)
+        found = inspect.getattr_static(holder, key, MISSING)
         computed = hasattr(found, "__get__") and not isinstance(found, MemberDescriptorType)
         if not computed or isinstance(holder, ModuleType | type) or key in getattr(holder, "__dict__", ()):
-            source = _attribute(holder, key, name)
-            if found is not _MISSING or source.guard().holds():  # __getattr__ may make a new object each time
+            source = attribute(holder, key, name)
+            if found is not MISSING or source.guard().holds():  # __getattr__ may make a new object each time
                 self._follow((id(holder), key), source, lookups[1:])
         elif isinstance(method := _function_behind(found), FunctionType):
             self._enter_method(method, holder)
@@ -199,7 +188,7 @@ class Watcher:
             return
         if isinstance(thing, Buffer):
             for key in ("_storage", "requires_grad") if isinstance(thing, Parameter) else ("_storage",):
-                self._add((id(thing), key), _attribute(thing, key, name)._replace(announced=True))
+                self._add((id(thing), key), attribute(thing, key, name)._replace(announced=True))
         elif isinstance(thing, FunctionType):
             self._enter_function(thing, {})
         elif isinstance(thing, MethodType):
@@ -209,9 +198,9 @@ class Watcher:
                 self.enter(thing.__func__, name)
         elif isinstance(thing, partial):
             for key in ("func", "args", "keywords"):
-                self._follow((id(thing), key), _attribute(thing, key, name)._replace(announced=True))
+                self._follow((id(thing), key), attribute(thing, key, name)._replace(announced=True))
         elif isinstance(thing, set):
-            self._add(id(thing), Source(name, partial(operator.eq, thing, frozenset(thing))))
+            self._add(id(thing), Source(name, unchanged(lambda: thing)))
         elif inspect.getattr_static(thing, "__wrapped__", None) is not None:
             self.enter(thing.__wrapped__, name)
         elif (
@@ -248,17 +237,17 @@ class Watcher:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, lookups in mentions(code):
             if scope == "global" and is_own and name in function.__globals__:
-                source = Source(name, partial(function.__globals__.get, name, _MISSING))
+                source = Source(name, partial(function.__globals__.get, name, MISSING))
                 self._follow((id(function.__globals__), name), source, lookups)
             elif scope == "cell" and name in cells and _is_filled(cells[name]):
                 self._follow(
                     id(cells[name]), Source(name, partial(getattr, cells[name], "cell_contents")), lookups
                 )
             elif scope != "global" and name in arguments:
-                self._follow(id(arguments[name]), _fixed(name, arguments[name]), lookups)
+                self._follow(id(arguments[name]), fixed(name, arguments[name]), lookups)
         for key in ("__defaults__", "__kwdefaults__") if is_own else ():
             self._follow(
-                (id(function), key), _fixed(f"a default of {function.__name__}", getattr(function, key))
+                (id(function), key), fixed(f"a default of {function.__name__}", getattr(function, key))
             )
 
 
@@ -271,12 +260,8 @@ def _function_behind(member: Any) -> Any:
     )
 
 
-def _item(read: Read, key: Any) -> Any:
-    return read()[key]
-
-
 def _is_filled(cell: Any) -> bool:
     try:
-        return cell.cell_contents is not _MISSING
+        return cell.cell_contents is not MISSING
     except ValueError:
         return False
