@@ -192,6 +192,15 @@ def test_clipping_survives_squares_that_overflow(mode):
     assert (clipped[0].tolist(), norm.item()) == (pytest.approx([3, 4]), pytest.approx(5e30))
 
 
+def test_a_schedule_counts_the_optimisers_steps_and_survives_loading():
+    early, late = gl.zeros(()), gl.zeros(())
+    first, resumed = (optim.SGD([early, late], lr) for lr in (1.0, optim.ExponentialDecay(1.0, 0.5)))
+    first.step([1.0, None]), first.step([1.0, None])
+    resumed.load_state_dict(first.state_dict())
+    resumed.step([1.0, 1.0])
+    assert (early.item(), late.item()) == (-2.25, -0.25)
+
+
 def test_a_bad_gradient_changes_nothing():
     model = nn.Linear(2, 1)
     before, optimizer = model.weight.tolist(), optim.Adam(model)

@@ -109,6 +109,25 @@ def test_a_stale_optimiser_a_nan_loss_and_a_meaningless_accuracy_are_refused(dat
         gl.accuracy(gl.ones((3, 1)), gl.zeros((3, 1)))
 
 
+def test_a_frozen_batch_norm_stays_frozen_and_a_short_batch_can_be_dropped(data):
+    model = nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Linear(3, 2), nn.BatchNorm1d(2))
+    gl.fit(model, nn.cross_entropy, optim.SGD(model), data, batch_size=23, drop_last=True)
+    assert [model[place].num_batches_tracked.item() for place in (0, 2)] == [0, 3]
+
+
+def test_a_replaced_layer_and_outputs_without_rows_are_pointed_out(data):
+    model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2))
+    optimizer, model[1] = optim.SGD(model), nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="after replacing a layer"):
+        gl.fit(model, nn.cross_entropy, optimizer, data)
+    with pytest.raises(ValueError, match="one row for each"):
+        gl.predict(model.append(gl.sum), data[0])
+
+
+def test_accuracy_leaves_ignored_labels_out():
+    assert gl.accuracy(gl.eye(4), np.array([0, 2, -100, -100])).item() == 0.5
+
+
 def test_a_terminal_gets_a_live_bar(data, monkeypatch):
     terminal, model = io.StringIO(), nn.Linear(3, 2)
     terminal.isatty = lambda: True

@@ -58,11 +58,12 @@ def _match(tensors: Mapping[str, Tensor], given: Set[str], named_alike: bool) ->
 class Optimizer(Watched):
     """Subclasses give `update`. A setting assigned here, such as `lr`, is set in every group."""
 
-    _unguarded = frozenset({"_states", "_settings", "_is_sequence"})
+    _unguarded = frozenset({"_states", "_steps", "_settings", "_is_sequence"})
 
     def __init__(self, params: Any, **defaults: Any) -> None:
         self._settings = frozenset(defaults)
         self.param_groups = make_groups(type(self).__name__, params, defaults)
+        self._steps = Tensor.of_array(np.zeros((), int64))
         self._is_sequence = not isinstance(params, Module | Mapping | Tensor)
         self._states = {name: State(p) for group in self.param_groups for name, p in group.params.items()}
         for group in self.param_groups:
@@ -96,14 +97,14 @@ class Optimizer(Watched):
         for group in self.param_groups:
             self.check(group)
         for group in self.param_groups:
+            rate = group.rate_at(self._steps)
             for name, parameter in group.params.items():
                 if name in gradients:
                     state = self._states[name]
                     state.follow_dtype()
-                    parameter -= self.update(
-                        parameter, gradients[name], state, group.rate_at(state["step"]), group
-                    )
+                    parameter -= self.update(parameter, gradients[name], state, rate, group)
                     state["step"] += 1
+        self._steps[...] += 1
 
     def _gradients(self, grads: Any) -> dict[str, Tensor]:
         """The gradient of each tensor that is to move, all checked before any does."""
@@ -131,6 +132,7 @@ class Optimizer(Watched):
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the state and of the groups' numeric settings, which `gl.save` can write."""
         return {
+            "steps": self._steps.item(),
             "state": {
                 name: {key: t.copy() for key, t in state.items()}
                 for name, state in self._states.items()
@@ -146,8 +148,8 @@ class Optimizer(Watched):
         """Restore a snapshot in place. On an error, nothing has changed."""
         owner = f"{type(self).__name__}.load_state_dict"
         own = self.state_dict()["param_groups"]
-        if snapshot.keys() != {"state", "param_groups"}:
-            raise ValueError(f"{owner}: expected the keys 'state' and 'param_groups', got {list(snapshot)}")
+        if snapshot.keys() != {"steps", "state", "param_groups"}:
+            raise ValueError(f"{owner}: expected 'steps', 'state' and 'param_groups', got {list(snapshot)}")
         groups, kept = snapshot["param_groups"], {"lr", "name"}
         if {i: set(g) - kept for i, g in groups.items()} != {i: set(g) - kept for i, g in own.items()}:
             raise ValueError(f"{owner}: expected groups like {own}, got {groups}; it is another optimiser's")
@@ -164,6 +166,7 @@ class Optimizer(Watched):
         for settings in groups.values():
             self.check(Group({}, settings))
 
+        self._steps[...] = snapshot["steps"]
         for state in self._states.values():
             state.follow_dtype()
             for tensor in state.values():
@@ -171,5 +174,7 @@ class Optimizer(Watched):
         for (name, key), value in loaded.items():
             self._states[name][key][...] = value
         for index, settings in groups.items():
+            group = self.param_groups[int(index)]
             for key, value in settings.items():
-                setattr(self.param_groups[int(index)], key, value)
+                if not callable(getattr(group, key, None)):  # a schedule stays, and resumes from the count
+                    setattr(group, key, value)

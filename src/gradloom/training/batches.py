@@ -45,7 +45,9 @@ def count_rows(batch: Any) -> int:
 class Batches:
     """One pass over `data`: a tuple of arrays to cut up, or an iterable of ready batches."""
 
-    def __init__(self, data: Any, batch_size: int | None, dtype: DType, shuffle: bool = False) -> None:
+    def __init__(
+        self, data: Any, batch_size: int | None, dtype: DType, shuffle: bool = False, drop_last: bool = False
+    ) -> None:
         self._dtype, self._shuffle = dtype, shuffle
         self._ready: Iterable[Any] | None = None
         if isinstance(data, tuple):
@@ -53,7 +55,8 @@ class Batches:
                 raise ValueError(f"expected a batch_size of at least 1, got {batch_size}")
             self._arrays, self._size = _as_arrays(data), batch_size
             self._rows = count_rows(self._arrays)
-            self.count: int | None = -(-self._rows // batch_size)
+            self._stop = self._rows - self._rows % batch_size if drop_last else self._rows
+            self.count: int | None = -(-self._stop // batch_size)
         elif isinstance(data, Iterable) and not isinstance(data, np.ndarray | Tensor | dict | str):
             self._ready, self.count = data, len(data) if isinstance(data, Sized) else None
         else:
@@ -76,6 +79,6 @@ class Batches:
             return
         order = np.asarray(random.permutation(self._rows)) if self._shuffle else None
         leaves, structure = tree.flatten(self._arrays)
-        for start in range(0, self._rows, self._size):
+        for start in range(0, self._stop, self._size):
             rows = slice(start, start + self._size) if order is None else order[start : start + self._size]
             yield tree.unflatten(structure, [self._converted(leaf[rows]) for leaf in leaves])

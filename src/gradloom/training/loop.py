@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,7 +34,7 @@ class History(dict[str, list[float]]):
 
 
 def accuracy(logits: TensorLike, target: TensorLike) -> Tensor:
-    """The share of examples whose largest logit is the target's class."""
+    """The share of examples whose largest logit is the target's class. Negative classes are left out."""
     if np.ndim(logits) < 2 or np.shape(logits)[1] < 2:
         raise ValueError(
             f"accuracy: expected logits of shape (batch, classes) for two or more classes, got "
@@ -43,7 +44,7 @@ def accuracy(logits: TensorLike, target: TensorLike) -> Tensor:
     classes = target.argmax(1) if target.shape == np.shape(logits) else target
     if classes.shape != predicted.shape:
         raise ValueError(f"accuracy: expected classes of shape {predicted.shape}, got {target.shape}")
-    return (predicted == classes).mean()
+    return (predicted == classes).sum() / (classes >= 0).sum()
 
 
 def _named(metrics: Metrics) -> dict[str, Score]:
@@ -95,7 +96,8 @@ def _float_dtype(model: Module) -> DType:
 @contextmanager
 def _mode(model: Module, training: bool) -> Iterator[None]:
     before = [(module, module.training) for module in model.modules()]
-    model.train(training)
+    if not (training and model.training):  # else a part that is in evaluation mode was put there on purpose
+        model.train(training)
     try:
         yield
     finally:
@@ -125,10 +127,17 @@ def _evaluate(model: Module, step: Callable[[Any], Any], batches: Batches) -> di
 
 def _check_optimizer(model: Module, optimizer: Optimizer) -> None:
     held = {id(tensor) for group in optimizer.param_groups for tensor in group.params.values()}
-    if held.isdisjoint(map(id, model.parameters().values())):
+    own = {id(parameter) for parameter in model.parameters().values()}
+    if held.isdisjoint(own):
         raise ValueError(
             f"fit: the optimiser holds none of this {type(model).__name__}'s trainable parameters; "
             "after making a new model, make a new optimiser for it"
+        )
+    if own - held and held - set(map(id, model._distinct(Parameter).values())):
+        warnings.warn(
+            "fit: the optimiser holds parameters that the model no longer has, and lacks some that it has; "
+            "after replacing a layer, make a new optimiser",
+            stacklevel=3,
         )
 
 
@@ -144,6 +153,7 @@ def fit(
     shuffle: bool = True,
     metrics: Metrics = (),
     objective: Score | None = None,
+    drop_last: bool = False,
     progress: bool = True,
 ) -> History:
     """Train `model` in place, to minimise `loss(prediction, target)` or else `objective(model, batch)`.
@@ -155,7 +165,7 @@ def fit(
         raise ValueError(f"fit: expected zero or more epochs, got {epochs}")
     _check_optimizer(model, optimizer)
     score, dtype = _scorer(loss, objective, metrics), _float_dtype(model)
-    batches = Batches(data, batch_size, dtype, shuffle)
+    batches = Batches(data, batch_size, dtype, shuffle, drop_last)
     held_out = None if validation is None else Batches(validation, batch_size, dtype)
 
     @jit
@@ -202,10 +212,19 @@ def evaluate(
 
 def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
     """The model's outputs for all rows of `inputs`, in evaluation mode."""
-    step, batches = (
-        jit(lambda batch: _forward(model, batch[0])),
-        Batches((inputs,), batch_size, _float_dtype(model)),
-    )
+
+    @jit
+    def step(batch: Any) -> Any:
+        outputs, rows = _forward(model, batch[0]), count_rows(batch)
+        if wrong := [np.shape(x) for x in tree.leaves(outputs) if np.shape(x)[:1] != (rows,)]:
+            raise ValueError(
+                f"predict: expected outputs with one row for each of a batch's {rows} examples, got shape "
+                f"{wrong[0]}; keep the batch axis, or call the model yourself"
+            )
+        return outputs
+
     with _mode(model, training=False):
-        outputs = [step(batch) for batch in batches] or [step((inputs,))]
+        outputs = [step(batch) for batch in Batches((inputs,), batch_size, _float_dtype(model))] or [
+            step((inputs,))
+        ]
     return tree.map(lambda *parts: concat(parts), *outputs)
