@@ -38,7 +38,7 @@ class Tape(Trace):
         # NumPy may change the array between two uses, or before the backward pass, so each use is a snapshot.
         storage = Storage(array)
         borrowed = self.borrow(storage)
-        if borrowed.current is borrowed.input:
+        if borrowed.current is borrowed.input and not self._outlived:  # else it is a copy already
             borrowed.current = Value.constant(_array(borrowed.input).copy())
         return storage
 

@@ -138,16 +138,19 @@ class Optimizer(Watched):
                 for name, state in self._states.items()
                 if state
             },
-            "param_groups": {
-                str(index): {key: value for key, value in group.settings().items() if not callable(value)}
-                for index, group in enumerate(self.param_groups)
-            },
+            "param_groups": self._saved_settings(),
+        }
+
+    def _saved_settings(self) -> dict[str, dict[str, Any]]:
+        return {
+            str(index): {key: value for key, value in group.settings().items() if not callable(value)}
+            for index, group in enumerate(self.param_groups)
         }
 
     def load_state_dict(self, snapshot: Mapping[str, Any]) -> None:
         """Restore a snapshot in place. On an error, nothing has changed."""
         owner = f"{type(self).__name__}.load_state_dict"
-        own = self.state_dict()["param_groups"]
+        own = self._saved_settings()
         if snapshot.keys() != {"steps", "state", "param_groups"}:
             raise ValueError(f"{owner}: expected 'steps', 'state' and 'param_groups', got {list(snapshot)}")
         groups, kept = snapshot["param_groups"], {"lr", "name"}
