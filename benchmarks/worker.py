@@ -13,6 +13,11 @@ CHECKED_CALLS = 4
 ROUND_SECONDS = 0.6
 
 
+def sample(results):
+    parts = results if isinstance(results, tuple) else (results,)
+    return np.concat([np.asarray(part).ravel()[::97] for part in parts]).tolist()
+
+
 def main(contender, workload):
     module, _, variant = contender.partition(":")
     library = importlib.import_module(f"benchmarks.contenders.{module}")
@@ -22,7 +27,7 @@ def main(contender, workload):
     def check():
         """Results of the first calls, which depend on every update before them. Dropout cannot agree."""
         call = build(dropout=0.0) if workload == "lenet" else build()
-        return [np.asarray(call()).ravel()[::97].tolist() for _ in range(CHECKED_CALLS)]
+        return [sample(call()) for _ in range(CHECKED_CALLS)]
 
     def round():
         call, times = timed(), []

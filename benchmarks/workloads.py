@@ -17,6 +17,8 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "lenet": Workload(1.7, ("torch", "torch:channels-last", "torch:compiled", "jax")),
     "mlp": Workload(2.5, ("torch", "jax")),
+    "topk": Workload(2.0, ("torch", "jax")),
+    "columns": Workload(1.0, ("torch", "jax", "numpy")),
     "reduce": Workload(1.0, ("torch", "jax", "numpy")),
     "matmul": Workload(0.9, ("torch", "jax", "numpy")),
 }
@@ -37,6 +39,16 @@ def _classifier(layers, batch_shape, batches):
         np.random.default_rng(0).integers(10, size=(batches, batch_shape[0])),
     )
     return weights, inputs, list(labels)
+
+
+def topk_inputs():
+    """Rows to choose 32 of, and a cotangent for those."""
+    return normal(256, 4096), normal(256, 32)
+
+
+def columns_inputs():
+    """A, B and C of C += A @ B."""
+    return normal(2048, 2048), normal(2048, 256), normal(2048, 256, seed=1)
 
 
 def lenet_inputs():

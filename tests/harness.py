@@ -1,6 +1,7 @@
 """The checks that every op goes through, and helpers that several test files share."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -100,6 +101,40 @@ def check_op(function, oracle, arrays, differentiable=True):
             )
 
 
+def check_batching(function, oracle, arrays):
+    """Check `vmap` of `function`, and the gradient of that, with each choice of operands mapped."""
+    rng = np.random.default_rng(1)
+    floats = [place for place, array in enumerate(arrays) if array.dtype.kind == "f"]
+    for axes in itertools.product((None, -1), repeat=len(arrays)):
+        if set(axes) == {None}:
+            continue
+        second = [
+            a if axis is None else a * 0.9 if a.dtype.kind == "f" else np.flip(a)
+            for a, axis in zip(arrays, axes, strict=True)
+        ]
+        pairs = zip(arrays, second, axes, strict=True)
+        batches = [gl.asarray(a if axis is None else np.stack([a, b], -1)) for a, b, axis in pairs]
+        mapped, expected = gl.vmap(function, axes), np.stack([oracle(*arrays), oracle(*second)])
+        assert_close(mapped(*batches), expected, 1e-11)
+
+        def looped(*x, axes=axes):
+            return gl.stack(
+                [
+                    function(*(t if a is None else t[..., i] for t, a in zip(x, axes, strict=True)))
+                    for i in range(2)
+                ]
+            )
+
+        if floats and expected.dtype.kind == "f":
+            weights = rng.normal(size=expected.shape)
+            ours, theirs = (
+                gl.grad(lambda *x, f=f, w=weights: (f(*x) * w).sum(), floats)(*batches)
+                for f in (mapped, looped)
+            )
+            for gradient, reference in zip(ours, theirs, strict=True):
+                assert_close(gradient, reference, 1e-11)
+
+
 def plan_of(function, *args):
     return Variant(function, Arguments(args, {})).plan()
 
@@ -116,3 +151,11 @@ def run_python(script, *arguments, timeout=300, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def reference_data(name):
+    """The path of a file of reference results. They lie beside the project, so a test may have to skip."""
+    path = Path(__file__).resolve().parents[2] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the reference data ../shared/data/{name} is absent")
+    return path

@@ -4,7 +4,6 @@ import numpy as np
 
 from gradloom.compiler.layouts import changes_first_operand, reads_in_step
 from gradloom.core.memory import geometry
-from gradloom.ir import Kind
 
 
 class InterpretedProgram:
@@ -35,19 +34,7 @@ class InterpretedProgram:
                 {v: view(a) for v, a in accesses.items()} for accesses in (kernel.reads, kernel.writes)
             )
             _check_hazards(kernel, reads, writes)
-            values = {value: np.array(array) for value, array in reads.items()}
-            for node in kernel.nodes:
-                operands = [values[value] for value in node.inputs]
-                if changes_first_operand(node):  # its buffer must hold the first operand already
-                    operands[0] = writes[node.output]
-                results = (
-                    operands[1:]
-                    if node.primitive.kind is Kind.UPDATE
-                    else node.primitive.evaluate(operands, node.settings)
-                )
-                values.update(zip(node.outputs, results, strict=True))
-            for value, array in writes.items():
-                array[...] = values[value]
+            kernel.evaluate(reads, writes)
 
 
 def _check_hazards(kernel, reads, writes):

@@ -49,6 +49,12 @@ def test_a_modules_gradient_can_be_differentiated_again(mode):
     assert mode(gl.grad(lambda m: slope(m)["weight"].sum()))(model)["weight"].item() == 12
 
 
+def written_twice(x):
+    target = gl.zeros(2)
+    target[[0, 1, 0]] = x
+    return target
+
+
 AWKWARD = {
     "relu at 0": (nn.relu, [0, 1, -1], [0, 1, 0]),
     "abs at 0": (gl.abs, [0, 2, -2], [0, 1, -1]),
@@ -63,6 +69,19 @@ AWKWARD = {
     "pooling with ties": (lambda x: nn.max_pool2d(x.reshape(1, 2, 2), 2), [1, 5, 5, 5], [0, 1, 0, 0]),
     "powers at 0": (lambda x: x ** gl.asarray([0.0, 1, 2, 2.5]), [0, 0, 0, 0], [0, 1, 0, 0]),
     "powers of 0": (lambda x: 0.0**x, [0, 2], [0, 0]),
+    "prod with a zero": (gl.prod, [2, 0, 3], [0, 6, 0]),
+    "prod with two zeros": (gl.prod, [0, 0, 3], [0, 0, 0]),
+    "curvature of prod at zeros": (lambda x: gl.grad(gl.prod)(x)[0], [0, 0, 3], [0, 3, 0]),
+    "running product with a zero": (gl.cumprod, [2, 0, 3, 5], [1, 2 + 6 + 30, 0, 0]),
+    "norms at 0": (
+        lambda x: sum(gl.linalg.vector_norm(x, ord=p) for p in (1, 2, 3, math.inf)),
+        [0, 0],
+        [0, 0],
+    ),
+    "hypot and complex abs at 0": (lambda x: gl.hypot(x, x) + abs(x * 1j), [0], [0]),
+    "masked logaddexp": (lambda x: gl.logaddexp(x, x[::-1]), [-math.inf, -math.inf], [0, 0]),
+    "topk with ties and NaN": (lambda x: gl.topk(x, 2).values, [5, 5, math.nan, 1], [1, 0, 1, 0]),
+    "repeated writes": (written_twice, [1, 1, 1], [0, 1, 1]),
     "negative base": (lambda x: x**4, [-2], [-32]),
     "saturated sigmoid": (nn.sigmoid, [-1000, 0, 1000], [0, 0.25, 0]),
     "repeated indices": (lambda x: x[[0, 2, 0]], [1, 1, 1], [2, 0, 1]),

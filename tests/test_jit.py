@@ -576,3 +576,11 @@ def test_errors_are_the_same_eager_and_compiled(mistake):
 def test_jit_and_grad_nest_in_any_order():
     cube = gl.jit(lambda x: x**3)
     assert [f(2.0).item() for f in (gl.grad(cube), gl.jit(gl.grad(gl.jit(gl.grad(cube)))))] == [12, 12]
+
+
+def test_a_tensor_that_gives_topk_its_k_is_followed():
+    k = gl.asarray(1)
+    captured, passed = gl.jit(lambda x: gl.topk(x, k).indices), gl.jit(lambda x, k: gl.topk(x, k).indices)
+    for k[...], expected in ((1, [3]), (3, [3, 2, 1]), (1, [3])):
+        assert captured(gl.arange(4)).tolist() == passed(gl.arange(4), k).tolist() == expected
+    assert captured.compilations == passed.compilations == 2

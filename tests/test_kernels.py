@@ -151,22 +151,68 @@ def test_float32_sums_stay_accurate_along_any_axis(shape, mode, rng):
         np.testing.assert_allclose(ours, x.sum(axis, dtype=np.float64), rtol=4e-6)
 
 
+ONE_OPERAND = ["sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf", "erfc"]
+ONE_OPERAND += [a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "erf", "tanh", "sqrt", "sin", "cos"])
+@pytest.mark.parametrize("name", [*ONE_OPERAND, "hypot", "atan2"])
 def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
     info = np.finfo(dtype)
     anything = rng.integers(0, 256, 100_000 * info.bits // 8, dtype=np.uint8).view(dtype)
     edge = math.log(info.max)
-    ranges = [rng.uniform(-bound, bound, 100_000) for bound in (0.01, 0.6, 2, 25, 1.2 * edge)]
+    ranges = [rng.uniform(-bound, bound, 100_000) for bound in (0.01, 0.6, 2, 25, 1.2 * edge, 2e5)]
+    ranges.append(np.arange(70_000) * (np.pi / 2))
     special = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
     with np.errstate(all="ignore"):
         x = np.concat([anything, *(np.asarray(part, dtype) for part in (*ranges, 1 + ranges[0], special))])
-        exact = np.vectorize(math.erf)(x) if name == "erf" else getattr(np, name)(x.astype(np.longdouble))
+        operands = [x] if name in ONE_OPERAND else [x, np.roll(x, 1)]
+        oracle = np.vectorize(getattr(math, name)) if "erf" in name else getattr(np, name)
+        exact = oracle(*(operand.astype(np.longdouble) for operand in operands))
         rounded = exact.astype(dtype)
-        ours, finite = np.asarray(gl.jit(getattr(gl, name))(x)), np.isfinite(rounded)
+        ours, finite = np.asarray(gl.jit(getattr(gl, name))(*operands)), np.isfinite(rounded)
         assert (np.abs(ours - exact) / np.spacing(np.abs(rounded)))[finite].max() <= 4
     np.testing.assert_array_equal(ours[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
+
+
+@pytest.mark.parametrize("seed", seeds(8, 60))
+def test_topk_matches_a_stable_sort(seed, rng):
+    pick = random.Random(seed).choice
+    extent, dtype = pick([1, 7, 100, 1031, 9001]), pick(["f4", "f4", "f8", "i1", "u4", "u8", "i8", "?"])
+    k, largest = min(extent, pick([1, 5, 32, 300, 2000])), pick([True, False])
+    noise = rng.normal(size=extent) * 40
+    odd = (
+        rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1], extent)
+        if "f" in dtype
+        else noise * 2**57
+    )
+    rows = [
+        noise,
+        np.sort(noise),
+        -np.sort(noise),
+        noise * 0,
+        noise // 30,
+        noise * (np.arange(extent) % 64 < 1),
+        odd,
+    ]
+    with np.errstate(invalid="ignore"):
+        x = np.array(rows).astype(dtype, order=pick("CF"))
+
+    def key(number):
+        return (1, 0) if number != number else (0, number)
+
+    expected = [sorted(range(extent), key=lambda i: key(row[i]), reverse=largest)[:k] for row in x.tolist()]
+    for run in (gl.topk, gl.jit(gl.topk)):
+        values, indices = run(x, k, -1, largest)
+        assert indices.tolist() == expected
+        np.testing.assert_array_equal(values, np.take_along_axis(x, np.array(expected), 1))
+
+
+@pytest.mark.parametrize("shape", [(1_000_001,), (70_001, 19), (19, 70_001)])
+def test_float32_running_sums_stay_accurate(shape, mode, rng):
+    x, axis = rng.uniform(0.09, 0.11, size=shape).astype(np.float32), np.argmax(shape)
+    np.testing.assert_allclose(mode(gl.cumsum)(x, axis), x.cumsum(axis, np.float64), rtol=1e-6)
 
 
 def all_pairs(values, dtype):

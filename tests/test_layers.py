@@ -31,8 +31,22 @@ LAYERS = {
             "Sigmoid",
             "Tanh",
             "Identity",
+            "SELU",
+            "Mish",
+            "Hardswish",
+            "Hardtanh",
+            "GLU",
+            "PReLU",
         )
     },
+    "PReLU by channel": (lambda lib: lib.PReLU(6), [IMAGES], {}),
+    "reflecting Conv2d": (lambda lib: lib.Conv2d(6, 2, 3, 2, (1, 2), padding_mode="reflect"), [IMAGES], {}),
+    "circular Conv1d": (lambda lib: lib.Conv1d(5, 2, 4, 1, "same", padding_mode="circular"), [SEQUENCES], {}),
+    "pooled sequences": (
+        lambda lib: lib.Sequential(lib.MaxPool1d(3, 2, 1), lib.AvgPool1d(2, 1), lib.AdaptiveAvgPool1d(3)),
+        [(3, 6, 11)],
+        {},
+    ),
     "GELU by tanh": (lambda lib: lib.GELU("tanh"), [ROWS], {}),
     "sharp Softplus": (lambda lib: lib.Softplus(3, 4), [ROWS], {}),
     "Softmax": (lambda lib: lib.Sequential(lib.Softmax(0), lib.LogSoftmax(1)), [ROWS], {}),
@@ -141,6 +155,13 @@ FUNCTIONS = [
     ),
     ("kl_div", [ROWS, SHARES], {"reduction": "batchmean"}),
     ("kl_div", [ROWS, ROWS], {"reduction": "none", "log_target": True}),
+    ("smooth_l1_loss", [ROWS, ROWS], {"beta": 2.5}),
+    ("binary_cross_entropy", [SHARES, SHARES[::-1].copy()], {"weight": SHARES}),
+    ("nll_loss", [ROWS, np.array([5, 0, 2, 2, 1])], {"weight": SHARES[0], "ignore_index": 1}),
+    ("pad", [IMAGES], {"pad": (2, -1, 0, 3, 1, 1), "value": 1.5}),
+    ("pad", [IMAGES], {"pad": (2, 0, 1, 3), "mode": "replicate"}),
+    ("normalize", [SEQUENCES], {"p": 3}),
+    ("cosine_similarity", [ROWS, (1, 6)], {}),
     ("logsigmoid", [np.array([-800.0, -1, 0, 1, 800])], {}),
     ("softplus", [np.array([-800.0, -1, 0, 1, 800])], {}),
     ("scaled_dot_product_attention", [(2, 5, 6), (2, 7, 6), (2, 7, 3)], {"is_causal": True, "scale": 0.1}),
@@ -151,6 +172,14 @@ FUNCTIONS = [
 @pytest.mark.parametrize(("name", "inputs", "settings"), FUNCTIONS)
 def test_function(name, inputs, settings, mode, rng):
     compare(getattr(nn, name), getattr(F, name), inputs, settings, mode, rng)
+
+
+def test_one_hot_and_dropout_of_channels(mode):
+    assert mode(nn.one_hot)(TOKENS, 6).tolist() == F.one_hot(torch.tensor(TOKENS), 6).tolist()
+    assert nn.one_hot(TOKENS).shape == (2, 3, 5)
+    channels = np.asarray(mode(nn.Dropout2d(0.75))(gl.ones((9, 40, 2, 3)))).reshape(360, 6)
+    assert {tuple(channel) for channel in channels} == {(0,) * 6, (4,) * 6}
+    assert 0.8 < channels.mean() < 1.2
 
 
 def test_a_target_of_zero_costs_nothing_in_kl_div(mode):

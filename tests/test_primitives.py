@@ -1,5 +1,7 @@
 """Every primitive, eager and compiled, against an independent float64 oracle and finite differences."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from gradloom import nn
 from gradloom.core.tracing import Trace
 from gradloom.ops import bind, get
 from gradloom.ops.window import Slide
-from harness import assert_close, check_op
+from harness import assert_close, check_batching, check_op
 
 _rng = np.random.default_rng(2)
 
@@ -66,6 +68,25 @@ def written(x, y):
     return x
 
 
+def assigned(table, indices, rows):
+    table = table.copy()
+    table[indices] = rows
+    return table
+
+
+def through_complex(a, b):
+    z = (a + 1j * b) ** 4 / (b.astype(np.result_type(b.dtype, 1j)) + 2j)
+    return abs(z) + z.conj().imag + (z * z).real
+
+
+@gl.custom_vjp
+def cube(x):
+    return x**3
+
+
+cube.defvjp(lambda x: (cube(x), x), lambda x, cotangent: (3 * x * x * cotangent,))
+
+
 def summed_rows(table, indices, rows):
     return table + np.eye(len(table))[indices].T @ rows
 
@@ -95,9 +116,31 @@ WINDOW = (Slide(3, stride=2), Slide(2, dilation=3))
 CASES = {
     **{
         name: like_numpy(name, real(7, 19))
-        for name in ["negative", "abs", "sign", "floor", "ceil", "exp", "tanh", "sin", "cos"]
+        for name in [
+            "negative",
+            "abs",
+            "sign",
+            "floor",
+            "ceil",
+            "exp",
+            "tanh",
+            "sin",
+            "cos",
+            "atan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "round",
+        ]
     },
-    **{name: like_numpy(name, positive(7, 19)) for name in ("sqrt", "log", "log1p", "expm1")},
+    **{
+        name: like_numpy(name, positive(7, 19)) for name in ("sqrt", "log", "log1p", "expm1", "log2", "log10")
+    },
+    **{name: like_numpy(name, np.tanh(real(7, 19)) * 0.9) for name in ("tan", "asin", "acos", "atanh")},
+    "acosh": like_numpy("acosh", positive(7, 19) + 1),
+    "erfc": (gl.erfc, by_torch(torch.erfc), (real(7, 19),)),
+    "erfinv": (gl.erfinv, by_torch(torch.erfinv), (np.tanh(real(7, 19)) * 0.9,)),
+    "copysign": like_numpy("copysign", real(7, 19), real(19)),
     **{
         name: like_numpy(name, real(5, 1, 19), positive(3, 19) - 0.2)
         for name in [
@@ -111,6 +154,10 @@ CASES = {
             "floor_divide",
             "less",
             "less_equal",
+            "hypot",
+            "atan2",
+            "logaddexp",
+            "nextafter",
         ]
     },
     "erf": (gl.erf, by_torch(torch.erf), (real(7, 19) * 2,)),
@@ -160,7 +207,34 @@ CASES = {
         summed_rows,
         (real(5, 19), whole(0, 5, 11), real(11, 19)),
     ),
-    "argsort": (lambda x: bind(get("argsort"), x), np.argsort, (real(37),)),
+    "argsort": like_numpy("argsort", real(3, 37)),
+    "sort": like_numpy("sort", real(19, 3), axis=0),
+    "topk": (lambda x: gl.topk(x, 3, 0).values, lambda x: np.sort(x, 0)[:-4:-1], (real(19, 5),)),
+    "searchsorted": like_numpy("searchsorted", np.sort(real(9)), real(3, 5)),
+    "scatter": same_code(assigned, real(5, 19), whole(0, 5, 11), real(11, 19)),
+    **{
+        f"{name} over {axis}": like_numpy(name, real(11, 19), axis=axis)
+        for name in ("prod", "cumsum", "cumprod")
+        for axis in (0, 1)
+    },
+    "complex": same_code(through_complex, real(7), real(7)),
+    "pad": like_numpy("pad", real(3, 5), pad_width=((1, 0), (7, 2)), mode="reflect"),
+    "einsum": (
+        lambda *x: gl.einsum("iij,bjk,k", *x),
+        lambda *x: np.einsum("iij,bjk,k", *x),
+        (real(3, 3, 5), real(2, 5, 7), real(7)),
+    ),
+    "vector_norm": (
+        partial(gl.linalg.vector_norm, axis=1, ord=3),
+        partial(np.linalg.vector_norm, axis=1, ord=3),
+        (real(7, 19),),
+    ),
+    "checkpoint": (
+        lambda x: gl.grad(gl.checkpoint(lambda y: gl.sin(y).sum() ** 2))(x),
+        lambda x: 2 * np.sin(x).sum() * np.cos(x),
+        (real(19),),
+    ),
+    "custom_vjp": (cube, lambda x: x**3, (real(19),)),
     "matmul": like_numpy("matmul", real(13, 29), real(29, 37)),
     "matmul of transposes": same_code(lambda a, b: a.T @ b.T, real(29, 13), real(37, 29)),
     "matmul of stacks": like_numpy("matmul", real(2, 1, 7, 5), real(3, 5, 11)),
@@ -201,6 +275,11 @@ def test_op_on_other_targets(case, target):
     check_op(*CASES[case])
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_op_under_vmap(case):
+    check_batching(*CASES[case])
+
+
 def test_every_primitive_has_a_case_and_all_its_rules():
     trace = Trace()
     for function, _, arrays in CASES.values():
@@ -211,7 +290,9 @@ def test_every_primitive_has_a_case_and_all_its_rules():
                 gl.grad(lambda *x, function=function: function(*x).sum(), int(arrays[0].dtype.kind != "f"))(
                     *map(gl.asarray, arrays)
                 )
-    assert {node.primitive.name for node in trace.nodes} | WITHOUT_ORACLE == set(gl.ops.registry)
+    graphs = [graph for node in trace.nodes for graph in node.graphs]
+    nodes = [*trace.nodes, *(node for graph in graphs for node in graph.nodes)]
+    assert {node.primitive.name for node in nodes} | WITHOUT_ORACLE == set(gl.ops.registry)
     assert all(p.shape and p.reference and p.derivative for p in gl.ops.registry.values())
 
 

@@ -42,32 +42,6 @@ def test_python_floats_keep_their_precision_beside_float64(mode):
 
 
 S = np.s_
-INDICES = [S[1], S[-1, ::-2], S[..., None, 1:3], S[5:], S[:, 3:0:-1, -1], (), S[0, 1, 2], S[-9::-1]]
-ARRAY_INDICES = [
-    S[[1, 0]],
-    S[:, [[0], [2]], [1, -1]],
-    S[0, :, [1, 2]],
-    S[None, [1], 1:],
-    S[..., np.array(2)],
-    S[:, [1], ..., [2]],
-]
-
-
-@pytest.mark.parametrize("index", INDICES + ARRAY_INDICES, ids=str)
-def test_reading_by_index_matches_numpy(index, mode):
-    x = np.arange(24.0).reshape(2, 3, 4)
-    assert_close(mode(lambda t: t[index])(gl.asarray(x)), x[index], 0)
-
-
-@pytest.mark.parametrize("index", INDICES, ids=str)
-def test_writing_by_index_matches_numpy(index, mode):
-    def change(x):
-        x[index] = 7
-        x[index] *= x[index] + 1
-
-    expected, tensor = np.arange(24.0).reshape(2, 3, 4), gl.arange(24.0).reshape(2, 3, 4)
-    change(expected), mode(change)(tensor)
-    assert tensor.tolist() == expected.tolist()
 
 
 def test_an_assignment_reads_its_source_before_it_writes(mode):
@@ -141,7 +115,28 @@ def test_creation_and_manipulation_match_numpy(mode):
         (lambda x: x.reshape(-1, 4), ValueError, "holds the 6 elements"),
         (lambda x: x.T.reshape(6, copy=False), ValueError, "cannot be viewed"),
         (lambda x: x[0].__iadd__(x), ValueError, "in-place add"),
-        (lambda x: x[x > 0], IndexError, "gl.where"),
+        (lambda x: x[x[0] > 0], IndexError, r"mask of shape \(2,\) from axis 0, got \(3,\)"),
+        (lambda x: x[x[0]], IndexError, "expected integer indices, got float32"),
+        (lambda x: x[[0, 2]], IndexError, "index 2 is out of range for axis 0"),
+        (lambda x: x.__setitem__(S[:, [-4]], 1), IndexError, "index -4 is out of range for axis 1"),
+        (lambda x: x.__setitem__(0, x.T), ValueError, r"assignment: .* shape \(3,\), got \(3, 2\)"),
+        (lambda x: x.__setitem__(x > 0, x[0]), IndexError, "3 values for a mask that selects 6"),
+        (lambda x: gl.broadcast_to(x, (2, 2, 3)).__setitem__([0], 1), ValueError, "read-only"),
+        (lambda x: gl.topk(x, 4), ValueError, "topk: expected k from 0 to 3"),
+        (lambda x: gl.sort(x, axis=2), IndexError, "sort: expected an axis"),
+        (lambda x: gl.max(x * 1j), TypeError, "max: expected real numbers"),
+        (lambda x: gl.astype(x * 1j, gl.float32), TypeError, "drop the imaginary part"),
+        (lambda x: gl.cumulative_sum(x), ValueError, "expected an axis"),
+        (lambda x: gl.einsum("ij,ij,k", x, x), ValueError, "for 2 operand"),
+        (lambda x: gl.einsum("ij,jk->ik", x, x), ValueError, "one size for 'j'"),
+        (lambda x: gl.einsum("ij->k", x), ValueError, "distinct labels from the operands"),
+        (lambda x: gl.tensordot(x, x, 1), ValueError, "equal sizes"),
+        (lambda x: gl.pad(x, (1, 1, 1, 1)), ValueError, "nn.pad"),
+        (lambda x: gl.split(x, 2, 1), ValueError, "divides 3"),
+        (lambda x: gl.gemm(x, x.T, x), ValueError, r"product's shape \(2, 2\)"),
+        (lambda x: gl.scatter_add(x, [0, 5], x), IndexError, "scatter_add: index 5"),
+        (lambda x: gl.concatenate, AttributeError, "use gl.concat"),
+        (lambda x: x.astype(gl.uint8) + 300, OverflowError, "wider dtype"),
         (lambda x: x[0, 0, 0], IndexError, "at most 2 indices"),
         (lambda x: x & x, TypeError, "integer or bool"),
         (bool, ValueError, "one element"),
@@ -152,9 +147,13 @@ def test_creation_and_manipulation_match_numpy(mode):
         (lambda x: x.to_device("tpu"), ValueError, "'cpu'"),
     ],
 )
-def test_mistakes_are_explained(mistake, error, message):
-    with pytest.raises(error, match=message):
-        mistake(gl.ones((2, 3)))
+def test_mistakes_are_explained_alike_eager_and_compiled(mistake, error, message):
+    said = set()
+    for run in (mistake, gl.jit(mistake)):
+        with pytest.raises(error, match=message) as caught:
+            run(gl.ones((2, 3)))
+        said.add(str(caught.value))
+    assert len(said) == 1
 
 
 def test_tree_map_matches_dicts_by_key_and_modules_by_parameter():

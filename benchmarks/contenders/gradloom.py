@@ -1,7 +1,15 @@
 import itertools
 
 import gradloom as gl
-from benchmarks.workloads import LENET_SETTINGS, THREADS, lenet_inputs, mlp_inputs, normal
+from benchmarks.workloads import (
+    LENET_SETTINGS,
+    THREADS,
+    columns_inputs,
+    lenet_inputs,
+    mlp_inputs,
+    normal,
+    topk_inputs,
+)
 from gradloom import nn, optim
 
 VERSION = gl.__version__
@@ -29,6 +37,27 @@ def lenet(dropout=0.5):
 def mlp():
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     return _training(model, optim.Adam(model), *mlp_inputs())
+
+
+def topk():
+    @gl.jit
+    def both(x, cotangent):
+        values, pullback = gl.vjp(lambda x: gl.topk(x, 32).values, x)
+        return values, *pullback(cotangent)
+
+    inputs = [*map(gl.asarray, topk_inputs())]
+    return lambda: both(*inputs)
+
+
+def columns():
+    @gl.jit
+    def by_columns(a, b, c):
+        for j in range(c.shape[1]):
+            column = c[:, j : j + 1]
+            column += a @ b[:, j : j + 1]
+
+    a, b, c = map(gl.asarray, columns_inputs())
+    return lambda: by_columns(a, b, c) or c
 
 
 def reduce():

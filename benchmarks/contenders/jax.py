@@ -5,7 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from benchmarks.workloads import LENET_SETTINGS, lenet_inputs, mlp_inputs, normal
+from benchmarks.workloads import LENET_SETTINGS, columns_inputs, lenet_inputs, mlp_inputs, normal, topk_inputs
 
 VERSION = jax.__version__
 
@@ -88,6 +88,30 @@ def mlp():
         return (params, mean, square, count + 1), value
 
     return _training(step, (params, _zeros(params), _zeros(params), jnp.float32(1)), inputs, labels)
+
+
+def topk():
+    @jax.jit
+    def both(x, cotangent):
+        values, pullback = jax.vjp(lambda x: jax.lax.top_k(x, 32)[0], x)
+        return values, *pullback(cotangent)
+
+    inputs = [*map(jnp.asarray, topk_inputs())]
+    return lambda: jax.block_until_ready(both(*inputs))
+
+
+def columns():
+    def by_columns(a, b, c):
+        return jax.lax.fori_loop(0, c.shape[1], lambda j, c: c.at[:, j].add(a @ b[:, j]), c)
+
+    (a, b, c), step = map(jnp.asarray, columns_inputs()), jax.jit(by_columns, donate_argnums=2)
+
+    def call():
+        nonlocal c
+        c = step(a, b, c).block_until_ready()
+        return c
+
+    return call
 
 
 def reduce():

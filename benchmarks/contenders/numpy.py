@@ -1,8 +1,19 @@
 import numpy as np
 
-from benchmarks.workloads import normal
+from benchmarks.workloads import columns_inputs, normal
 
 VERSION = np.__version__
+
+
+def columns():
+    a, b, c = columns_inputs()
+
+    def by_columns():
+        for j in range(c.shape[1]):
+            c[:, j] += a @ b[:, j].copy()
+        return c
+
+    return by_columns
 
 
 def reduce():

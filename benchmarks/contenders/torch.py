@@ -4,7 +4,15 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from benchmarks.workloads import LENET_SETTINGS, THREADS, lenet_inputs, mlp_inputs, normal
+from benchmarks.workloads import (
+    LENET_SETTINGS,
+    THREADS,
+    columns_inputs,
+    lenet_inputs,
+    mlp_inputs,
+    normal,
+    topk_inputs,
+)
 
 VERSION = torch.__version__
 torch.set_num_threads(THREADS)
@@ -50,6 +58,28 @@ def mlp():
     return _training(
         model, torch.optim.Adam(model.parameters(), fused=True), weights, torch.tensor(inputs), labels
     )
+
+
+def topk():
+    x, cotangent = map(torch.tensor, topk_inputs())
+    x.requires_grad_()
+
+    def both():
+        values = x.topk(32).values
+        return values.detach(), *torch.autograd.grad(values, x, cotangent)
+
+    return both
+
+
+def columns():
+    a, b, c = map(torch.tensor, columns_inputs())
+
+    def by_columns():
+        for j in range(c.shape[1]):
+            c[:, j] += a @ b[:, j].contiguous()  # four times as fast as addmv_ on the views
+        return c
+
+    return by_columns
 
 
 def reduce():

@@ -1,233 +1,94 @@
 """Deep learning that compiles a whole training step to native code, with no compiler to install."""
 
+# fmt: off
+# isort: skip_file
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
-from gradloom import datasets, debug, models, nn, ops, optim, random
+from gradloom import datasets, debug, linalg, models, nn, ops, optim, random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
-from gradloom.core.errors import TracingError
+from gradloom.core.errors import TracingError, missing_function as _missing_function
 from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
-from gradloom.ir.types import bool_ as bool
-from gradloom.ir.types import float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from gradloom.ir.types import (
+    bool_ as bool, complex64, complex128, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
+    uint64,
+)
+from gradloom.ops.arithmetic import (
+    abs, add, ceil, clip, copysign, divide, floor, floor_divide, maximum, minimum, multiply, nan_to_num,
+    negative, nextafter, positive, pow, reciprocal, remainder, round, sign, signbit, square, subtract, trunc,
+)
+from gradloom.ops.complex_parts import conj, imag, real
 from gradloom.ops.contract import matmul
 from gradloom.ops.creation import (
-    arange,
-    asarray,
-    astype,
-    copy,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    stop_gradient,
-    zeros,
-    zeros_like,
+    arange, asarray, astype, copy, empty, empty_like, eye, from_dlpack, full, full_like, linspace, meshgrid,
+    ones, ones_like, stop_gradient, zeros, zeros_like,
 )
-from gradloom.ops.elementwise import (
-    abs,
-    add,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    pow,
-    remainder,
-    sign,
-    sin,
-    sqrt,
-    square,
-    subtract,
-    tanh,
-    where,
+from gradloom.ops.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
+from gradloom.ops.dtypes import (
+    Inspection as __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type,
 )
-from gradloom.ops.indexing import take, take_along_axis
+from gradloom.ops.elementary import (
+    acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, erf, erfc, erfinv, exp, expm1, hypot, log, log10,
+    log1p, log2, logaddexp, rsqrt, sin, sinh, sqrt, tan, tanh,
+)
+from gradloom.ops.elementwise import where
+from gradloom.ops.gather import scatter_add, take, take_along_axis
+from gradloom.ops.logic import (
+    bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, equal,
+    greater, greater_equal, isclose, isfinite, isinf, isnan, less, less_equal, logical_and, logical_not,
+    logical_or, logical_xor, not_equal,
+)
 from gradloom.ops.manipulation import (
-    broadcast_arrays,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    permute_dims,
-    reshape,
-    squeeze,
-    stack,
-    swapaxes,
+    broadcast_arrays, broadcast_shapes, broadcast_to, concat, expand_dims, flip, matrix_transpose, moveaxis,
+    permute_dims, ravel, reshape, split, squeeze, stack, swapaxes, unstack,
 )
-from gradloom.ops.reduction import all, any, argmax, argmin, logsumexp, max, mean, min, std, sum, var
+from gradloom.ops.patterns import diag, diagonal, pad, roll, tile, tril, triu
+from gradloom.ops.products import dot, einsum, gemm, outer, tensordot, vecdot
+from gradloom.ops.reduction import (
+    all, any, argmax, argmin, count_nonzero, logsumexp, max, mean, min, prod, std, sum, var,
+)
+from gradloom.ops.selection import nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values
+from gradloom.ops.sorting import argsort, searchsorted, sort, topk
 from gradloom.random import seed
 from gradloom.training import History, accuracy, evaluate, fit, predict
 from gradloom.transforms.check import check_gradients
+from gradloom.transforms.checkpoint import checkpoint
+from gradloom.transforms.custom import custom_vjp
 from gradloom.transforms.grad import grad, jvp, value_and_grad, vjp
 from gradloom.transforms.jit import RecompileWarning, explain, jit
+from gradloom.transforms.vmap import vmap
 from gradloom.version import __version__
 
+__array_api_version__ = "2024.12"
 newaxis = None
 
+if not TYPE_CHECKING:  # type checkers should still catch a wrong name
+    __getattr__ = _missing_function
+
 __all__ = [
-    "History",
-    "RecompileWarning",
-    "Tensor",
-    "TracingError",
-    "__version__",
-    "abs",
-    "accuracy",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "asarray",
-    "astype",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_arrays",
-    "broadcast_to",
-    "ceil",
-    "check_gradients",
-    "clip",
-    "concat",
-    "copy",
-    "cos",
-    "datasets",
-    "debug",
-    "divide",
-    "e",
-    "equal",
-    "erf",
-    "evaluate",
-    "exp",
-    "expand_dims",
-    "explain",
-    "expm1",
-    "eye",
-    "fit",
-    "flip",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "full",
-    "full_like",
-    "get_num_threads",
-    "grad",
-    "greater",
-    "greater_equal",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "jit",
-    "jvp",
-    "less",
-    "less_equal",
-    "load",
-    "log",
-    "log1p",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "models",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "negative",
-    "newaxis",
-    "nn",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "ops",
-    "optim",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "predict",
-    "random",
-    "remainder",
-    "reshape",
-    "save",
-    "seed",
-    "set_num_threads",
-    "sign",
-    "sin",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "tree",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "value_and_grad",
-    "var",
-    "vjp",
-    "where",
-    "zeros",
-    "zeros_like",
+    "History", "RecompileWarning", "Tensor", "TracingError", "__array_api_version__",
+    "__array_namespace_info__", "__version__", "abs", "accuracy", "acos", "acosh", "add", "all", "any",
+    "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "check_gradients",
+    "checkpoint", "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh",
+    "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "datasets",
+    "debug", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like", "equal",
+    "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo", "fit",
+    "flip", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
+    "get_num_threads", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16",
+    "int32", "int64", "isclose", "isdtype", "isfinite", "isinf", "isnan", "jit", "jvp", "less", "less_equal",
+    "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean",
+    "meshgrid", "min", "minimum", "models", "moveaxis", "multiply", "nan", "nan_to_num", "negative",
+    "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad",
+    "permute_dims", "pi", "positive", "pow", "predict", "prod", "random", "ravel", "real", "reciprocal",
+    "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter_add",
+    "searchsorted", "seed", "set_num_threads", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt",
+    "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tree", "tril", "triu", "trunc", "uint8",
+    "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
+    "value_and_grad", "var", "vecdot", "vjp", "vmap", "where", "zeros", "zeros_like",
 ]

@@ -10,13 +10,16 @@ import numpy as np
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind, constant, write
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tracing import Storage
 from gradloom.ir import DType, Shape
 from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape
 from gradloom.ops.creation import iota
-from gradloom.ops.elementwise import cos, log, sqrt
-from gradloom.ops.indexing import argsort_p, take
-from gradloom.ops.manipulation import broadcast_to
+from gradloom.ops.elementary import cos, log, sqrt
+from gradloom.ops.gather import take
+from gradloom.ops.manipulation import broadcast_to, stack
+from gradloom.ops.rules import zeros_of
+from gradloom.ops.sorting import argsort
 from gradloom.ops.threefry import threefry_p
 
 __all__ = ["bernoulli", "get_state", "normal", "permutation", "randint", "seed", "set_state", "uniform"]
@@ -48,6 +51,17 @@ def _bits(shape: Shape) -> Tensor:
     bits = bind(threefry_p, broadcast_to(_state[0], shape), counters)
     write(_state, _state + constant(np.array([0, count], uint64)))
     return bits
+
+
+def is_state(storage: Storage) -> bool:
+    """Whether this is the storage of the generator's state."""
+    return storage is _state._storage
+
+
+def independent_states(count: int) -> Tensor:
+    """`count` states whose sequences are unrelated to each other and to this one."""
+    seeds = _bits((count,))
+    return stack([seeds, zeros_of(seeds)], axis=1)
 
 
 def _unit(shape: Shape, dtype: DType) -> Tensor:
@@ -103,6 +117,6 @@ def randint(shape: ShapeLike, low: int, high: int | None = None, dtype: Any = No
 def permutation(x: int | TensorLike) -> Tensor:
     """The integers below `x` in random order or, given a tensor, its rows."""
     if isinstance(x, int | np.integer):
-        return bind(argsort_p, _bits(as_shape("permutation", int(x))))
+        return argsort(_bits(as_shape("permutation", int(x))))
     rows = as_tensor(x)
     return take(rows, permutation(len(rows)), axis=0)

@@ -1,7 +1,8 @@
 """Vectorised elementary functions, for float32 and float64.
 
-LLVM's own versions call the C library once for each lane. These reduce the argument, then sum a Taylor
-series that is cut off below half an ulp. Only the tail of erf is a fit, made when code is generated.
+LLVM's own versions call the C library once for each lane, as `from_c` does for the rare ones. These reduce
+the argument, then sum a Taylor series that is cut off below half an ulp. Only the tail of erf is a fit, made
+when code is generated.
 """
 
 import math
@@ -10,12 +11,29 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gradloom.codegen.expr import Expr
+from gradloom.ir.types import float64
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.
 _LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 _EXP_TERMS = {4: 7, 8: 13}
 _LOG_TERMS = {4: 4, 8: 10}
+_SINE_TERMS = {4: 5, 8: 8}
+# π/2 in parts. The first two are short enough for exact products with any count of turns below the limit.
+_QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+_MOST_REDUCED = 1e5
 _ERF = {4: (11, 8, 4.0), 8: (18, 23, 6.0)}  # terms of the series, degree of the tail, and where it ends
+
+
+def from_c(name: str) -> Callable[..., Expr]:
+    """The C library's function, called for each lane."""
+
+    def call(*operands: Expr) -> Expr:
+        builder, dtype = operands[0].builder, operands[0].dtype
+        function, lanes = name + "f" * (dtype.itemsize == 4), max(x.lanes for x in operands)
+        columns = ([x.spread(lanes).lane(lane) for x in operands] for lane in range(lanes))
+        return builder.vector([Expr(builder, builder.call(c[0].type, function, *c), dtype) for c in columns])
+
+    return call
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -71,12 +89,29 @@ def tanh(x: Expr) -> Expr:
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
 
-def log(x: Expr) -> Expr:
+def _grown(x: Expr, sign: float) -> Expr:
+    """(exp(|x|) + sign * exp(-|x|)) / 2."""
+    size = abs(x)
+    rise, root = _exp_minus_one(size.at_most(50.0)), exp(size * 0.5)
+    fall = rise / (rise + 1.0)
+    near = (rise + fall) * 0.5 if sign < 0 else (rise * fall).multiply_add(0.5, 1.0)
+    return (size > 50.0).select(root * 0.5 * root, near)
+
+
+def sinh(x: Expr) -> Expr:
+    return _grown(x, -1).intrinsic("copysign", x)
+
+
+def cosh(x: Expr) -> Expr:
+    return _grown(x, 1)
+
+
+def _logarithm(x: Expr, combine: Callable[[Expr, Expr, Expr, Expr], Expr]) -> Expr:
+    """`combine(n, f, s, t)`, where x = 2**n * (1 + f) and log(1 + f) = f + s * t."""
     info = np.finfo(x.dtype)
-    high, low = _LN2[x.dtype.itemsize]
     subnormal = x < float(info.smallest_normal)
     bits = subnormal.select(x * 2.0**info.nmant, x).bits()
-    # x = 2**exponent * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+    # 1 + f is between sqrt(1/2) and sqrt(2).
     exponent = (bits - x.constant(math.sqrt(0.5)).bits()) >> info.nmant
     f = (bits - (exponent << info.nmant)).reinterpret(x.dtype) - 1.0
     n = (exponent + _rounder(x).bits()).reinterpret(x.dtype) - _rounder(x)
@@ -84,15 +119,88 @@ def log(x: Expr) -> Expr:
     # log(1 + f) = 2 atanh(s) = 2s + s * tail, and 2s = f - s * f keeps the leading term exact.
     s = f / (f + 2.0)
     tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(_LOG_TERMS[x.dtype.itemsize])])
-    result = n.multiply_add(high, f + s.multiply_add(tail - f, n * low))
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    return ((x > 0.0) & (x < math.inf)).select(combine(n, f, s, tail - f), special)
+
+
+def log(x: Expr) -> Expr:
+    high, low = _LN2[x.dtype.itemsize]
+    return _logarithm(x, lambda n, f, s, t: n.multiply_add(high, f + s.multiply_add(t, n * low)))
+
+
+def log2(x: Expr) -> Expr:
+    return _logarithm(x, lambda n, f, s, t: s.multiply_add(t, f).multiply_add(1 / math.log(2), n))
 
 
 def log1p(x: Expr) -> Expr:
     rounded = x + 1.0
     lost = ((rounded > 0.0) & (rounded < math.inf)).select((x - (rounded - 1.0)) / rounded, 0.0)
     return (log(rounded) + lost).intrinsic("copysign", x)
+
+
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    return a.at_least(b) + log1p(exp(a.equals(b).select(0.0, -abs(a - b))))
+
+
+def _log_of_sum(x: Expr, excess: Expr) -> Expr:
+    """log(x + sqrt(x² ± 1)), given how far that sum exceeds 1. Where x² could overflow, it is log(2x)."""
+    huge = x > 1e10
+    return log1p(huge.select(x - 1.0, excess)) + huge.select(x.constant(math.log(2)), 0.0)
+
+
+def asinh(x: Expr) -> Expr:
+    size, square = abs(x), x * x
+    return _log_of_sum(size, size + square / ((square + 1.0).intrinsic("sqrt") + 1.0)).intrinsic(
+        "copysign", x
+    )
+
+
+def acosh(x: Expr) -> Expr:
+    rise = x - 1.0
+    return (x < 1.0).select(math.nan, _log_of_sum(x, rise + (rise * (x + 1.0)).intrinsic("sqrt")))
+
+
+def atanh(x: Expr) -> Expr:
+    return (log1p(abs(x) * 2.0 / (1.0 - abs(x))) * 0.5).intrinsic("copysign", x)
+
+
+def hypot(a: Expr, b: Expr) -> Expr:
+    a, b = abs(a), abs(b)
+    larger, half = a.at_least(b), np.finfo(a.dtype).maxexp // 2
+    # Powers of two scale exactly, and keep the squares in range.
+    limit, scale = 2.0 ** (half - 14), 2.0 ** (half + half // 2)
+    factor = (larger > limit).select(1 / scale, (larger < 1 / limit).select(scale, a.constant(1.0)))
+    x, y = a * factor, b * factor
+    length = x.multiply_add(x, y * y).intrinsic("sqrt") / factor
+    return (a.equals(math.inf) | b.equals(math.inf)).select(math.inf, length)
+
+
+def _sine(x: Expr, name: str, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * π/2). Float32 is reduced in float64; large arguments go to the C library."""
+    wide, size = x.astype(float64), x.dtype.itemsize
+    shifted = wide.multiply_add(2 / math.pi, _rounder(wide))
+    n = shifted - _rounder(wide)
+    for part in _QUARTER_TURN[: 2 if size == 4 else None]:
+        wide = n.multiply_add(-part, wide)
+    r = wide.astype(x.dtype)
+    square, terms = r * r, range(1, _SINE_TERMS[size] + 1)
+    odd = r * _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k + 1) for k in terms)])
+    even = _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k) for k in terms)])
+    quadrant = shifted.bits().astype(x.bits().dtype) + quarter_turns
+    value = (quadrant & 1).equals(0).select(odd, even)
+    value = (quadrant & 2).equals(0).select(value, -value)
+    result, far = x.builder.variable(value), abs(x) > _MOST_REDUCED
+    with x.builder.when(far.any()):
+        result.value = far.select(x.intrinsic(name), value)
+    return result.value
+
+
+def sin(x: Expr) -> Expr:
+    return x.equals(0.0).select(x, _sine(x, "sin", 0))
+
+
+def cos(x: Expr) -> Expr:
+    return _sine(x, "cos", 1)
 
 
 def _scaled_erfc(x: float) -> float:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from gradloom.ir import DType
-from gradloom.ir.types import bool_, float32, int32
+from gradloom.ir.types import bool_, float32, int32, int64
 
 if TYPE_CHECKING:
     from gradloom.codegen.builder import Builder
@@ -204,6 +204,11 @@ class Expr:
 
     def at_least(self, limit: Operand) -> Expr:
         return (self < limit).select(limit, self)
+
+    def mask(self) -> Expr:
+        """An int64 with a bit for each lane of a bool vector, which has at most 63."""
+        bits = self.builder.assign(f"bitcast {self} to i{self.lanes}")
+        return self._result(f"zext i{self.lanes} {bits} to i64", int64, 1)
 
     def any(self) -> Expr:
         """Whether any lane of a bool vector is set."""

@@ -15,6 +15,8 @@ _MOST_NODES = 96
 
 @dataclass(eq=False)
 class Group:
+    """Its nodes run over `domain`, but for those that follow a reduction, which run over its result."""
+
     domain: Shape
     nodes: list[Node]
     # While nothing outside reads a group, it can move to a later reader and merge with it.
@@ -29,13 +31,17 @@ def domain(node: Node) -> Shape:
 
 
 def _yields_elements(node: Node) -> bool:
-    """Whether each result element is ready, in a register, at its own point of the domain."""
-    return is_pointwise(node) or node.primitive.kind in (Kind.INDEXED, Kind.CONTRACT)
+    """Whether each result element is ready, in a register, at some point of the loops."""
+    return is_pointwise(node) or node.primitive.kind in (Kind.INDEXED, Kind.CONTRACT, Kind.REDUCE)
 
 
 def _can_share_loops(nodes: Sequence[Node]) -> bool:
     kinds = Counter(node.primitive.kind for node in nodes)
     if kinds[Kind.CONTRACT] + kinds[Kind.REDUCE] > 1:
+        return False
+    terms = next((domain(node) for node in nodes if node.primitive.kind is Kind.REDUCE), None)
+    after_reduction = [node for node in nodes if terms not in (None, domain(node))]
+    if any(node.primitive.kind is Kind.INDEXED for node in after_reduction):
         return False
     if kinds[Kind.CONTRACT] and any(node.primitive.scalar_axes for node in nodes):
         return False
@@ -61,6 +67,8 @@ def fuse(graph: PlacedGraph) -> list[Group]:
             if direct and source.movable and _can_share_loops(source.nodes + group.nodes):
                 del groups[source]
                 group.nodes[:0] = source.nodes
+                if any(member.primitive.kind is Kind.REDUCE for member in source.nodes):
+                    group.domain = source.domain
             else:
                 source.movable = False
         groups[group] = None

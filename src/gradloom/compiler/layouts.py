@@ -48,6 +48,17 @@ def changes_first_operand(node: Node) -> bool:
     return node.primitive.kind in (Kind.UPDATE, Kind.SCATTER)
 
 
+def kept_axes(reduction: Node) -> dict[int, int]:
+    """For each axis of the operand that stays, its place in the result. Those of size 1 are left out."""
+    axes, before, after = (
+        reduction.settings["axes"],
+        reduction.inputs[0].type.shape,
+        reduction.output.type.shape,
+    )
+    kept = (axis for axis, extent in enumerate(before) if extent != 1 and axis not in axes)
+    return dict(zip(kept, (axis for axis, extent in enumerate(after) if extent != 1), strict=True))
+
+
 def choose_layouts(
     graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int]
 ) -> PlacedGraph:
@@ -139,8 +150,8 @@ class _Chooser:
         if node.primitive is arrange_p:
             return tuple(node.settings["order"])
         if node.primitive.kind is Kind.REDUCE:
-            kept = [axis for axis in range(len(layouts[0].shape)) if axis not in node.settings["axes"]]
-            return [kept.index(axis) for axis in layouts[0].order if axis in kept]
+            kept = kept_axes(node)
+            return [kept[axis] for axis in layouts[0].order if axis in kept]
         if node.primitive.scalar_axes:
             axes = range(len(node.output.type.shape))
             scalar = [axes[axis] for axis in node.primitive.scalar_axes]

@@ -143,8 +143,8 @@ def _operand_uses(node: Node) -> Iterable[tuple[Value, bool]]:
 
 
 def _reads_before_writing(reads: Iterable[tuple[Layout, bool]], written: Layout) -> bool:
-    """Whether a kernel reads each element only at the point where it then writes that element."""
-    return all(in_step and layout == written for layout, in_step in reads)
+    """Whether a kernel reads an element that it writes only at the point where it then writes it."""
+    return all((in_step and layout == written) or not layout.overlaps(written) for layout, in_step in reads)
 
 
 def _pack_arena(kernels: Sequence[Kernel]) -> int:

@@ -1,7 +1,10 @@
 """What the compiler hands to a back end."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
 
@@ -36,6 +39,21 @@ class Kernel:
 
     def node_of(self, kind: Kind) -> Node | None:
         return next((node for node in self.nodes if node.primitive.kind is kind), None)
+
+    def evaluate(self, reads: Mapping[Value, Array], writes: Mapping[Value, Array]) -> None:
+        """Run it on the primitives' references, given an array over the memory of each access."""
+        values = {
+            value: np.array(array) for value, array in reads.items()
+        }  # a reference may keep its operands
+        for node in self.nodes:
+            operands = [values[value] for value in node.inputs]
+            if node.primitive.kind is Kind.SCATTER:
+                operands[0] = writes[node.output]
+            updates = node.primitive.kind is Kind.UPDATE
+            results = operands[1:] if updates else node.primitive.evaluate(operands, node.settings)
+            values.update(zip(node.outputs, results, strict=True))
+        for value, array in writes.items():
+            array[...] = values[value]
 
 
 @dataclass

@@ -12,15 +12,15 @@ from gradloom.ir import Kind, Value
 
 
 def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
-    """Fusion moves a product down to its last consumer, such as the optimiser. This moves both back up."""
+    """Fusion moves a sum down to its last consumer, such as the optimiser. This moves both back up."""
     needs, prefers = _dependencies(graph, groups)
     positions = {node: position for position, node in enumerate(graph.nodes)}
 
     def urgency(group: Group) -> int:
         if math.prod(group.domain) == 1:  # scalars cost nothing to keep, and must not hold others back
             return -1
-        products = [node for node in group.nodes if node.primitive.kind is Kind.CONTRACT]
-        return positions[(products or group.nodes)[-1]]
+        sums = [node for node in group.nodes if node.primitive.kind in (Kind.CONTRACT, Kind.REDUCE)]
+        return positions[(sums or group.nodes)[-1]]
 
     followers = defaultdict(list)
     for index in range(len(groups)):

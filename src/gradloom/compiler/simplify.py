@@ -60,14 +60,21 @@ class _Simplifier(Trace):
 
     def _rewritten(self, node: Node) -> tuple[Value, ...]:
         primitive = node.primitive
-        if node.outputs and all(value.type.size == 0 for value in node.outputs):
+        if node.outputs and not node.graphs and all(value.type.size == 0 for value in node.outputs):
             return tuple(Value.constant(np.empty(*value.type)) for value in node.outputs)
-        for rewrite in (*_BY_KIND.get(primitive.kind, ()), *_BY_NAME.get(primitive.name, ()), _expand):
+        for rewrite in (*_BY_KIND.get(primitive.kind, ()), *_BY_NAME.get(primitive.name, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return (replacement,)
+        if primitive.expand is not None:
+            found = primitive.expand(*map(Tensor.of_value, node.inputs), **node.settings)
+            if found is not None:
+                return tuple(x._value() for x in (found if isinstance(found, list) else [found]))
         self.record(node)
         self._producers.update(dict.fromkeys(node.outputs, node))
         return node.outputs
+
+    def producer(self, value: Value) -> Node | None:
+        return self._producers.get(value)
 
     def made_by(self, name: str, value: Value) -> Node | None:
         node = self._producers.get(value)
@@ -92,13 +99,6 @@ def _hashable(setting: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _expand(simplifier: _Simplifier, node: Node) -> Value | None:
-    if node.primitive.expand is None:
-        return None
-    expanded = node.primitive.expand(*map(Tensor.of_value, node.inputs), **node.settings)
-    return None if expanded is None else expanded._value()
 
 
 def _of_nothing(simplifier: _Simplifier, node: Node) -> Value | None:
@@ -150,6 +150,16 @@ def _skip_inner(simplifier: _Simplifier, node: Node) -> Value | None:
     """Of two reshapes, or two broadcasts, only the second matters."""
     inner = simplifier.made_by(node.primitive.name, node.inputs[0])
     return None if inner is None else simplifier.apply(node.primitive, inner.inputs, node.settings)[0]
+
+
+def _reshape_reduction(simplifier: _Simplifier, node: Node) -> Value | None:
+    """A reduction takes over axes of size 1, so that what follows can be fused onto it."""
+    source, shape = simplifier.producer(node.inputs[0]), node.output.type.shape
+    if source is None or source.primitive.kind is not Kind.REDUCE or not simplifier.last_use:
+        return None
+    if [n for n in shape if n != 1] != [n for n in source.output.type.shape if n != 1]:
+        return None
+    return simplifier.apply(source.primitive, source.inputs, {**source.settings, "shape": shape})[0]
 
 
 def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:
@@ -211,7 +221,7 @@ _BY_NAME: dict[str, Sequence[Rewrite]] = {
     "broadcast": [_same_type_is_identity, _skip_inner],
     "cast": [_same_type_is_identity],
     "multiply": [_times_one],
-    "reshape": [_same_type_is_identity, _skip_inner, _view_of_one_element],
+    "reshape": [_same_type_is_identity, _skip_inner, _view_of_one_element, _reshape_reduction],
     "scale": [_scale_is_product],
     "slice": [_fold_slice, _view_of_one_element],
     "transpose": [_fold_transpose, _view_of_one_element],

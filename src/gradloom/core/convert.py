@@ -1,6 +1,7 @@
 """Turning what users pass into tensors, and choosing the dtype in which operands meet."""
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,20 @@ from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
 from gradloom.ir import DType, Type
 from gradloom.ir.primitive import registry
-from gradloom.ir.types import as_dtype, bool_, float32, float64, int64, promote_types
+from gradloom.ir.types import (
+    as_dtype,
+    bool_,
+    complex64,
+    complex128,
+    float32,
+    float64,
+    int64,
+    is_inexact,
+    promote_types,
+)
 
-_SCALARS = (int, float, np.number, np.bool_, Number)
+_SCALARS = (int, float, complex, np.number, np.bool_, Number)
+_DEFAULTS = {float64: float32, complex128: complex64}
 
 
 def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
@@ -38,11 +50,14 @@ def _from_python(data: Any, dtype: DType | None) -> Tensor:
     if isinstance(data, np.generic) and state.trace is not None:
         state.trace.notice_scalar(data)
     with np.errstate(over="ignore"):
-        array = np.array(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
+        try:
+            array = np.array(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
+        except OverflowError as error:
+            raise OverflowError(f"{error}; convert the tensor to a wider dtype with astype()") from None
         if data is None or array.dtype.kind in "OSU":
             raise TypeError(f"expected a tensor, a NumPy array or numbers, got {type(data).__name__}")
-        if dtype is None and array.dtype == float64 and _python_numbers(data):
-            return constant(array.astype(float32))
+        if dtype is None and array.dtype in _DEFAULTS and _python_numbers(data):
+            return constant(array.astype(_DEFAULTS[array.dtype]))
     return constant(np.asarray(array, as_dtype(array.dtype)))
 
 
@@ -53,18 +68,23 @@ def _python_numbers(data: Any) -> bool:
     return not hasattr(data, "dtype")
 
 
-def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
-    """The operands in one dtype. Scalars take that of the tensors, unless they are of a higher kind."""
-    converted = [x if isinstance(x, _SCALARS) else as_tensor(x) for x in operands]
-    dtypes = [x.dtype for x in converted if isinstance(x, Tensor) and not isinstance(x, Number)]
-    scalars = [x for x in converted if isinstance(x, _SCALARS)]
-    if not dtypes:
-        dtypes = [as_dtype(x.dtype) for x in scalars if isinstance(x, np.generic)]
+def common_dtype(dtypes: Iterable[DType], scalars: Sequence[Any]) -> DType:
+    """The dtype in which tensors and scalars meet. Scalars count only if they are of a higher kind."""
+    dtypes = list(dtypes) or [as_dtype(x.dtype) for x in scalars if isinstance(x, np.generic)]
     dtype = functools.reduce(promote_types, dtypes, bool_)
-    if any(isinstance(x, np.complexfloating) for x in scalars):
-        as_dtype(complex)
-    if floating or any(isinstance(x, float | np.floating | Number) for x in scalars):
-        dtype = dtype if dtype.kind == "f" else float32
-    elif dtype == bool_ and not all(isinstance(x, bool | np.bool_) for x in scalars):
-        dtype = int64
-    return [as_tensor(x, dtype) for x in converted]
+    if any(isinstance(x, complex | np.complexfloating) for x in scalars):
+        return promote_types(dtype, complex64)
+    if any(isinstance(x, float | np.floating | Number) for x in scalars):
+        return promote_types(dtype, float32)
+    return int64 if dtype == bool_ and not all(isinstance(x, bool | np.bool_) for x in scalars) else dtype
+
+
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, _SCALARS)
+
+
+def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
+    """The operands in one dtype, which with `floating` is no integer."""
+    converted: list[Any] = [x if is_scalar(x) else as_tensor(x) for x in operands]
+    dtype = common_dtype((x.dtype for x in converted if not is_scalar(x)), [*filter(is_scalar, converted)])
+    return [as_tensor(x, float32 if floating and not is_inexact(dtype) else dtype) for x in converted]

@@ -1,7 +1,8 @@
-"""Errors of Gradloom's own, and finding the user's line for them."""
+"""Errors of Gradloom's own, the user's line for them, and remedies for names that it lacks."""
 
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 PACKAGE_DIRECTORY = str(Path(__file__).parent.parent)
 
@@ -16,3 +17,39 @@ def user_line() -> str:
         if not Path(frame.filename).is_relative_to(PACKAGE_DIRECTORY):
             return f'\n  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
     return ""
+
+
+# What NumPy or PyTorch calls it, and what to write here.
+_SPELLINGS = {
+    **{f"arc{name}": f"gl.a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **dict.fromkeys(("array", "tensor", "as_tensor", "from_numpy"), "gl.asarray"),
+    **dict.fromkeys(("cat", "concatenate", "hstack", "vstack"), "gl.concat"),
+    **dict.fromkeys(("mm", "bmm"), "gl.matmul"),
+    **dict.fromkeys(("relu", "sigmoid", "softmax", "log_softmax", "one_hot"), "the function in gl.nn"),
+    "allclose": "gl.isclose(a, b).all()",
+    "chunk": "gl.split",
+    "clamp": "gl.clip",
+    "clone": "gl.copy",
+    "expand": "gl.broadcast_to",
+    "gather": "gl.take_along_axis",
+    "manual_seed": "gl.seed",
+    "masked_fill": "gl.where",
+    "norm": "gl.linalg.vector_norm",
+    "power": "gl.pow",
+    "rand": "gl.random.uniform",
+    "randn": "gl.random.normal",
+    "transpose": "gl.permute_dims or gl.swapaxes",
+    "unique": "gl.unique_values",
+    "unsqueeze": "gl.expand_dims",
+    "view": "gl.reshape",
+    **dict.fromkeys(("backward", "no_grad"), "gl.grad, which alone records gradients"),
+}
+
+
+def missing_name(owner: str, name: str) -> AttributeError:
+    remedy = f"; use {_SPELLINGS[name]}" if name in _SPELLINGS else ""
+    return AttributeError(f"{owner} has no attribute {name!r}{remedy}")
+
+
+def missing_function(name: str) -> NoReturn:
+    raise missing_name("module 'gradloom'", name)

@@ -7,27 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from gradloom.core.errors import TracingError, user_line
-from gradloom.core.tracing import Storage, Trace, native, state
-from gradloom.ir import Array, Node, Value
+from gradloom.core.tracing import Storage, Trace, escaped, native, state
+from gradloom.ir import Array, Value
 
 
 class Tape(Trace):
     """Every value has its contents attached, so Python's `if` and `while` work as usual."""
 
+    immediate = True
+
     def __init__(self, outlived: bool) -> None:
         super().__init__()
         self._outlived = outlived
         self._held: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._differentiated: set[Value] = set()
-
-    def record(self, node: Node) -> None:
-        results = node.primitive.evaluate([_array(value) for value in node.inputs], node.settings)
-        for value, array in zip(node.outputs, results, strict=True):
-            value.array = array
-        if node.primitive.name != "stop_gradient" and not self._differentiated.isdisjoint(node.inputs):
-            self._differentiated.update(value for value in node.outputs if value.type.dtype.kind == "f")
-        super().record(node)
 
     def hold(self, value: Value) -> Storage:
         storage = super().hold(value)
@@ -42,23 +34,10 @@ class Tape(Trace):
             borrowed.current = Value.constant(_array(borrowed.input).copy())
         return storage
 
-    def stand_in(self, array: Array) -> Value:
-        return Value.constant(native(array).copy() if self._outlived else native(array))
-
-    def contents(self, value: Value, purpose: str) -> Array:
-        return _array(value)
-
-    def differentiate(self, value: Value) -> Value:
-        fresh = super().differentiate(value)
-        self._differentiated.add(fresh)
-        return fresh
-
-    def check_export(self, value: Value) -> None:
-        if value in self._differentiated:
-            raise TracingError(
-                f"NumPy cannot carry the gradient of this {value.type}.{user_line()}\n"
-                "Use the gl function of the same name, or call .detach() to treat it as a constant."
-            )
+    def stand_in(self, storage: Storage) -> Value:
+        if storage.array is None:
+            raise escaped()
+        return Value.constant(native(storage.array).copy() if self._outlived else native(storage.array))
 
     def close(self) -> None:
         """Make surviving tensors ordinary ones, and carry out the writes to outside arrays."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -15,6 +16,8 @@ from gradloom.ir.types import float64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 ViewStep: TypeAlias = tuple[Primitive, dict[str, Any]]
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 # The ops layer sits above this one, so operators and methods find their functions here by name.
 _functions: dict[str, Callable[..., Any]] = {}
@@ -153,7 +156,15 @@ class Tensor:
     def device(self) -> str:
         return "cpu"
 
-    def to_device(self, device: str, /) -> Self:
+    @property
+    def real(self) -> Tensor:
+        return _method("real")(self)
+
+    @property
+    def imag(self) -> Tensor:
+        return _method("imag")(self)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Self:
         check_device(device)
         return self
 
@@ -163,7 +174,7 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        return self.swapaxes(-1, -2)
+        return _method("matrix_transpose")(self)
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
         if order != "C":
@@ -191,10 +202,15 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if state.trace is None:
             return np.array(self._array(), dtype, copy=copy)
-        state.trace.check_export(self._value())
         snapshot = np.array(self._contents("conversion to a NumPy array"), dtype)
+        state.trace.check_export(self._value())
         snapshot.flags.writeable = bool(copy)  # a write could not reach the tensor, so refuse it
         return snapshot
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(f"expected an Array API version among {API_VERSIONS}, got {api_version!r}")
+        return sys.modules["gradloom"]
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.__array__().__dlpack__(**options)
@@ -207,6 +223,9 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self._scalar("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar("complex()"))
 
     def __int__(self) -> int:
         return int(self._scalar("int()"))
@@ -240,8 +259,8 @@ class Tensor:
         """The contents, where showing them changes nothing."""
         if state.trace is None:
             return None if self._storage.array is None else self._array()
-        ours = self._storage.array is not None or self._storage.trace is state.trace
-        return self._value().array if ours else None
+        made_in = self._storage.trace
+        return self._value().array if made_in is None or state.trace.lies_within(made_in) else None
 
     def __repr__(self) -> str:
         name, array = type(self).__name__, self._shown()
@@ -277,6 +296,10 @@ class Tensor:
     argmax, argmin = _method("argmax"), _method("argmin")
     max, min = _method("max"), _method("min")
     sum, mean, std, var = _method("sum"), _method("mean"), _method("std"), _method("var")
+    prod, cumsum, cumprod = _method("prod"), _method("cumsum"), _method("cumprod")
+    argsort, nonzero, take = _method("argsort"), _method("nonzero"), _method("take")
+    conj, round, dot = _method("conj"), _method("round"), _method("dot")
+    diagonal, ravel, repeat = _method("diagonal"), _method("ravel"), _method("repeat")
     astype, clip, copy = _method("astype"), _method("clip"), _method("copy")
     detach = _method("stop_gradient")
     flatten, squeeze, swapaxes = _method("flatten"), _method("squeeze"), _method("swapaxes")
@@ -292,12 +315,18 @@ class Number(Tensor):
             raise AttributeError(f"'float' object has no attribute {name!r}")
         return getattr(float(self), name)
 
+    @property
+    def imag(self) -> Any:
+        return 0.0
+
     def __round__(self, digits: int | None = None) -> float:
         return round(float(self), digits)
 
 
-TensorLike: TypeAlias = Tensor | Array | np.generic | bool | int | float | list[Any] | tuple[Any, ...]
-_OPERANDS = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
+TensorLike: TypeAlias = (
+    Tensor | Array | np.generic | bool | int | float | complex | list[Any] | tuple[Any, ...]
+)
+_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
 
 
 def check_device(device: str | None) -> None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gradloom.core import memory
 from gradloom.core.errors import TracingError, user_line
 from gradloom.ir import Array, Graph, Layout, Node, Primitive, Type, Value, live_nodes
 from gradloom.ir.primitive import registry
-from gradloom.ir.types import as_dtype
+from gradloom.ir.types import as_dtype, is_inexact
 
 
 class Storage:
@@ -38,7 +38,7 @@ class Storage:
 
 @dataclass(eq=False)
 class Borrowed:
-    """An array from outside the trace: the value that stands for it at first, and the current one."""
+    """A storage from outside the trace: the value that stands for it at first, and the current one."""
 
     array: Array
     input: Value
@@ -49,32 +49,55 @@ class Borrowed:
         self.start, self.stop = np.lib.array_utils.byte_bounds(self.array)
 
 
+_NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps nothing
+
+
 class _State(threading.local):
     trace: Trace | None = None
+    order = 0  # how many derivatives will be taken of the code that is running
 
 
 state = _State()
 
 
+def active_trace() -> Trace:
+    assert state.trace is not None
+    return state.trace
+
+
+@contextmanager
+def differentiating(times: int = 1) -> Iterator[None]:
+    state.order += times
+    try:
+        yield
+    finally:
+        state.order -= times
+
+
 def escaped() -> TracingError:
     return TracingError(
-        "this tensor was made while gl.jit traced a function, and has no contents outside that trace; "
-        "return it from the function, or write it into an existing tensor or buffer (t[...] = value)."
-        + user_line()
+        "this tensor was made while gl.jit or another transform traced a function, and has no contents "
+        "outside that trace; return it from the function, or write it into an existing tensor or buffer "
+        "(t[...] = value)." + user_line()
     )
 
 
 class Trace:
-    """A list of nodes being recorded. Nested `grad` calls all record on the outermost trace."""
+    """A list of nodes being recorded. Nested `grad` calls all record on the same trace."""
+
+    # Whether it computes each node as it records it, so that every value has its contents attached.
+    immediate = False
+    _unknown = "which gl.jit does not know until the compiled function runs"
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.borrowed: dict[Storage, Borrowed] = {}
         self._written: dict[Borrowed, None] = {}
+        self._differentiated: set[Value] = set()
         # While autodiff linearises, nodes that read a tangent go to a list of their own.
         self.tangents: set[Value] = set()
         self.linear_nodes: list[Node] = []
-        # Inputs that stand for Python floats, and those of them whose value Python code has looked at.
+        # Inputs that Python may look at, such as floats, and those of them that it has.
         self.numbers: dict[Value, Array] = {}
         self.inspected: set[Value] = set()
 
@@ -101,7 +124,15 @@ class Trace:
     def emit(self, name: str, *inputs: Value, **settings: Any) -> Value:
         return self.apply(registry[name], inputs, settings)[0]
 
-    def record(self, node: Node) -> None:
+    def record(self, node: Node, results: Sequence[Array] | None = None) -> None:
+        """Add a node. Where they are known already, its `results` spare computing it."""
+        if self.immediate:
+            if results is None:
+                results = node.primitive.evaluate([cast(Array, v.array) for v in node.inputs], node.settings)
+            for value, array in zip(node.outputs, results, strict=True):
+                value.array = array
+        if node.primitive.name != "stop_gradient" and not self._differentiated.isdisjoint(node.inputs):
+            self._differentiated.update(value for value in node.outputs if is_inexact(value.type.dtype))
         self.nodes.append(node)
 
     def notice(self, holder: Any, name: str, assigned: bool) -> None:
@@ -117,23 +148,25 @@ class Trace:
         """The storage that stands for a NumPy array which is used as an operand."""
         return Storage(array)
 
+    def lies_within(self, trace: Trace) -> bool:
+        return trace is self
+
     def read(self, storage: Storage) -> Value:
-        if storage.array is not None:
+        if storage.trace is not self:
             return self.borrow(storage).current
-        if storage.trace is not self or storage.value is None:
-            raise escaped()
+        assert storage.value is not None
         return storage.value
 
     def rebind(self, storage: Storage, value: Value) -> None:
         """Let `value`, which has the same contents, stand for the storage from now on."""
-        if storage.array is None:
+        if storage.trace is self:
             storage.value = value
         else:
             self.borrow(storage).current = value
 
     def write(self, storage: Storage, value: Value) -> None:
         self.rebind(storage, value)
-        if storage.array is not None:
+        if storage.trace is not self:
             changed = self.borrowed[storage]
             changed.written = True
             self._written[changed] = None
@@ -143,17 +176,18 @@ class Trace:
 
     def borrow(self, storage: Storage) -> Borrowed:
         if storage not in self.borrowed:
-            assert storage.array is not None
-            value = self.stand_in(storage.array)
-            new = Borrowed(storage.array, value, value)
+            value = self.stand_in(storage)
+            new = Borrowed(_NO_MEMORY if storage.array is None else storage.array, value, value)
             for other in self._written:
                 if other.start < new.stop and new.start < other.stop:
                     self._propagate(other, new)
             self.borrowed[storage] = new
         return self.borrowed[storage]
 
-    def stand_in(self, array: Array) -> Value:
-        return Value(Type(array.shape, as_dtype(array.dtype)))
+    def stand_in(self, storage: Storage) -> Value:
+        if storage.array is None:
+            raise escaped()
+        return Value(Type(storage.array.shape, as_dtype(storage.array.dtype)))
 
     def _propagate(self, source: Borrowed, target: Borrowed) -> None:
         """Show a write in another outside array that shares memory with the written one."""
@@ -174,25 +208,49 @@ class Trace:
 
     def contents(self, value: Value, purpose: str) -> Array:
         """The numbers in `value`: known if it comes from constants and float arguments alone."""
+        if value.array is not None:
+            return value.array
         nodes = live_nodes(self.nodes, [value], effects=False)
         sources = {value}.union(*(node.inputs for node in nodes)).difference(*(n.outputs for n in nodes))
-        unknown = [source for source in sources if source.array is None]
-        if not all(source in self.numbers for source in unknown):
+        inputs = [source for source in sources if source.array is None]
+        arrays = [found for source in inputs if (found := self.input_contents(source, purpose)) is not None]
+        if len(arrays) < len(inputs):
             raise TracingError(
-                f"{purpose} needs the contents of a traced {value.type}, which gl.jit does not know "
-                f"until the compiled function runs.{user_line()}\n"
+                f"{purpose} needs the contents of a traced {value.type}, {self._unknown}.{user_line()}\n"
                 "Choose between values with gl.where, or between branches with gl.cond; "
-                "print with gl.debug.print; or move this line out of the jitted function."
+                "print with gl.debug.print; or move this line out of the traced function."
             )
-        self.inspected.update(unknown)
-        return Graph(unknown, nodes, [value]).evaluate(*(self.numbers[source] for source in unknown))[0]
+        return Graph(inputs, nodes, [value]).quiet.evaluate(*arrays)[0]
+
+    def specialise(self, storage: Storage) -> None:
+        """Let Python look at what an outside storage held when the call began."""
+        if storage.array is not None:
+            self.numbers[self.borrow(storage).input] = storage.array
+
+    def input_contents(self, value: Value, purpose: str) -> Array | None:
+        if value in self.numbers:
+            self.inspected.add(value)
+        return self.numbers.get(value)
 
     def differentiate(self, value: Value) -> Value:
         """A fresh name for `value`, so that one `grad` call can tell its own input from other uses."""
-        return self.emit("copy", value)
+        fresh = self.emit("copy", value)
+        self._differentiated.add(fresh)
+        return fresh
+
+    def is_differentiated(self, value: Value) -> bool:
+        return value in self._differentiated
+
+    def is_constant(self, value: Value) -> bool:
+        return value.array is not None and value not in self._differentiated
 
     def check_export(self, value: Value) -> None:
         """Raise where handing `value` to NumPy would silently stop a gradient."""
+        if state.order and self.is_differentiated(value):
+            raise TracingError(
+                f"NumPy cannot carry the gradient of this {value.type}.{user_line()}\n"
+                "Use the gl function of the same name, or call .detach() to treat it as a constant."
+            )
 
 
 def native(array: Array) -> Array:

@@ -106,6 +106,31 @@ def leaves(tree: Any) -> list[Any]:
     return [leaf for _, leaf in named_leaves(tree) if leaf is not None]
 
 
+def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
+    """A tree like `tree` with other `leaves`. A module is copied only if one of its parameters differs."""
+    remaining, (parts, structure) = iter(replacements), flatten(tree)
+
+    def replaced(part: Any) -> Any:
+        if not isinstance(part, Module):
+            return next(remaining)
+        own = part.parameters()
+        new = {name: next(remaining) for name in own}
+        return part if all(new[name] is own[name] for name in own) else map(lambda _, x: x, part, new)
+
+    return unflatten(structure, [replaced(part) for part in parts])
+
+
+def spread(what: str, prefix: Any, tree: Any) -> list[Any]:
+    """For each of the leaves of `tree`, the leaf or None that stands at or above its place in `prefix`."""
+    outline, children = None if prefix is None else _children(prefix), _children(tree)
+    if outline is None:
+        return [prefix] * len(leaves(tree))
+    if children is None or outline.keys() != children.keys():
+        expected = "one item" if children is None else f"one item, or one for each of {list(children)}"
+        raise ValueError(f"{what}: expected {expected}, got items for {list(outline)}")
+    return [leaf for key, child in children.items() for leaf in spread(what, outline[key], child)]
+
+
 def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A tree like the first, of `function` applied to the matching leaves of all.
 

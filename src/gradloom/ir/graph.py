@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,19 +47,45 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return [setting for setting in self.settings.values() if isinstance(setting, Graph)]
+
+    @property
+    def has_effect(self) -> bool:
+        return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
+
     def describe(self, name: Callable[[Value], str]) -> str:
         results = ", ".join(f"{name(value)}: {value.type}" for value in self.outputs)
-        arguments = [*map(name, self.inputs), *(f"{key}={value}" for key, value in self.settings.items())]
-        return f"{results}{' = ' if results else ''}{self.primitive.name}({', '.join(arguments)})"
+        plain = [f"{key}={value}" for key, value in self.settings.items() if not isinstance(value, Graph)]
+        arguments = ", ".join([*map(name, self.inputs), *plain])
+        scopes = [
+            graph.describe(key, name) for key, graph in self.settings.items() if isinstance(graph, Graph)
+        ]
+        line = f"{results}{' = ' if results else ''}{self.primitive.name}({arguments})"
+        return "\n".join([line, *(textwrap.indent(scope, "  ") for scope in scopes)])
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     """A pure function: nodes in an order that can run. A value that no node or input gives is a constant."""
 
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+
+    @functools.cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
+
+    @functools.cached_property
+    def quiet(self) -> Graph:
+        """The graph for computing its results a second time, which prints nothing."""
+        nodes = live_nodes(self.nodes, self.outputs, effects=False)
+        for place, node in enumerate(nodes):
+            settings = {key: x.quiet if isinstance(x, Graph) else x for key, x in node.settings.items()}
+            nodes[place] = Node(node.primitive, node.inputs, settings, node.outputs)
+        return Graph(self.inputs, nodes, self.outputs)
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         """Run the graph on the primitives' references."""
@@ -79,9 +107,15 @@ class Graph:
                 return f"constant {value.type}" if value.array.ndim else str(value.array)
             return names.setdefault(value, f"%{len(names)}")
 
-        lines = [f"graph({', '.join(f'{name(value)}: {value.type}' for value in self.inputs)}):"]
-        lines += [f"  {node.describe(name)}" for node in self.nodes]
-        return "\n".join([*lines, f"  return {', '.join(map(name, self.outputs))}"])
+        return self.describe("graph", name)
+
+    def describe(self, title: str, name: Callable[[Value], str]) -> str:
+        head = f"{title}({', '.join(f'{name(value)}: {value.type}' for value in self.inputs)}):"
+        lines = [
+            *(node.describe(name) for node in self.nodes),
+            f"return {', '.join(map(name, self.outputs))}",
+        ]
+        return "\n".join([head, *(textwrap.indent(line, "  ") for line in lines)])
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value], *, effects: bool = True) -> list[Node]:
@@ -89,7 +123,7 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value], *, effects: bool
     needed = set(outputs)
     live = []
     for node in reversed(nodes):
-        if (effects and node.primitive.effect) or not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or (effects and node.has_effect):
             needed.update(node.inputs)
             live.append(node)
     return live[::-1]

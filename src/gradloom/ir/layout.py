@@ -6,6 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
 from gradloom.ir.types import Array, Shape
 
 
@@ -51,6 +54,19 @@ class Layout(NamedTuple):
     def repeats(self) -> bool:
         """Whether some axis is a broadcast."""
         return any(n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def overlaps(self, other: Layout) -> bool:
+        """Whether the two may have an element in common."""
+        origin = np.empty(1, np.uint8)  # NumPy decides from addresses alone, and reads nothing
+
+        def spread(layout: Layout) -> Array:
+            first = as_strided(origin, (2,), (layout.offset,))[1:]
+            return as_strided(first, layout.shape, layout.strides)
+
+        try:
+            return np.shares_memory(spread(self), spread(other), max_work=1000)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
 
     def transpose(self, axes: Sequence[int]) -> Layout:
         return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)

@@ -26,7 +26,7 @@ class Kind(enum.Enum):
     CONTRACT = enum.auto()  # sums products of two operands
     UPDATE = enum.auto()  # the first operand with a slice replaced by the second
     SCATTER = enum.auto()  # the first operand with rows changed at run-time indices
-    OPAQUE = enum.auto()  # none of these: `expand` rewrites it, or compiled code calls the reference
+    OPAQUE = enum.auto()  # none of these: it is expanded, has a kernel of its own, or calls the reference
 
 
 @dataclass(eq=False, repr=False)
@@ -46,7 +46,7 @@ class Primitive:
     derivative: Rule | None = None
     # (cotangent, *operands) -> one cotangent for each operand. A linear operand arrives as its Type.
     transpose: Rule | None = None
-    # POINTWISE: (*elements) -> element, in the kernel language. REDUCE: combines two elements.
+    # POINTWISE: (*elements) -> element, in the kernel language. Ops that accumulate: combines two.
     scalar: Rule | None = None
     # REDUCE: (dtype) -> the element that changes nothing.
     neutral: Rule | None = None
@@ -58,6 +58,12 @@ class Primitive:
     restore: Rule | None = None
     # INDEXED: result axes whose places are worked out one at a time, so no vector may run along them.
     scalar_axes: tuple[int, ...] = ()
+    # (batched, *operands) -> the results for a whole batch, along their first axis. `batched` tells which
+    # operands have that axis. Pointwise ops and reductions need none, and others without one are looped over.
+    batch: Rule | None = None
+    # (node, cotangents, wanted) -> a cotangent or None for each operand. Where an op holds a function of its
+    # own, reverse mode calls this, in place of transposing `derivative`.
+    pullback: Rule | None = None
     # Prints or raises, so it runs even when nothing uses its result.
     effect: bool = False
 

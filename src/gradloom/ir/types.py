@@ -23,11 +23,12 @@ uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
 
-_SUPPORTED = {
-    dtype: dtype
-    for dtype in (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64)
-}
+_INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+DTYPES = (bool_, *_INTEGERS, float32, float64, complex64, complex128)
+_SUPPORTED = {dtype: dtype for dtype in DTYPES}
 
 
 class Type(NamedTuple):
@@ -49,27 +50,49 @@ class Type(NamedTuple):
 
 
 def as_dtype(spec: Any) -> DType:
-    """The supported, native-endian dtype that `spec` names. Python's `float` is float32."""
+    """The supported, native-endian dtype that `spec` names. Python's `float` and `complex` are single."""
     if isinstance(spec, int):
         raise TypeError(f"expected a dtype, got {spec}; a shape is one tuple, as in gl.zeros((2, 3))")
-    dtype = float32 if spec is float else np.dtype(spec)
+    dtype = float32 if spec is float else complex64 if spec is complex else np.dtype(spec)
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         raise TypeError(
-            f"expected a bool, integer, float32 or float64 dtype, got {dtype}; "
+            f"expected a bool, integer, float32, float64 or complex dtype, got {dtype}; "
             "convert the data first, for example with array.astype('float32')"
         )
     return found
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is floating-point, real or complex, and so can carry a derivative."""
+    return dtype.kind in "fc"
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of a complex number's parts. Any other is its own."""
+    return {complex64: float32, complex128: float64}.get(dtype, dtype)
+
+
+def total_dtype(dtype: DType, asked: Any = None) -> DType:
+    """The dtype of a sum or product: the one asked for, or else `dtype` with integers widened."""
+    if asked is not None:
+        return as_dtype(asked)
+    return dtype if is_inexact(dtype) else uint64 if dtype.kind == "u" else int64
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """The dtype in which a long sum keeps its accuracy."""
+    return {float32: float64, complex64: complex128}.get(dtype, dtype)
 
 
 def promote_types(first: DType, second: DType) -> DType:
     """NumPy's promotion, except that an integer never widens a float."""
     if first == second:
         return first
-    if (first.kind == "f") != (second.kind == "f"):
-        return first if first.kind == "f" else second
+    if is_inexact(first) != is_inexact(second):
+        return first if is_inexact(first) else second
     common = np.promote_types(first, second)
-    if common.kind == "f" and first.kind != "f":
+    if is_inexact(common) and not is_inexact(first):
         raise TypeError(f"no integer dtype holds both {first} and {second}; convert one with astype()")
     return common
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from gradloom.core.convert import as_tensor, promote
-from gradloom.core.module import Module
+from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
-from gradloom.ops.elementwise import erf, exp, expm1, log, log1p, tanh, where
+from gradloom.ops.creation import full
+from gradloom.ops.elementary import erf, exp, expm1, log, log1p, tanh
+from gradloom.ops.elementwise import where
+from gradloom.ops.manipulation import split
 from gradloom.ops.reduction import stable_shift
 
 
@@ -57,14 +61,56 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = 
 
 
 def relu6(input: TensorLike, inplace: bool = False) -> Tensor:
-    x = as_tensor(input)
-    return deliver(where(x >= 6, 6, relu(x)), x, inplace)
+    return hardtanh(input, 0, 6, inplace)
 
 
 def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and alpha * (exp(x) - 1) elsewhere."""
     x = as_tensor(input)
     return deliver(where(x > 0, x, alpha * expm1(x)), x, inplace)
+
+
+def selu(input: TensorLike, inplace: bool = False) -> Tensor:
+    """`elu`, scaled to keep a standard normal's mean and variance (Klambauer et al., 2017)."""
+    x = as_tensor(input)
+    return deliver(1.0507009873554805 * elu(x, 1.6732632423543772), x, inplace)
+
+
+def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
+    """`leaky_relu` with one slope, or one for each channel."""
+    x, slopes = promote(input, weight)
+    if slopes.size != 1 and slopes.shape != x.shape[1:2]:
+        raise ValueError(
+            f"prelu: expected one slope or one for each channel of {x.shape}, got {slopes.shape}"
+        )
+    return where(x > 0, x, x * slopes.reshape((-1, *[1] * (x.ndim - 2)) if slopes.size != 1 else ()))
+
+
+def hardtanh(input: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """x held between the bounds, with slope 0 on them."""
+    x = as_tensor(input)
+    return deliver(where(x >= max_val, max_val, where(x <= min_val, min_val, x)), x, inplace)
+
+
+def hardsigmoid(input: TensorLike, inplace: bool = False) -> Tensor:
+    x = as_tensor(input)
+    return deliver(relu6(x + 3) / 6, x, inplace)
+
+
+def hardswish(input: TensorLike, inplace: bool = False) -> Tensor:
+    x = as_tensor(input)
+    return deliver(x * hardsigmoid(x), x, inplace)
+
+
+def mish(input: TensorLike, inplace: bool = False) -> Tensor:
+    x = as_tensor(input)
+    return deliver(x * tanh(softplus(x)), x, inplace)
+
+
+def glu(input: TensorLike, dim: int = -1) -> Tensor:
+    """The first half along `dim`, gated by the sigmoid of the second."""
+    values, gates = split(input, 2, dim)
+    return values * sigmoid(gates)
 
 
 def silu(input: TensorLike, inplace: bool = False) -> Tensor:
@@ -94,20 +140,70 @@ def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> T
     return where(beta * x > threshold, x, -logsigmoid(-beta * x) / beta)
 
 
-class ReLU(Module):
+class _MayWriteInput(Module):
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
 
+
+class ReLU(_MayWriteInput):
     def forward(self, input: TensorLike) -> Tensor:
         return relu(input, self.inplace)
 
 
-class ReLU6(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
+class ReLU6(_MayWriteInput):
     def forward(self, input: TensorLike) -> Tensor:
         return relu6(input, self.inplace)
+
+
+class SELU(_MayWriteInput):
+    def forward(self, input: TensorLike) -> Tensor:
+        return selu(input, self.inplace)
+
+
+class SiLU(_MayWriteInput):
+    def forward(self, input: TensorLike) -> Tensor:
+        return silu(input, self.inplace)
+
+
+class Mish(_MayWriteInput):
+    def forward(self, input: TensorLike) -> Tensor:
+        return mish(input, self.inplace)
+
+
+class Hardsigmoid(_MayWriteInput):
+    def forward(self, input: TensorLike) -> Tensor:
+        return hardsigmoid(input, self.inplace)
+
+
+class Hardswish(_MayWriteInput):
+    def forward(self, input: TensorLike) -> Tensor:
+        return hardswish(input, self.inplace)
+
+
+class Hardtanh(Module):
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class PReLU(Module):
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: str | None = None, dtype: Any = None
+    ) -> None:
+        self.weight = Parameter(full(num_parameters, float(init), dtype, device=device))
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return prelu(input, self.weight)
+
+
+class GLU(Module):
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return glu(input, self.dim)
 
 
 class LeakyReLU(Module):
@@ -124,14 +220,6 @@ class ELU(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         return elu(input, self.alpha, self.inplace)
-
-
-class SiLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-    def forward(self, input: TensorLike) -> Tensor:
-        return silu(input, self.inplace)
 
 
 class GELU(Module):

@@ -17,7 +17,8 @@ from gradloom.nn.dropouts import Dropout, dropout
 from gradloom.nn.init import xavier_uniform_
 from gradloom.nn.normalization import LayerNorm
 from gradloom.ops.creation import iota, zeros
-from gradloom.ops.elementwise import exp, where
+from gradloom.ops.elementary import exp
+from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import broadcast_to
 from gradloom.ops.reduction import stable_shift
 

@@ -10,6 +10,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.dense import Affine
+from gradloom.nn.features import pad
 from gradloom.ops.arguments import integers
 from gradloom.ops.convolution import conv2d, conv_window, input_gradient_p
 from gradloom.ops.window import pair
@@ -17,16 +18,28 @@ from gradloom.ops.window import pair
 Pair = int | Sequence[int]
 
 
-def _check_groups(owner: Module, in_channels: int, out_channels: int, groups: int, padding_mode: str) -> None:
+def _check_settings(
+    owner: Module, in_channels: int, out_channels: int, groups: int, padding_mode: str
+) -> None:
     name = type(owner).__name__
     if groups < 1 or in_channels % groups or out_channels % groups:
         raise ValueError(
             f"{name}: expected groups that divide {in_channels} and {out_channels} channels, got {groups}"
         )
-    if padding_mode != "zeros":
-        raise ValueError(
-            f"{name}: expected padding_mode='zeros', got {padding_mode!r}; pad the input yourself"
-        )
+    modes = ["zeros"] if isinstance(owner, ConvTranspose2d) else ["zeros", "reflect", "replicate", "circular"]
+    if padding_mode not in modes:
+        raise ValueError(f"{name}: expected a padding_mode among {modes}, got {padding_mode!r}")
+
+
+def _padded(layer: Module, x: TensorLike) -> tuple[TensorLike, Pair | str]:
+    """The input, and the zeros that the convolution itself should still add."""
+    if layer.padding_mode == "zeros":
+        return x, layer.padding
+    taps = layer.weight.shape[2:]
+    window = conv_window(taps, layer.stride, layer.padding, layer.dilation)[-len(taps) :]
+    return pad(
+        x, [n for slide in reversed(window) for n in (slide.before, slide.after)], layer.padding_mode
+    ), 0
 
 
 def _single(name: str, value: Pair) -> int:
@@ -114,7 +127,8 @@ class Conv2d(Affine):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
-        _check_groups(self, in_channels, out_channels, groups, padding_mode)
+        _check_settings(self, in_channels, out_channels, groups, padding_mode)
+        self.padding_mode = padding_mode
         rows, columns = conv_window(kernel_size, stride, padding, dilation)
         super().__init__((out_channels, in_channels // groups, rows.size, columns.size), bias, device, dtype)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
@@ -123,7 +137,8 @@ class Conv2d(Affine):
         self.dilation = rows.dilation, columns.dilation
 
     def forward(self, input: TensorLike) -> Tensor:
-        return conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        x, padding = _padded(self, input)
+        return conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:
         defaults = {"kernel_size": None, "stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "groups": 1}
@@ -152,14 +167,16 @@ class Conv1d(Affine):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
-        _check_groups(self, in_channels, out_channels, groups, padding_mode)
+        _check_settings(self, in_channels, out_channels, groups, padding_mode)
+        self.padding_mode = padding_mode
         super().__init__(
             (out_channels, in_channels // groups, _single("kernel_size", kernel_size)), bias, device, dtype
         )
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
 
     def forward(self, input: TensorLike) -> Tensor:
-        return conv1d(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        x, padding = _padded(self, input)
+        return conv1d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class ConvTranspose2d(Affine):
@@ -180,7 +197,8 @@ class ConvTranspose2d(Affine):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
-        _check_groups(self, in_channels, out_channels, groups, padding_mode)
+        _check_settings(self, in_channels, out_channels, groups, padding_mode)
+        self.padding_mode = padding_mode
         shape = (in_channels, out_channels // groups, *pair("ConvTranspose2d", "kernel_size", kernel_size, 1))
         super().__init__(shape, bias, device, dtype, outputs=out_channels)
         self.stride, self.padding, self.output_padding = stride, padding, output_padding

@@ -13,7 +13,7 @@ from gradloom.core.tensor import Tensor, TensorLike, check_device
 from gradloom.ir import Shape
 from gradloom.ops.arguments import as_axis, as_shape
 from gradloom.ops.elementwise import where
-from gradloom.ops.indexing import as_indices, check_range_p, take_p
+from gradloom.ops.gather import as_indices, check_range_p, take_p
 
 
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import deliver
+from gradloom.ops.creation import ones
 from gradloom.ops.elementwise import where
 
 
@@ -25,6 +26,13 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     return deliver(where(random.bernoulli(x.shape, p), 0, x / (1 - p)), x, inplace)
 
 
+def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of (batch, channels, ...)."""
+    x = as_tensor(input)
+    kept = dropout(ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype), p, training)
+    return deliver(x * kept, x, inplace)
+
+
 class Dropout(Module):
     """In training, zeroes each element with probability `p` and divides the others by 1 - p."""
 
@@ -37,3 +45,8 @@ class Dropout(Module):
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class Dropout2d(Dropout):
+    def forward(self, input: TensorLike) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)

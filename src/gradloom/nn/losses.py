@@ -1,13 +1,15 @@
 """Losses, with the arguments of `torch.nn.functional`."""
 
+from collections.abc import Callable
+
 from gradloom.core.convert import as_tensor, promote
-from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.dropouts import check_probability
-from gradloom.ops.creation import iota
-from gradloom.ops.elementwise import exp, log, where
-from gradloom.ops.indexing import as_indices, check_range_p
+from gradloom.nn.features import class_mask
+from gradloom.ops.elementary import exp, log, log1p
+from gradloom.ops.elementwise import where
+from gradloom.ops.gather import as_indices
 from gradloom.ops.manipulation import moveaxis
 
 
@@ -52,6 +54,25 @@ def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", d
     )
 
 
+def smooth_l1_loss(
+    input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """`huber_loss` divided by its `delta`, here `beta`."""
+    prediction, target = _paired("smooth_l1_loss", input, target)
+    error = abs(prediction - target)
+    return _reduce("smooth_l1_loss", where(error < beta, error**2 / (2 * beta), error - beta / 2), reduction)
+
+
+def binary_cross_entropy(
+    input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """The cross-entropy of probabilities. As in PyTorch, each logarithm stops at -100."""
+    name = "binary_cross_entropy"
+    chance, target = _paired(name, input, target)
+    losses = -(target * log(chance).clip(-100) + (1 - target) * log1p(-chance).clip(-100))
+    return _reduce(name, losses if weight is None else losses * as_tensor(weight, losses.dtype), reduction)
+
+
 def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
@@ -90,8 +111,35 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """The cross-entropy of logits (batch, classes, ...) with class indices or with probabilities."""
-    name, (logits,), target = "cross_entropy", promote(input, floating=True), as_tensor(target)
-    check_probability(name, "label_smoothing", label_smoothing)
+    check_probability("cross_entropy", "label_smoothing", label_smoothing)
+    return _class_loss(
+        "cross_entropy", log_softmax, input, target, weight, ignore_index, reduction, label_smoothing
+    )
+
+
+def nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`cross_entropy`, for log-probabilities."""
+    return _class_loss("nll_loss", as_tensor, input, target, weight, ignore_index, reduction, 0.0)
+
+
+def _class_loss(
+    name: str,
+    to_logarithms: Callable[[Tensor], Tensor],
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    (logits,), target = promote(input, floating=True), as_tensor(target)
     class_axis = 1 if logits.ndim > 1 else 0
     without_classes = logits.shape[:class_axis] + logits.shape[class_axis + 1 :]
     if not logits.ndim or target.shape != (logits.shape if target.dtype.kind == "f" else without_classes):
@@ -100,7 +148,7 @@ def cross_entropy(
             f"{without_classes} or probabilities of shape {logits.shape}, got {target.type}; "
             "convert or reshape the target"
         )
-    surprise = -log_softmax(moveaxis(logits, class_axis, -1))
+    surprise = -to_logarithms(moveaxis(logits, class_axis, -1))
     classes = surprise.shape[-1]
     scale = 1 if weight is None else as_tensor(weight, logits.dtype)
     if isinstance(scale, Tensor) and scale.shape != (classes,):
@@ -114,12 +162,7 @@ def cross_entropy(
     else:
         labels = as_indices(name, target.astype(int) if target.dtype.kind == "b" else target)
         counted = labels != ignore_index
-        message = (
-            f"{name}: expected classes from 0 to {classes - 1}, got {{}}; "
-            "check the labels and the last layer's size"
-        )
-        labels = bind(check_range_p, where(counted, labels, 0), low=0, high=classes, message=message)
-        chosen = counted[..., None] & (labels[..., None] == iota(classes))
+        chosen = counted[..., None] & class_mask(name, where(counted, labels, 0), classes)
         losses = where(chosen, surprise * scale, 0).sum(-1)
         count = (counted.astype(logits.dtype) if weight is None else where(chosen, scale, 0)).sum()
     if isinstance(label_smoothing, Tensor) or label_smoothing:

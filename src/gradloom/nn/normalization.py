@@ -14,7 +14,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.ops.arguments import integers
 from gradloom.ops.creation import ones, zeros
-from gradloom.ops.elementwise import sqrt
+from gradloom.ops.elementary import sqrt
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.convert import promote
+from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ops.arguments import integers
 from gradloom.ops.convolution import conv_p
 from gradloom.ops.creation import ones
-from gradloom.ops.indexing import take
-from gradloom.ops.manipulation import broadcast_to, stack
+from gradloom.ops.gather import take
+from gradloom.ops.manipulation import stack
 from gradloom.ops.pooling import max_pool2d, pool_window
+from gradloom.ops.selection import repeat
 from gradloom.ops.window import Slide, pair
 
 
@@ -50,6 +52,45 @@ def avg_pool2d(
     )
 
 
+def _as_row(name: str, input: TensorLike, *settings: tuple[int, Any]) -> list[Any]:
+    """Sequences as images one row high, and each setting with the given value for that axis."""
+    if np.ndim(input) not in (2, 3):
+        raise ValueError(
+            f"{name}: expected an input of shape (batch, channels, length), got {np.shape(input)}"
+        )
+    return [as_tensor(input)[..., None, :], *(x if x is None else (own, *integers(x)) for own, x in settings)]
+
+
+def max_pool1d(
+    input: TensorLike,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    x, size, step, widths, gap = _as_row(
+        "max_pool1d", input, (1, kernel_size), (1, stride), (0, padding), (1, dilation)
+    )
+    return max_pool2d(x, size, step, widths, gap, ceil_mode)[..., 0, :]
+
+
+def avg_pool1d(
+    input: TensorLike,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    x, size, step, widths = _as_row("avg_pool1d", input, (1, kernel_size), (1, stride), (0, padding))
+    return avg_pool2d(x, size, step, widths, ceil_mode, count_include_pad)[..., 0, :]
+
+
+def adaptive_avg_pool1d(input: TensorLike, output_size: int | Sequence[int]) -> Tensor:
+    return adaptive_avg_pool2d(*_as_row("adaptive_avg_pool1d", input, (1, output_size)))[..., 0, :]
+
+
 def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
     """The means over a grid of `output_size` nearly equal cells. A size of None keeps the input's."""
     (x,) = promote(input, floating=True)
@@ -81,11 +122,7 @@ def _resized(x: Tensor, axis: int, size: int, step: float, linear: bool, align_c
     extent, places = x.shape[axis], np.arange(size)
     if not linear:
         if size % extent == 0 and step == extent / size:  # plain repetition needs no lookup
-            before, after = x.shape[:axis], x.shape[axis + 1 :]
-            repeated = broadcast_to(
-                x.reshape((*before, extent, 1, *after)), (*before, extent, size // extent, *after)
-            )
-            return repeated.reshape((*before, size, *after), copy=True)
+            return repeat(x, size // extent, axis)
         nearest = (places.astype(np.float32) * np.float32(step)).astype(np.int64)  # rounded as PyTorch does
         return take(x, constant(np.minimum(nearest, extent - 1)), axis)
     sources = (
@@ -186,6 +223,25 @@ class AdaptiveAvgPool2d(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         return adaptive_avg_pool2d(input, self.output_size)
+
+
+class MaxPool1d(MaxPool2d):
+    def forward(self, input: TensorLike) -> Tensor:
+        return max_pool1d(input, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class AvgPool1d(AvgPool2d):
+    def forward(self, input: TensorLike) -> Tensor:
+        geometry = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return avg_pool1d(input, *geometry, self.count_include_pad)
+
+
+class AdaptiveAvgPool1d(Module):
+    def __init__(self, output_size: int | Sequence[int]) -> None:
+        self.output_size = output_size
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return adaptive_avg_pool1d(input, self.output_size)
 
 
 class Upsample(Module):

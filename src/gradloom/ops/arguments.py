@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import state
 from gradloom.ir import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -33,6 +35,13 @@ def integers(values: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
     return tuple(map(operator.index, values if several else (values,)))
+
+
+def as_size(size: int | Tensor) -> int:
+    """An integer that decides a shape. Under `jit`, each value of an outside tensor is compiled for."""
+    if isinstance(size, Tensor) and state.trace is not None and not size.shape and size.dtype.kind in "iu":
+        state.trace.specialise(size._storage)
+    return operator.index(size)
 
 
 def as_shape(name: str, shape: ShapeLike) -> Shape:

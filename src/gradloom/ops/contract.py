@@ -1,6 +1,8 @@
 """The one product primitive: sums of products over labelled axes. Matmul and convolution reduce to it."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from gradloom.ops.arguments import common_shape
 from gradloom.ops.manipulation import permute_dims, reshape
 from gradloom.ops.reduction import sum_p
 from gradloom.ops.rules import bilinear
+from gradloom.ops.views import arrange_p
 
 
 class Labels(NamedTuple):
@@ -85,10 +88,19 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
 
     def aligned(x: Tensor, own: str) -> Tensor:
         ordered = permute_dims(x, [own.index(label) for label in order if label in own])
+        if labels.summed and len(own) < len(order) and 1 < x.size < max(a.size, b.size):
+            ordered = bind(arrange_p, ordered, order=tuple(range(x.ndim)))  # it is read many times
         return reshape(ordered, [extents[label] if label in own else 1 for label in order])
 
     product = aligned(a, labels.a) * aligned(b, labels.b)
     return bind(sum_p, product, axes=tuple(range(len(labels.result), len(order))))
+
+
+def _batch_contract(batched: Sequence[bool], a: Tensor, b: Tensor, *, labels: Labels) -> Tensor:
+    new = next(label for label in map(chr, itertools.count(ord("A"))) if label not in labels.a + labels.b)
+    return contract(
+        a, b, Labels(new * batched[0] + labels.a, new * batched[1] + labels.b, new + labels.result)
+    )
 
 
 contract_p = Primitive(
@@ -99,6 +111,7 @@ contract_p = Primitive(
     derivative=bilinear("contract"),
     transpose=_transpose_contract,
     expand=_expand_thin,
+    batch=_batch_contract,
 )
 
 

@@ -17,9 +17,10 @@ from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.primitive import Rule, registry
 from gradloom.ops.contract import Labels, contract, contract_arrays
-from gradloom.ops.manipulation import reshape
-from gradloom.ops.rules import bilinear, zeros_of
+from gradloom.ops.manipulation import moveaxis, reshape
+from gradloom.ops.rules import all_batched, batch_size, bilinear, zeros_of
 from gradloom.ops.views import arrange_p, slice_p, update_slice_p, zero_pad
 from gradloom.ops.window import (
     Slide,
@@ -70,6 +71,25 @@ def _patches(x: Tensor, window: Window) -> Tensor:
     return bind(windows_p, padded, window=tuple(slide._replace(before=0, after=0) for slide in window))
 
 
+def _batch_rule(name: str, *group_axes: int) -> Rule:
+    """`group_axes` has the axis along which groups lie, in each operand and the result: 0 in the weight."""
+
+    def batch(batched: Sequence[bool], a: Tensor, b: Tensor, *, groups: int, **settings: Any) -> Tensor:
+        size = batch_size(batched, (a, b))
+        if group_axes[1] == 0 and not batched[1]:  # one weight for all, so the examples are more images
+            result = bind(registry[name], _merge(a, 0), b, groups=groups, **settings)
+            return reshape(result, (*a.shape[:2], *result.shape[1:]))
+        if not size:
+            one = [Type(x.shape[own:], x.dtype) for x, own in zip((a, b), batched, strict=True)]
+            return zeros_of(Type((0, *registry[name].shape(*one, groups=groups, **settings).shape), a.dtype))
+        pairs = zip(all_batched(batched, (a, b)), group_axes, strict=False)
+        merged = [_merge(moveaxis(x, 0, axis), axis) for x, axis in pairs]
+        result = bind(registry[name], *merged, groups=groups * size, **settings)
+        return moveaxis(_split(result, group_axes[2], size), group_axes[2], 0)
+
+    return batch
+
+
 def _conv_type(x: Type, weight: Type, *, window: Window, groups: int) -> Type:
     if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ValueError(
@@ -103,6 +123,7 @@ conv_p = Primitive(
     derivative=bilinear("conv2d"),
     transpose=_transpose_conv,
     expand=_expand_conv,
+    batch=_batch_rule("conv2d", 1, 0, 1),
 )
 
 
@@ -189,6 +210,7 @@ input_gradient_p = Primitive(
     derivative=bilinear("conv2d_input_gradient"),
     transpose=_transpose_input_gradient,
     expand=_expand_input_gradient,
+    batch=_batch_rule("conv2d_input_gradient", 1, 0, 1),
 )
 
 
@@ -218,6 +240,7 @@ weight_gradient_p = Primitive(
     derivative=bilinear("conv2d_weight_gradient"),
     transpose=_transpose_weight_gradient,
     expand=_expand_weight_gradient,
+    batch=_batch_rule("conv2d_weight_gradient", 1, 1, 0),
 )
 
 

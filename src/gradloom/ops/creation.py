@@ -1,18 +1,19 @@
 """Making tensors, copying them and converting their dtype."""
 
+import array
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gradloom.core.convert import as_tensor
+from gradloom.core.convert import as_tensor, common_dtype, is_scalar
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method, check_device
 from gradloom.ir import Array, DType, Kind, Primitive, Type
-from gradloom.ir.types import as_dtype, float32, float64, int64
+from gradloom.ir.types import as_dtype, float32, float64, int64, is_inexact, promote_types
 from gradloom.ops.arguments import ShapeLike, as_shape
-from gradloom.ops.manipulation import broadcast_to, stack
+from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape, stack
 from gradloom.ops.rules import no_slope
 
 copy_p = Primitive(
@@ -22,6 +23,7 @@ copy_p = Primitive(
     reference=lambda x: x,
     expand=lambda x: x,
     derivative=lambda tangents, *_: tangents[0],
+    transpose=lambda cotangent, x: [cotangent],
 )
 
 stop_gradient_p = Primitive(
@@ -43,14 +45,26 @@ def _cast(x: Array, *, dtype: DType) -> Array:
     return np.where(x >= float(high + 1), dtype.type(high), np.where(x <= low, dtype.type(low), inside))
 
 
+def _cast_type(x: Type, *, dtype: DType) -> Type:
+    if x.dtype.kind == "c" and dtype.kind not in "bc":
+        raise TypeError(
+            f"converting {x.dtype} to {dtype} would drop the imaginary part; take gl.real or gl.abs first"
+        )
+    return Type(x.shape, dtype)
+
+
+def _transpose_cast(cotangent: Tensor, x: Type, *, dtype: DType) -> list[Tensor]:
+    return [bind(cast_p, cotangent if x.dtype.kind == "c" else cotangent.real, dtype=x.dtype)]
+
+
 cast_p: Primitive = Primitive(
     "cast",
     Kind.POINTWISE,
-    shape=lambda x, dtype: Type(x.shape, dtype),
+    shape=_cast_type,
     reference=_cast,
     scalar=lambda x, dtype: x.astype(dtype),
     derivative=lambda tangents, result, x, dtype: bind(cast_p, tangents[0], dtype=dtype),
-    transpose=lambda cotangent, x, dtype: [bind(cast_p, cotangent, dtype=x.dtype)],
+    transpose=_transpose_cast,
 )
 
 # 0, 1, 2, ... Compiled code reads it as a view whose elements are their own positions.
@@ -70,6 +84,8 @@ def asarray(
     """`data` as a tensor. A NumPy array keeps its dtype and shares its memory; Python floats are float32."""
     check_device(device)
     dtype = None if dtype is None else as_dtype(dtype)
+    if not isinstance(data, Tensor | np.ndarray | np.generic) and _lends_memory(data):
+        data = np.asarray(data)
     if copy is False and not (isinstance(data, Tensor | np.ndarray) and data.dtype == (dtype or data.dtype)):
         raise ValueError("asarray: this conversion needs a copy, got copy=False")
     if isinstance(data, list | tuple) and _holds_tensor(data):
@@ -83,6 +99,10 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)
 
 
+def _lends_memory(data: Any) -> bool:
+    return isinstance(data, memoryview | bytearray | array.array)
+
+
 def _holds_tensor(items: Sequence[Any]) -> bool:
     return any(isinstance(x, Tensor) or (isinstance(x, list | tuple) and _holds_tensor(x)) for x in items)
 
@@ -93,10 +113,11 @@ def copy(x: TensorLike, /) -> Tensor:
 
 
 @behind_method
-def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True) -> Tensor:
+def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """Convert. Floats saturate on the way to an integer dtype, and NaN becomes 0."""
+    check_device(device)
     dtype = as_dtype(dtype)
-    tensor = as_tensor(x, dtype if dtype.kind == "f" else None)
+    tensor = as_tensor(x, dtype if is_inexact(dtype) else None)
     if tensor.dtype != dtype:
         return bind(cast_p, tensor, dtype=dtype)
     return bind(copy_p, tensor) if copy and getattr(x, "dtype", None) == dtype else tensor
@@ -120,25 +141,45 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> T
     return full(shape, 1.0, dtype, device=device)
 
 
-def full_like(x: TensorLike, /, fill_value: TensorLike, dtype: Any = None) -> Tensor:
+def empty(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    """Zeros, so that no result is left to chance."""
+    return zeros(shape, dtype, device=device)
+
+
+def full_like(
+    x: TensorLike, /, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None
+) -> Tensor:
     x = as_tensor(x)
-    return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device)
 
 
-def zeros_like(x: TensorLike, /, dtype: Any = None) -> Tensor:
-    return full_like(x, 0, dtype)
+def zeros_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: TensorLike, /, dtype: Any = None) -> Tensor:
-    return full_like(x, 1, dtype)
+def ones_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    return full_like(x, 1, dtype, device=device)
+
+
+def empty_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
+    return zeros_like(x, dtype, device=device)
 
 
 def iota(size: int) -> Tensor:
     return bind(iota_p, size=size)
 
 
-def arange(start: float, /, stop: float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: Any = None,
+    *,
+    device: str | None = None,
+) -> Tensor:
     """Evenly spaced values from `start` up to, but not including, `stop`."""
+    check_device(device)
     if stop is None:
         start, stop = 0, start
     if step == 0:
@@ -150,6 +191,46 @@ def arange(start: float, /, stop: float | None = None, step: float = 1, dtype: A
     return astype(values * step + start, default if dtype is None else dtype, copy=False)
 
 
-def eye(rows: int, columns: int | None = None, /, *, k: int = 0, dtype: Any = None) -> Tensor:
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, along a new first axis."""
+    (num,), ends = as_shape("linspace", num), (start, stop)
+    own = common_dtype(
+        (as_tensor(x).dtype for x in ends if not is_scalar(x)), [1.0, *filter(is_scalar, ends)]
+    )
+    first, last = broadcast_arrays(*(as_tensor(x, promote_types(own, float64)) for x in ends))
+    counts, gaps = reshape(iota(num), (num, *[1] * first.ndim)), max(1, num - endpoint)
+    values = counts * ((last - first) / gaps) + first
+    if endpoint and num > 1:
+        values[-1] = last
+    return astype(values, own if dtype is None else dtype, copy=False, device=device)
+
+
+def eye(
+    rows: int, columns: int | None = None, /, *, k: int = 0, dtype: Any = None, device: str | None = None
+) -> Tensor:
     rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
-    return astype(iota(rows)[:, None] + k == iota(columns), float32 if dtype is None else dtype)
+    diagonal = iota(rows)[:, None] + k == iota(columns)
+    return astype(diagonal, float32 if dtype is None else dtype, device=device)
+
+
+def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> list[Tensor]:
+    """Each vector spread over the grid of all. With "xy", the first two axes are exchanged."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: expected indexing='xy' or 'ij', got {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    vectors = [reshape(x, -1) for x in arrays]
+    lines = [
+        reshape(x, (x.size, *[1] * (len(axes) - 1 - axis))) for x, axis in zip(vectors, axes, strict=True)
+    ]
+    return [copy(grid) for grid in broadcast_arrays(*lines)]

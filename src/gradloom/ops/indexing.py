@@ -1,172 +1,72 @@
-"""Reading and writing by index."""
+"""NumPy's indexing, for reading and for writing."""
 
-import math
+import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.core.convert import as_tensor
-from gradloom.core.dispatch import bind, write
+from gradloom.core.dispatch import bind, read_only, write
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
-from gradloom.ir import Array, Kind, Primitive, Type
-from gradloom.ir.types import int64, uint64
-from gradloom.ops.arguments import as_axis, common_shape, takes_axis
-from gradloom.ops.creation import asarray, iota
-from gradloom.ops.elementwise import minimum, where
+from gradloom.core.tracing import state
+from gradloom.ir import Shape
+from gradloom.ops.arguments import common_shape
+from gradloom.ops.creation import asarray
+from gradloom.ops.cumulative import cumsum
+from gradloom.ops.elementwise import where
+from gradloom.ops.gather import (
+    as_rows,
+    assign_in_order,
+    check_range_p,
+    checked,
+    gather,
+    out_of_range,
+    scatter_p,
+    take_p,
+)
 from gradloom.ops.manipulation import broadcast_to, moveaxis, reshape
-from gradloom.ops.rules import linear, no_slope, zeros_of
+from gradloom.ops.selection import known, nonzero
 from gradloom.ops.views import slice_p
 
 
-def _require_int64(name: str, indices: Type) -> Type:
-    if indices.dtype != int64:
-        raise TypeError(f"{name}: expected int64 indices, got {indices.dtype}")
-    return indices
-
-
-def _check_range(indices: Array, *, low: int, high: int, message: str) -> Array:
-    outside = indices[(indices < low) | (indices >= high)]
-    if outside.size:
-        raise IndexError(message.format(outside[0]))
-    return indices
-
-
-# The indices unchanged, or an IndexError from `message` and an index outside [low, high).
-check_range_p = Primitive(
-    "check_range",
-    Kind.POINTWISE,
-    shape=lambda indices, **_: _require_int64("check_range", indices),
-    reference=_check_range,
-    scalar=lambda indices, low, high, message: indices.require((indices >= low) & (indices < high), message),
-    derivative=no_slope,
-    effect=True,
-)
-
-
-def _take_type(table: Type, indices: Type) -> Type:
-    return Type(_require_int64("take", indices).shape + table.shape[1:], table.dtype)
-
-
-def _take(table: Array, indices: Array) -> Array:
-    if not len(table):
-        return np.zeros(indices.shape + table.shape[1:], table.dtype)
-    return np.asarray(table[np.clip(indices, 0, len(table) - 1)])
-
-
-# Rows of a table. It and scatter_add clamp indices, so they are safe alone; callers check them first.
-take_p = Primitive(
-    "take",
-    Kind.INDEXED,
-    shape=_take_type,
-    reference=_take,
-    derivative=linear("take"),
-    transpose=lambda cotangent, table, rows: [bind(scatter_add_p, zeros_of(table), rows, cotangent), None],
-)
-
-
-def _scatter_add_type(table: Type, indices: Type, rows: Type) -> Type:
-    if rows != _take_type(table, indices):
-        raise ValueError(f"scatter_add: expected {_take_type(table, indices)} to add, got {rows}")
-    return table
-
-
-def _scatter_add(table: Array, indices: Array, rows: Array) -> Array:
-    result = table.copy()
-    if len(table):
-        np.add.at(result, np.clip(indices, 0, len(table) - 1), rows)
-    return result
-
-
-scatter_add_p: Primitive = Primitive(
-    "scatter_add",
-    Kind.SCATTER,
-    shape=_scatter_add_type,
-    reference=_scatter_add,
-    derivative=linear("scatter_add"),
-    transpose=lambda cotangent, table, indices, rows: [cotangent, None, bind(take_p, cotangent, indices)],
-)
-
-# The positions that sort a vector, ties in their given order. Compiled code calls NumPy for it.
-argsort_p = Primitive(
-    "argsort",
-    Kind.OPAQUE,
-    shape=lambda x: Type(x.shape, int64),
-    reference=lambda x: np.argsort(x, kind="stable").astype(int64),
-    derivative=no_slope,
-)
-
-
-def as_indices(name: str, indices: TensorLike) -> Tensor:
-    found = asarray(indices, int64 if isinstance(indices, list) and not indices else None)
-    if found.dtype.kind not in "iu":
-        raise IndexError(
-            f"{name}: expected integer indices, got {found.dtype}; "
-            "convert numbers with astype(gl.int64), and apply a mask with gl.where"
-        )
-    if found.dtype == uint64:  # the largest must not wrap round to valid negative indices
-        found = minimum(found, np.iinfo(int64).max)
-    return as_tensor(found, int64)
-
-
-def _out_of_range(name: str, axis: int, extent: int) -> str:
-    return f"{name}: index {{}} is out of range for axis {axis}, whose size is {extent}"
-
-
-def _checked(name: str, indices: TensorLike, axis: int, extent: int) -> Tensor:
-    """The indices counted from the start, after checking them."""
-    message = _out_of_range(name, axis, extent)
-    valid = bind(check_range_p, as_indices(name, indices), low=-extent, high=extent, message=message)
-    return where(valid < 0, valid + extent, valid)
-
-
-def _gather(name: str, x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], place: int) -> Tensor:
-    """Index `axes` together with valid indices, and put the indices' own axes at `place`."""
-    shape = common_shape(name, *(index.shape for index in indices))
-    flat = indices[0]
-    for axis, index in zip(axes[1:], indices[1:], strict=True):
-        flat = flat * x.shape[axis] + index
-    table = moveaxis(x, axes, range(len(axes)))
-    table = reshape(table, (math.prod(table.shape[: len(axes)]), *table.shape[len(axes) :]))
-    rows = bind(take_p, table, flat)
-    return moveaxis(rows, range(len(shape)), range(place, place + len(shape))).copy() if place else rows
-
-
-@takes_axis
-def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
-    """The elements at `indices` along `axis`, or of the flattened tensor. Repeats add their gradients."""
-    x = as_tensor(x) if axis is not None else reshape(x, -1)
-    axis = as_axis("take", axis or 0, x.ndim)
-    return _gather("take", x, [axis], [_checked("take", indices, axis, x.shape[axis])], axis)
-
-
-@takes_axis
-def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int = -1) -> Tensor:
-    x, name = as_tensor(x), "take_along_axis"
-    axis = as_axis(name, axis, x.ndim)
-    grid = [reshape(iota(n), (n,) + (1,) * (x.ndim - index - 1)) for index, n in enumerate(x.shape)]
-    grid[axis] = _checked(name, indices, axis, x.shape[axis])
-    if grid[axis].ndim != x.ndim:
-        raise ValueError(f"{name}: expected {x.ndim}-d indices, got shape {grid[axis].shape}")
-    return _gather(name, x, range(x.ndim), grid, 0)
-
-
 def _is_array(item: Any) -> bool:
-    return isinstance(item, Tensor | np.ndarray | list | tuple)
+    return isinstance(item, Tensor | np.ndarray)
+
+
+def _is_mask(item: Any) -> bool:
+    return _is_array(item) and item.dtype.kind == "b"
 
 
 def _is_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+    return isinstance(item, int | np.integer)
 
 
-def _spelled_out(index: Any, ndim: int) -> list[Any]:
-    """The index with a full slice for each axis that it leaves out."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    gaps = [place for place, item in enumerate(items) if item is Ellipsis]
-    given = sum(item is not None for item in items) - len(gaps)
+def _items(index: Any) -> list[Any]:
+    """The parts of an index, with lists and bools as arrays."""
+
+    def converted(item: Any) -> Any:
+        if not isinstance(item, list | tuple | range | bool | np.bool_):
+            return item
+        found = asarray(list(item) if isinstance(item, range) else item)
+        return found if found.size else found.astype(int)
+
+    return [converted(item) for item in (index if isinstance(index, tuple) else (index,))]
+
+
+def _axes_used(item: Any) -> int:
+    return item.ndim if _is_mask(item) else item is not None and item is not Ellipsis
+
+
+def _spelled_out(items: list[Any], ndim: int) -> list[Any]:
+    """The items with a full slice for each axis that they leave out."""
+    gaps, given = [place for place, item in enumerate(items) if item is Ellipsis], sum(map(_axes_used, items))
     if len(gaps) > 1 or given > ndim:
-        raise IndexError(f"indexing: expected at most {ndim} indices and one ellipsis, got {index!r}")
+        raise IndexError(
+            f"indexing: expected at most {ndim} indices and one ellipsis, got {given} and {len(gaps)}; "
+            "leave some out, or add axes with None"
+        )
     place = gaps[0] if gaps else len(items)
     return [*items[:place], *[slice(None)] * (ndim - given), *items[place + 1 :]]
 
@@ -183,47 +83,122 @@ def _basic(x: Tensor, items: Sequence[Any]) -> Tensor:
             ranges.append(range(extent)[item] or range(0))
             shape.append(len(ranges[-1]))
         elif not _is_integer(item):
-            raise IndexError(f"indexing: expected integers, slices, None or ..., got {item!r}")
+            raise IndexError(f"indexing: expected integers, slices, arrays, None or ..., got {item!r}")
         elif -extent <= item < extent:
             ranges.append(range(extent)[operator.index(item) :][:1])
         else:
-            raise IndexError(_out_of_range("indexing", len(ranges), extent).format(item))
+            raise IndexError(out_of_range("indexing", len(ranges), extent).format(item))
     view = bind(slice_p, x, ranges=tuple(ranges))
     return view if view.shape == tuple(shape) else reshape(view, shape)
 
 
+class _Advanced(NamedTuple):
+    """An index with arrays in it: they and its integers index the first axes of `view`, in order."""
+
+    view: Tensor
+    arrays: list[tuple[Any, int]]  # each with the axis of the whole tensor at which it starts
+    place: int  # where their own axes go in the result
+
+    def indices(self) -> list[Tensor]:
+        """Valid integer indices, one for each axis."""
+        found: list[Tensor] = []
+        for item, axis in self.arrays:
+            if _is_mask(item):
+                found += nonzero(known("indexing by a mask", item))
+            else:
+                found.append(checked("indexing", item, axis, self.view.shape[len(found)]))
+        return found
+
+    def arranged(self, value: Tensor, own: Shape) -> Tensor:
+        """`value` spread over what is selected, with the indices' `own` axes first."""
+        rest = self.view.shape[sum(map(_axes_used, (item for item, _ in self.arrays))) :]
+        spread = _fitted(value, (*rest[: self.place], *own, *rest[self.place :]))
+        return moveaxis(spread, range(self.place, self.place + len(own)), range(len(own)))
+
+
+def _advanced(x: Tensor, items: list[Any]) -> _Advanced:
+    basic: list[Any] = []
+    arrays, axes = [], list[int]()
+    for item in _spelled_out(items, x.ndim):
+        axis, used = sum(map(_axes_used, basic)), _axes_used(item)
+        if not (_is_array(item) or _is_integer(item)):
+            basic.append(item)
+            continue
+        if _is_mask(item) and item.shape != x.shape[axis : axis + used]:
+            raise IndexError(
+                f"indexing: expected a mask of shape {x.shape[axis : axis + used]} from axis {axis}, "
+                f"got {item.shape}; a mask is not broadcast"
+            )
+        arrays.append((item if used else item[None], axis))  # a 0-d mask indexes an axis that it adds
+        axes += range(len(basic), len(basic) + max(used, 1))
+        basic += [slice(None)] * used or [None]
+    # As in NumPy, even an ellipsis that stands for no axis separates the indices around it.
+    places = [place for place, item in enumerate(items) if _is_array(item) or _is_integer(item)]
+    adjacent = places[-1] - places[0] == len(places) - 1
+    return _Advanced(moveaxis(_basic(x, basic), axes, range(len(axes))), arrays, axes[0] if adjacent else 0)
+
+
 @behind_method
 def getitem(x: Tensor, index: Any) -> Tensor:
-    """NumPy's basic indexing, which gives a view, and its indexing by integer arrays, which copies."""
-    items = _spelled_out(index, x.ndim)
+    """Basic indexing gives a view. Indexing by arrays of integers or bools gives a copy."""
+    items = _items(index)
     if not any(map(_is_array, items)):
-        return _basic(x, items)
-    axes = [place for place, item in enumerate(items) if _is_array(item) or _is_integer(item)]
-    view = _basic(x, [slice(None) if place in axes else item for place, item in enumerate(items)])
-    indices = [
-        _checked("indexing", items[axis], sum(item is not None for item in items[:axis]), view.shape[axis])
-        for axis in axes
-    ]
-    # As in NumPy, even an ellipsis that stands for no axis separates the indices around it.
-    written = index if isinstance(index, tuple) else (index,)
-    places = [place for place, item in enumerate(written) if _is_array(item) or _is_integer(item)]
-    adjacent = places[-1] - places[0] == len(places) - 1
-    return _gather("indexing", view, axes, indices, axes[0] if adjacent else 0)
+        return _basic(x, _spelled_out(items, x.ndim))
+    selection = _advanced(x, items)
+    return gather("indexing", selection.view, selection.indices(), selection.place)
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    extra = max(0, value.ndim - len(shape))
+    sizes = zip(reversed(value.shape), reversed((1,) * extra + shape), strict=False)
+    if any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"assignment: expected a value that broadcasts to the shape {shape}, got {value.shape}; "
+            "reshape the value, or change the index"
+        )
+    return broadcast_to(reshape(value, value.shape[extra:]) if extra else value, shape)
 
 
 @behind_method
 def setitem(x: Tensor, index: Any, value: TensorLike) -> None:
-    items = _spelled_out(index, x.ndim)
-    if any(map(_is_array, items)):
-        raise IndexError(
-            "assignment: expected Python integers, slices, None or ... as the index, got an array; "
-            "write x[...] = gl.where(mask, value, x) instead"
+    """Of repeated indices the last wins, and alone gets a gradient."""
+    items, source = _items(index), asarray(value, x.dtype)
+    if not any(map(_is_array, items)):
+        target = _basic(x, _spelled_out(items, x.ndim))
+        write(target, _fitted(source, target.shape))
+        return
+    selection = _advanced(x, items)
+    if sum(map(_is_array, items)) == sum(map(_is_mask, items)) == 1:
+        _write_masked(selection, source)
+        return
+    view, indices = selection.view, selection.indices()
+    rows = selection.arranged(source, common_shape("assignment", *(index.shape for index in indices)))
+    if state.trace is not None:
+        write(view, reshape(bind(scatter_p, *as_rows("assignment", view, indices), rows), view.shape))
+    elif view._array().flags.writeable:  # in place, so that the cost is that of the rows alone
+        assign_in_order(view._array(), [index._array() for index in indices], rows._array())
+    else:
+        raise read_only()
+
+
+def _write_masked(selection: _Advanced, source: Tensor) -> None:
+    """One mask, with any integers. No shape here depends on its contents, so it compiles."""
+    (mask,) = (as_tensor(item) for item, _ in selection.arrays if _is_mask(item))
+    parts = ([slice(None)] * mask.ndim if _is_mask(item) else [item] for item, _ in selection.arrays)
+    view = selection.view[tuple(itertools.chain(*parts))]
+    selection = _Advanced(view, [(mask, 0)], selection.place)
+    from_end = view.ndim - mask.ndim - selection.place + 1
+    count = source.shape[-from_end] if source.ndim >= from_end else 1
+    rows = selection.arranged(source, (count,))
+    if count == 1:
+        new = rows[0]
+    else:
+        message = (
+            f"assignment: got {count} values for a mask that selects {{}}; give one for each, or one for all"
         )
-    target, source = _basic(x, items), asarray(value, x.dtype)
-    extra = max(0, source.ndim - target.ndim)
-    if set(source.shape[:extra]) == {1}:
-        source = reshape(source, source.shape[extra:])
-    write(target, broadcast_to(source, target.shape))
+        bind(check_range_p, mask.sum(), low=count, high=count + 1, message=message)
+        new = bind(take_p, rows, reshape(cumsum(mask) - 1, mask.shape))
+    write(view, where(reshape(mask, (*mask.shape, *[1] * (view.ndim - mask.ndim))), new, view))
 
 
 @behind_method

@@ -19,7 +19,7 @@ from gradloom.ops.arguments import (
     integers,
     takes_axis,
 )
-from gradloom.ops.rules import linear, zeros_of
+from gradloom.ops.rules import leading, linear, next_axis, zeros_of
 from gradloom.ops.views import broadcast_p, reshape_p, slice_p, transpose_p, update_slice_p
 
 
@@ -34,6 +34,12 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
     if copy is False and x._layout().reshape(shape) is None:
         raise ValueError(f"reshape: this {x.shape} tensor cannot be viewed as {shape}; leave copy=False out")
     return result
+
+
+@behind_method
+def ravel(x: TensorLike, /) -> Tensor:
+    """The elements along one axis, as a view where strides allow."""
+    return reshape(x, -1)
 
 
 @behind_method
@@ -61,8 +67,16 @@ def swapaxes(x: TensorLike, first: int, second: int, /) -> Tensor:
     return permute_dims(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
+def matrices(name: str, x: TensorLike) -> Tensor:
+    x = as_tensor(x)
+    if x.ndim < 2:
+        raise ValueError(f"{name}: expected two or more axes, got shape {x.shape}; add one with x[None]")
+    return x
+
+
+@behind_method
 def matrix_transpose(x: TensorLike, /) -> Tensor:
-    return swapaxes(x, -1, -2)
+    return swapaxes(matrices("matrix_transpose", x), -1, -2)
 
 
 def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
@@ -77,10 +91,12 @@ def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequ
 
 
 @takes_axis
-def expand_dims(x: TensorLike, /, axis: int = 0) -> Tensor:
+def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
     x = as_tensor(x)
-    axis = as_axis("expand_dims", axis, x.ndim + 1)
-    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    shape = list(x.shape)
+    for place in sorted(as_axes("expand_dims", axis, x.ndim + len(integers(axis)))):
+        shape.insert(place, 1)
+    return reshape(x, shape)
 
 
 @behind_method
@@ -107,6 +123,10 @@ def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
     return bind(broadcast_p, as_tensor(x), shape=as_shape("broadcast_to", shape))
 
 
+def broadcast_shapes(*shapes: ShapeLike) -> tuple[int, ...]:
+    return common_shape("broadcast_shapes", *(as_shape("broadcast_shapes", shape) for shape in shapes))
+
+
 def broadcast_together(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = common_shape(name, *(x.shape for x in tensors))
     return [x if x.shape == shape else bind(broadcast_p, x, shape=shape) for x in tensors]
@@ -114,6 +134,13 @@ def broadcast_together(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     return broadcast_together("broadcast_arrays", [as_tensor(x) for x in arrays])
+
+
+def along(x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
+    """The view `start:stop:step` along one axis."""
+    ranges = list(map(range, x.shape))
+    ranges[axis] = ranges[axis][start:stop:step] or range(0)
+    return bind(slice_p, x, ranges=tuple(ranges))
 
 
 def _concat_type(*parts: Type | Tensor, axis: int) -> Type:
@@ -148,6 +175,7 @@ concat_p = Primitive(
     derivative=linear("concat"),
     transpose=lambda whole, *parts, axis: [bind(slice_p, whole, ranges=r) for r in _places(parts, axis)],
     expand=_expand_concat,
+    batch=leading("concat", axis=next_axis),
 )
 
 
@@ -168,4 +196,27 @@ def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
     parts = promote(*arrays)
     if len({part.shape for part in parts}) != 1:
         raise ValueError(f"stack: expected tensors of one shape, got {[part.shape for part in parts]}")
+    axis = as_axis("stack", axis, parts[0].ndim + 1)
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
+
+
+@takes_axis
+def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position along `axis`."""
+    x = as_tensor(x)
+    return tuple(moveaxis(x, as_axis("unstack", axis, x.ndim), 0))
+
+
+@takes_axis
+def split(x: TensorLike, indices_or_sections: int | Sequence[int], /, axis: int = 0) -> list[Tensor]:
+    """Views of a number of equal parts, or of the parts between the given positions, as in NumPy."""
+    x, cuts = as_tensor(x), integers(indices_or_sections)
+    axis = as_axis("split", axis, x.ndim)
+    if np.ndim(indices_or_sections) == 0:
+        if cuts[0] < 1 or x.shape[axis] % cuts[0]:
+            raise ValueError(
+                f"split: expected a number of parts that divides {x.shape[axis]}, got {cuts[0]}; "
+                "for unequal parts, pass the positions to cut at"
+            )
+        cuts = tuple(part * x.shape[axis] // cuts[0] for part in range(1, cuts[0]))
+    return [along(x, axis, start, stop) for start, stop in zip((0, *cuts), (*cuts, None), strict=True)]

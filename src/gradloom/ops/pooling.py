@@ -11,7 +11,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.types import int8, int32
 from gradloom.ops.reduction import max_p
-from gradloom.ops.rules import Tangents, linear
+from gradloom.ops.rules import Tangents, leading, linear
 from gradloom.ops.window import Slide, Window, crop_array, output_size, pad_array, pair, taps
 
 _IMAGE_AXES = (-2, -1)
@@ -49,6 +49,7 @@ max_pool_p = Primitive(
     shape=_max_pool_type,
     reference=_max_pool,
     derivative=_follow_winners,
+    batch=leading("max_pool2d"),
     scalar_axes=_IMAGE_AXES,
 )
 
@@ -68,6 +69,7 @@ pool_select_p = Primitive(
     reference=_pool_select,
     scalar_axes=_IMAGE_AXES,
     derivative=linear("pool_select"),
+    batch=leading("pool_select"),
     transpose=lambda y, x, winner, window: [
         bind(unpool_p, y, winner, size=x.shape[-2:], window=window),
         None,
@@ -90,6 +92,7 @@ unpool_p: Primitive = Primitive(
     reference=_unpool,
     scalar_axes=_IMAGE_AXES,
     derivative=linear("unpool"),
+    batch=leading("unpool"),
     transpose=lambda x, y, winner, size, window: [bind(pool_select_p, x, winner, window=window), None],
 )
 

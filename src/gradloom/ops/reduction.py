@@ -12,16 +12,30 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
-from gradloom.ir.types import as_dtype, bool_, float64, int64, uint64
+from gradloom.ir.primitive import Rule
+from gradloom.ir.types import accumulator_dtype, bool_, int64, total_dtype
 from gradloom.ops.arguments import Axes, as_axes, as_axis, takes_axis
 from gradloom.ops.creation import iota
-from gradloom.ops.elementwise import exp, isfinite, isnan, log, scale_p, sqrt, where
-from gradloom.ops.manipulation import broadcast_to, reshape
+from gradloom.ops.cumulative import cumulative_prod
+from gradloom.ops.elementary import exp, log, sqrt
+from gradloom.ops.elementwise import scale_p, where
+from gradloom.ops.logic import isfinite, isnan
+from gradloom.ops.manipulation import broadcast_to, moveaxis, reshape
 from gradloom.ops.rules import Tangents, linear
 
 
-def _reduced_type(x: Type, *, axes: Sequence[int]) -> Type:
-    return Type(tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes), x.dtype)
+def _reduced_type(x: Type, *, axes: Sequence[int], shape: Shape | None = None) -> Type:
+    """The compiler may give a `shape` with more or fewer axes of size 1, to save a reshape."""
+    kept = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
+    return Type(kept if shape is None else shape, x.dtype)
+
+
+def _reference(reduce: Callable[[Array, tuple[int, ...]], Any]) -> Rule:
+    def reference(x: Array, *, axes: tuple[int, ...], shape: Shape | None = None) -> Any:
+        result = np.asarray(reduce(x, axes), x.dtype)
+        return result if shape is None else result.reshape(shape)
+
+    return reference
 
 
 def _with_kept_axes(reduced: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
@@ -32,19 +46,35 @@ def _spread(reduced: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
     return broadcast_to(_with_kept_axes(reduced, shape, axes), shape)
 
 
-def _sum(x: Array, *, axes: tuple[int, ...]) -> Any:
-    return x.sum(axes, dtype=float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)
-
-
 sum_p = Primitive(
     "sum",
     Kind.REDUCE,
     shape=_reduced_type,
-    reference=_sum,
+    reference=_reference(lambda x, axes: x.sum(axes, accumulator_dtype(x.dtype))),
     scalar=lambda a, b: a + b,
     neutral=lambda dtype: 0,
     derivative=linear("sum"),
     transpose=lambda cotangent, x, axes: [_spread(cotangent, x.shape, axes)],
+)
+
+
+def _product_of_others(tangents: Tangents, result: Tensor, x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """Each factor's slope is the product of those before it and those after, which holds at zeros too."""
+    assert tangents[0] is not None
+    shape = (math.prod(x.shape[axis] for axis in axes), *result.shape)
+    moved, factors = (reshape(moveaxis(t, axes, range(len(axes))), shape) for t in (tangents[0], x))
+    before, after = (cumulative_prod(t, axis=0, include_initial=True)[:-1] for t in (factors, factors[::-1]))
+    return bind(sum_p, bind(scale_p, moved, before * after[::-1]), axes=(0,))
+
+
+prod_p = Primitive(
+    "prod",
+    Kind.REDUCE,
+    shape=_reduced_type,
+    reference=_reference(lambda x, axes: x.prod(axes, accumulator_dtype(x.dtype))),
+    scalar=lambda a, b: a * b,
+    neutral=lambda dtype: 1,
+    derivative=_product_of_others,
 )
 
 
@@ -58,10 +88,12 @@ def _share_among_ties(tangents: Tangents, result: Tensor, x: Tensor, *, axes: tu
 def _extreme(
     name: str, reference: Callable[..., Any], scalar: Callable[..., Any], largest: bool
 ) -> Primitive:
-    def shape(x: Type, *, axes: tuple[int, ...]) -> Type:
+    def result_type(x: Type, *, axes: tuple[int, ...], shape: Shape | None = None) -> Type:
+        if x.dtype.kind == "c":
+            raise TypeError(f"{name}: expected real numbers, which have an order, got {x.dtype}; take gl.abs")
         if builtins.any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"{name}: expected at least one element along axes {axes}, got shape {x.shape}")
-        return _reduced_type(x, axes=axes)
+        return _reduced_type(x, axes=axes, shape=shape)
 
     def neutral(dtype: DType) -> float:
         if dtype.kind in "iu":
@@ -69,7 +101,7 @@ def _extreme(
         return (-math.inf if largest else math.inf) if dtype.kind == "f" else not largest
 
     return Primitive(
-        name, Kind.REDUCE, shape, lambda x, axes: reference(x, axes), _share_among_ties, None, scalar, neutral
+        name, Kind.REDUCE, result_type, _reference(reference), _share_among_ties, None, scalar, neutral
     )
 
 
@@ -92,10 +124,22 @@ def _count(name: str, x: Tensor, axis: Axes) -> int:
 def sum(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum. Float32 is accumulated in float64; bools and integers give 64-bit integers."""
     x = as_tensor(x)
-    dtype = {"f": x.dtype, "u": uint64}.get(x.dtype.kind, int64) if dtype is None else as_dtype(dtype)
-    if dtype == bool_:
-        return any(x, axis, keepdims=keepdims)
-    return _reduce(sum_p, as_tensor(x, dtype), axis, keepdims)
+    x = as_tensor(x, total_dtype(x.dtype, dtype))
+    return any(x, axis, keepdims=keepdims) if x.dtype == bool_ else _reduce(sum_p, x, axis, keepdims)
+
+
+@behind_method
+@takes_axis
+def prod(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product, in the dtypes of `sum`. It has its true derivatives at zeros."""
+    x = as_tensor(x)
+    x = as_tensor(x, total_dtype(x.dtype, dtype))
+    return all(x, axis, keepdims=keepdims) if x.dtype == bool_ else _reduce(prod_p, x, axis, keepdims)
+
+
+@takes_axis
+def count_nonzero(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce(sum_p, as_tensor(as_tensor(x, bool_), int64), axis, keepdims, "count_nonzero")
 
 
 @behind_method
@@ -107,16 +151,22 @@ def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tens
 
 @behind_method
 @takes_axis
-def var(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+def var(
+    x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
+) -> Tensor:
+    """The variance, divided by the count less `correction`, which NumPy calls `ddof`."""
     (x,) = promote(x, floating=True)
-    count = builtins.max(_count("var", x, axis) - correction, 0)
-    return sum((x - mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / count
+    count = builtins.max(_count("var", x, axis) - (correction or ddof), 0)
+    offsets = x - mean(x, axis, keepdims=True)
+    return sum((offsets * offsets.conj()).real, axis, keepdims=keepdims) / count
 
 
 @behind_method
 @takes_axis
-def std(x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    variance = var(x, axis, correction=correction, keepdims=keepdims)
+def std(
+    x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
+) -> Tensor:
+    variance = var(x, axis, correction=correction or ddof, keepdims=keepdims)
     return where(variance == 0, 0, sqrt(variance))  # a norm, so its slope at 0 is 0
 
 
@@ -143,7 +193,7 @@ def any(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
 @behind_method
 @takes_axis
 def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return ~any(~as_tensor(x, bool_), axis, keepdims=keepdims)
+    return _reduce(sum_p, as_tensor(~as_tensor(x, bool_), int64), axis, keepdims, "all") == 0
 
 
 def _position(name: str, extreme: Primitive, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:

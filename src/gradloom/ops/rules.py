@@ -1,16 +1,17 @@
-"""The recurring forms of derivative rule."""
+"""The recurring forms of derivative rule and batching rule."""
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradloom.core.dispatch import bind, constant
+from gradloom.core.dispatch import bind, bind_all, constant
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Type
 from gradloom.ir.primitive import Rule, registry
+from gradloom.ir.types import is_inexact
 
 Tangents: TypeAlias = Sequence[Tensor | None]
 
@@ -18,6 +19,10 @@ Tangents: TypeAlias = Sequence[Tensor | None]
 def zeros_of(type: Type | Tensor) -> Tensor:
     """Zeros that take no memory."""
     return bind(registry["broadcast"], constant(np.zeros((), type.dtype)), shape=type.shape)
+
+
+def or_zeros(tangents: Tangents, like: Sequence[Type | Tensor]) -> list[Tensor]:
+    return [zeros_of(x) if tangent is None else tangent for tangent, x in zip(tangents, like, strict=True)]
 
 
 def total(terms: Iterable[Tensor]) -> Tensor | None:
@@ -34,7 +39,7 @@ def linear(name: str) -> Rule:
 
     def derivative(tangents: Tangents, result: Tensor, *operands: Tensor, **settings: Any) -> Tensor:
         moved = [
-            operand if operand.dtype.kind != "f" else zeros_of(operand) if tangent is None else tangent
+            (zeros_of(operand) if tangent is None else tangent) if is_inexact(operand.dtype) else operand
             for tangent, operand in zip(tangents, operands, strict=True)
         ]
         return bind(registry[name], *moved, **settings)
@@ -65,3 +70,38 @@ def slopes(*partials: Rule) -> Rule:
         )
 
     return derivative
+
+
+def batch_size(batched: Sequence[bool], operands: Sequence[Tensor]) -> int:
+    return next(len(x) for x, has_axis in zip(operands, batched, strict=True) if has_axis)
+
+
+def repeated(x: Tensor, size: int) -> Tensor:
+    """`x` as every example of a batch."""
+    return bind(registry["broadcast"], x, shape=(size, *x.shape))
+
+
+def all_batched(batched: Sequence[bool], operands: Sequence[Tensor]) -> list[Tensor]:
+    size = batch_size(batched, operands)
+    return [x if has_axis else repeated(x, size) for x, has_axis in zip(operands, batched, strict=True)]
+
+
+def leading(name: str, **adapt: Callable[[Any, int], Any]) -> Rule:
+    """The batching rule of an op that takes one more leading axis as it is.
+
+    `adapt` maps a setting's name to a function from its value and the batch's size to its new value.
+    """
+
+    def batch(batched: Sequence[bool], *operands: Tensor, **settings: Any) -> list[Tensor]:
+        settings |= {key: new(settings[key], batch_size(batched, operands)) for key, new in adapt.items()}
+        return bind_all(registry[name], *all_batched(batched, operands), **settings)
+
+    return batch
+
+
+def next_axis(axis: int, size: int) -> int:
+    return axis + 1
+
+
+def next_axes(axes: Sequence[int], size: int) -> tuple[int, ...]:
+    return tuple(axis + 1 for axis in axes)

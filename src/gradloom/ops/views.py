@@ -12,7 +12,15 @@ from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
 from gradloom.ir.primitive import registry
 from gradloom.ir.types import check_fits
-from gradloom.ops.rules import linear, zeros_of
+from gradloom.ops.rules import leading, linear, next_axes, zeros_of
+
+
+def _batched_order(axes: Sequence[int], size: int) -> tuple[int, ...]:
+    return 0, *next_axes(axes, size)
+
+
+def _batched_ranges(ranges: Sequence[range], size: int) -> tuple[range, ...]:
+    return range(size), *ranges
 
 
 def _reshape_type(x: Type, *, shape: Shape) -> Type:
@@ -33,6 +41,7 @@ reshape_p: Primitive = Primitive(
     restore=lambda x, changed, shape: bind(reshape_p, changed, shape=x.shape),
     derivative=linear("reshape"),
     transpose=lambda cotangent, x, shape: [bind(reshape_p, cotangent, shape=x.shape)],
+    batch=leading("reshape", shape=lambda shape, size: (size, *shape)),
 )
 
 
@@ -49,6 +58,7 @@ transpose_p = Primitive(
     restore=lambda x, changed, axes: _unpermute(changed, axes),
     derivative=linear("transpose"),
     transpose=lambda cotangent, x, axes: [_unpermute(cotangent, axes)],
+    batch=leading("transpose", axes=_batched_order),
 )
 
 
@@ -70,6 +80,11 @@ def _unbroadcast(cotangent: Tensor, x: Type, *, shape: Shape) -> list[Tensor]:
     return [bind(reshape_p, bind(registry["sum"], cotangent, axes=axes), shape=x.shape)]
 
 
+def _batch_broadcast(batched: Sequence[bool], x: Tensor, *, shape: Shape) -> Tensor:
+    aligned = bind(reshape_p, x, shape=(len(x), *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:]))
+    return bind(broadcast_p, aligned, shape=(len(x), *shape))
+
+
 broadcast_p = Primitive(
     "broadcast",
     Kind.VIEW,
@@ -78,6 +93,7 @@ broadcast_p = Primitive(
     view=Layout.broadcast,
     derivative=linear("broadcast"),
     transpose=_unbroadcast,
+    batch=_batch_broadcast,
 )
 
 
@@ -102,6 +118,7 @@ slice_p = Primitive(
     restore=lambda x, changed, ranges: bind(update_slice_p, x, changed, ranges=ranges),
     derivative=linear("slice"),
     transpose=lambda cotangent, x, ranges: [bind(update_slice_p, zeros_of(x), cotangent, ranges=ranges)],
+    batch=leading("slice", ranges=_batched_ranges),
 )
 
 
@@ -131,6 +148,7 @@ update_slice_p: Primitive = Primitive(
     reference=_update_slice,
     derivative=linear("update_slice"),
     transpose=_transpose_update_slice,
+    batch=leading("update_slice", ranges=_batched_ranges),
 )
 
 # A copy whose axes lie in memory in the given order, slowest first. Compiled code alone can tell.
@@ -141,6 +159,18 @@ arrange_p = Primitive(
     reference=lambda x, order: x,
     scalar=lambda x, order: x,
     derivative=lambda tangents, *_, order: tangents[0],
+    batch=leading("arrange", order=_batched_order),
+)
+
+# Its operand under a new name. With a `token` of its own, work on it is never merged with earlier work.
+alias_p = Primitive(
+    "alias",
+    Kind.VIEW,
+    shape=lambda x, token: x,
+    reference=lambda x, token: x,
+    view=lambda layout, token: layout,
+    derivative=lambda tangents, *_, token: tangents[0],
+    batch=leading("alias"),
 )
 
 

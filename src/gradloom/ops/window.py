@@ -9,7 +9,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
 from gradloom.ops.arguments import integers
-from gradloom.ops.rules import linear, total, zeros_of
+from gradloom.ops.rules import leading, linear, total, zeros_of
 from gradloom.ops.views import update_slice_p
 
 
@@ -115,4 +115,5 @@ windows_p = Primitive(
     view=_windows_layout,
     derivative=linear("windows"),
     transpose=_transpose_windows,
+    batch=leading("windows"),
 )

@@ -7,8 +7,8 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Tensor
 from gradloom.ir.types import float64
+from gradloom.ops.arithmetic import clip, minimum
 from gradloom.ops.creation import zeros
-from gradloom.ops.elementwise import clip, minimum
 from gradloom.ops.manipulation import stack
 
 

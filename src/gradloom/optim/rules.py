@@ -3,7 +3,9 @@
 from typing import Any
 
 from gradloom.core.tensor import Tensor
-from gradloom.ops.elementwise import maximum, sqrt, where
+from gradloom.ops.arithmetic import maximum
+from gradloom.ops.elementary import sqrt
+from gradloom.ops.elementwise import where
 from gradloom.optim.groups import Schedule
 from gradloom.optim.optimizer import Optimizer, State
 

@@ -9,8 +9,10 @@ import numpy as np
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.watched import Watched
 from gradloom.ir.types import float64
+from gradloom.ops.arithmetic import minimum
 from gradloom.ops.creation import asarray
-from gradloom.ops.elementwise import cos, minimum, where
+from gradloom.ops.elementary import cos
+from gradloom.ops.elementwise import where
 from gradloom.optim.groups import Schedule
 
 

@@ -1,11 +1,26 @@
 """Differentiating recorded nodes. Reverse mode linearises them as forward mode does, then transposes."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Trace
-from gradloom.ir import Node, Value, live_nodes
+from gradloom.core.tracing import Trace, active_trace
+from gradloom.ir import Graph, Node, Value
+from gradloom.ir.types import is_inexact
+from gradloom.ops.rules import Tangents, no_slope
+
+
+def sloping(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], list[Value]]:
+    """The nodes through which a slope can reach `outputs`, and the outer values from which it can."""
+    needed, found = {value: None for value in outputs if is_inexact(value.type.dtype)}, []
+    for node in reversed(nodes):
+        reached = [needed.pop(value) for value in node.outputs if value in needed]
+        if reached and node.primitive.derivative is not no_slope:
+            needed.update((value, None) for value in node.inputs if is_inexact(value.type.dtype))
+            found.append(node)
+    return found[::-1], list(needed)
 
 
 def push_forward(
@@ -13,7 +28,7 @@ def push_forward(
 ) -> dict[Value, Value]:
     """The tangents that `seeds`, pairs of an input and its tangent, lead to. A missing one is zero."""
     tangents = dict(seeds)
-    for node in live_nodes(nodes, outputs, effects=False):
+    for node in sloping(nodes, outputs)[0]:
         _linearise(node, tangents)
     return tangents
 
@@ -26,7 +41,9 @@ def pull_back(
     outer = trace.tangents, trace.linear_nodes
     trace.tangents, trace.linear_nodes = set(unknowns.values()), []
     try:
-        tangents = push_forward(nodes, [output for output, _ in seeds], unknowns.items())
+        tangents = dict(unknowns)
+        for node in sloping(nodes, [output for output, _ in seeds])[0]:
+            (_set_aside if node.primitive.pullback else _linearise)(node, tangents)
         linear_nodes, linear_values = trace.linear_nodes, trace.tangents
     finally:
         trace.tangents, trace.linear_nodes = outer
@@ -35,8 +52,69 @@ def pull_back(
         if output in tangents:
             _accumulate(pulled, tangents[output], Tensor.of_value(seed))
     for node in reversed(linear_nodes):
-        _transpose(node, linear_values, pulled)
+        (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, pulled)
     return {value: pulled[unknown] for value, unknown in unknowns.items() if unknown in pulled}
+
+
+def _replayed(
+    graph: Graph, operands: Sequence[Tensor], moving: Sequence[bool]
+) -> tuple[list[Value], list[Node], list[Tensor]]:
+    """The graph's inputs, nodes and results once it is applied in the active trace."""
+    trace = active_trace()
+    values = map(Tensor._value, operands)
+    inputs = [trace.differentiate(v) if moves else v for v, moves in zip(values, moving, strict=True)]
+    start, results = len(trace.nodes), inline(graph, [Tensor.of_value(value) for value in inputs])
+    return inputs, trace.nodes[start:], results
+
+
+def _pairs(values: Sequence[Value], partners: Tangents) -> list[tuple[Value, Value]]:
+    return [(value, x._value()) for value, x in zip(values, partners, strict=True) if x is not None]
+
+
+def _looked_up(values: Sequence[Value], found: dict[Value, Value]) -> list[Tensor | None]:
+    return [Tensor.of_value(found[value]) if value in found else None for value in values]
+
+
+def graph_jvp(graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+    """The graph's results and their tangents."""
+    inputs, nodes, results = _replayed(graph, operands, [tangent is not None for tangent in tangents])
+    outputs = [result._value() for result in results]
+    return results, _looked_up(outputs, push_forward(nodes, outputs, _pairs(inputs, tangents)))
+
+
+def graph_vjp(
+    graph: Graph, operands: Sequence[Tensor], wanted: Sequence[bool], cotangents: Tangents
+) -> Tangents:
+    """The cotangents of the `wanted` operands, from those of the graph's results."""
+    inputs, nodes, results = _replayed(graph, operands, wanted)
+    seeds = _pairs([result._value() for result in results], cotangents)
+    return _looked_up(
+        inputs, pull_back(active_trace(), nodes, list(itertools.compress(inputs, wanted)), seeds)
+    )
+
+
+def _set_aside(node: Node, tangents: dict[Value, Value]) -> None:
+    """Stand in for the linear nodes of an op that has a `pullback`, with one that holds the op's own node."""
+    if not tangents.keys().isdisjoint(node.inputs):
+        trace, results = active_trace(), {value: Value(value.type) for value in node.outputs}
+        operands = tuple(tangents.get(value, value) for value in node.inputs)
+        trace.linear_nodes.append(Node(node.primitive, operands, {"node": node}, tuple(results.values())))
+        trace.tangents.update(results.values())
+        tangents.update((value, new) for value, new in results.items() if is_inexact(value.type.dtype))
+
+
+def _pull_through(node: Node, linear: set[Value], pulled: dict[Value, Value]) -> None:
+    assert node.primitive.pullback is not None
+    if not pulled.keys().isdisjoint(node.outputs):
+        wanted = [value in linear for value in node.inputs]
+        parts = node.primitive.pullback(node.settings["node"], _looked_up(node.outputs, pulled), wanted)
+        _distribute(node, parts, linear, pulled)
+
+
+def _distribute(node: Node, parts: Tangents, linear: set[Value], pulled: dict[Value, Value]) -> None:
+    for value, part in zip(node.inputs, parts, strict=True):
+        if value in linear and part is not None:
+            _accumulate(pulled, value, part)
 
 
 def _accumulate(pulled: dict[Value, Value], value: Value, part: Tensor) -> None:
@@ -45,7 +123,7 @@ def _accumulate(pulled: dict[Value, Value], value: Value, part: Tensor) -> None:
 
 def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
     """Add the tangents of the node's results to `tangents`."""
-    if tangents.keys().isdisjoint(node.inputs) or all(v.type.dtype.kind != "f" for v in node.outputs):
+    if tangents.keys().isdisjoint(node.inputs):
         return
     if node.primitive.derivative is None:
         raise NotImplementedError(
@@ -54,7 +132,7 @@ def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
         )
     results = [Tensor.of_value(value) for value in node.outputs]
     found = node.primitive.derivative(
-        [Tensor.of_value(tangents[value]) if value in tangents else None for value in node.inputs],
+        _looked_up(node.inputs, tangents),
         results if len(results) > 1 else results[0],
         *map(Tensor.of_value, node.inputs),
         **node.settings,
@@ -75,6 +153,4 @@ def _transpose(node: Node, linear: set[Value], pulled: dict[Value, Value]) -> No
         )
     operands: list[Any] = [value.type if value in linear else Tensor.of_value(value) for value in node.inputs]
     parts = node.primitive.transpose(Tensor.of_value(pulled.pop(node.output)), *operands, **node.settings)
-    for value, part in zip(node.inputs, parts, strict=True):
-        if value in linear and part is not None:
-            _accumulate(pulled, value, part)
+    _distribute(node, parts, linear, pulled)

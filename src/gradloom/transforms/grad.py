@@ -88,7 +88,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     def pullback(cotangent: Any) -> Any:
         with recording() as trace:
             # A tape's values keep their contents, so any later trace can use them as constants.
-            if trace is not recorded_on and not isinstance(recorded_on, Tape):
+            if not trace.lies_within(recorded_on) and not isinstance(recorded_on, Tape):
                 raise escaped()
             return _cotangents(trace, call, cotangent)
 

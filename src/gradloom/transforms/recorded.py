@@ -8,8 +8,9 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
 from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Storage, Trace
+from gradloom.core.tracing import Storage, Trace, differentiating
 from gradloom.ir import Value
+from gradloom.ir.types import is_inexact
 from gradloom.ops.creation import zeros
 
 
@@ -38,7 +39,8 @@ class RecordedCall:
                 entered = [self._enter(leaf) for leaf in leaves]
                 passed[position] = tree.unflatten(structure, [leaf for leaf, _ in entered])
                 inputs[position] = tree.unflatten(structure, [value for _, value in entered])
-            start, returned = len(trace.nodes), function(*passed)
+            with differentiating():
+                start, returned = len(trace.nodes), function(*passed)
             if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
                 raise TypeError(
                     f"{name}: with has_aux, expected a pair (value, aux), got {type(returned).__name__}"
@@ -88,7 +90,7 @@ class RecordedCall:
         pairs = []
 
         def pair(value: Value, partner: Any) -> None:
-            if value.type.dtype.kind == "f":
+            if is_inexact(value.type.dtype):
                 tensor = as_tensor(partner, value.type.dtype)
                 if tensor.shape != value.type.shape:
                     raise ValueError(

@@ -1,7 +1,8 @@
 """A plan made executable: its kernels loaded, its steps in a table, and an arena for each concurrent call."""
 
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Program:
 
     def _steps(self, kernel: Kernel, code: KernelCode | None) -> list[runtime.Step]:
         if code is None:
-            accesses = [*kernel.reads.values(), *kernel.writes.values()]
+            accesses = [a for a in (*kernel.reads.values(), *kernel.writes.values()) if a.buffer]
             callback = _callback(kernel)
             self._keep_loaded.append(callback)
             phases = [(ctypes.cast(callback, ctypes.c_void_p).value or 0, 1)]
@@ -90,7 +91,13 @@ class Program:
         self._idle_arenas.append(arena)
 
 
-def _array_at(pointer: int, access: Access) -> Array:
+def _array_at(pointers: Iterator[int], access: Access) -> Array:
+    if access.buffer is None:
+        places = np.indices(access.layout.shape, int64)
+        return np.asarray(
+            access.layout.offset + np.tensordot(np.array(access.layout.strides, int64), places, 1)
+        )
+    pointer = next(pointers)
     first = np.frombuffer(
         memoryview((ctypes.c_char * access.dtype.itemsize).from_address(pointer)), access.dtype
     )
@@ -99,20 +106,13 @@ def _array_at(pointer: int, access: Access) -> Array:
 
 
 def _callback(kernel: Kernel) -> Any:
-    """A stand-in for a kernel, which takes the GIL and runs the op's NumPy reference."""
-    (node,) = kernel.nodes
-    accesses = {**kernel.reads, **kernel.writes}
+    """A stand-in for a kernel, which takes the GIL and runs its ops' NumPy references."""
 
     def run_reference(arguments: Any, chunk: int, scratch: int) -> None:
         try:
-            arrays = {
-                v: _array_at(arguments[2 + i], access) for i, (v, access) in enumerate(accesses.items())
-            }
-            # Copies, because the reference may keep what it is given.
-            results = node.primitive.evaluate([arrays[value].copy() for value in node.inputs], node.settings)
-            for value, result in zip(node.outputs, results, strict=True):
-                if value in kernel.writes:
-                    arrays[value][...] = result
+            pointers = (arguments[position] for position in itertools.count(2))
+            reads = {value: _array_at(pointers, access) for value, access in kernel.reads.items()}
+            kernel.evaluate(reads, {value: _array_at(pointers, a) for value, a in kernel.writes.items()})
         except BaseException as error:
             _raised[arguments[0]] = error
             ctypes.c_int64.from_address(arguments[0]).value = _CALLBACK_FAILED

@@ -119,15 +119,15 @@ class Variant:
         """The arrays that vary from call to call or, if this variant does not fit, what has changed."""
         if broken := self._guards.broken():
             return broken.name
-        for slot, number in self._inspected.items():
-            if arguments[slot].tobytes() != number:
-                return "a float argument whose value Python code reads"
         varying = arguments
         if self._fetchers:
             fetched = [array_of(read()) for read in self._fetchers]
             if list(map(signature, fetched)) != self._fetched_signatures:
                 return "a tensor that another thread rebinds"  # since the guards looked at it
             varying = [*arguments, *fetched]
+        for slot, number in self._inspected.items():
+            if (*varying, *self._fixed)[slot].tobytes() != number:
+                return "a float argument or a size whose value Python code reads"
         return varying if self._sharing.matches(varying) else "the memory that its tensors share"
 
     def __call__(self, varying: Sequence[Array]) -> Any:

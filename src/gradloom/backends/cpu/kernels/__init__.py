@@ -2,8 +2,10 @@
 
 from gradloom.backends.cpu.kernels import indexed
 from gradloom.backends.cpu.kernels.code import KernelCode
+from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
 from gradloom.backends.cpu.kernels.product import emit_product
+from gradloom.backends.cpu.kernels.ranking import MOST_RANKED, emit_ranking
 from gradloom.backends.cpu.kernels.reduction import emit_reduction
 from gradloom.backends.cpu.target import Target
 from gradloom.compiler import Kernel
@@ -12,15 +14,24 @@ from gradloom.ir import Kind, Node
 __all__ = ["KernelCode", "generate"]
 
 
+_OWN_SCHEDULES = {
+    "argsort": emit_ranking,
+    "cumulative_sum": emit_cumulative,
+    "cumulative_prod": emit_cumulative,
+}
+
+
 def _is_native(node: Node) -> bool:
     primitive = node.primitive
+    if any(value.type.dtype.kind == "c" for value in (*node.inputs, *node.outputs)):
+        return False
     if primitive.kind is Kind.POINTWISE:
         return primitive.scalar is not None
-    return (
-        primitive.name in indexed.EMITTERS
-        if primitive.kind is Kind.INDEXED
-        else primitive.kind is not Kind.OPAQUE
-    )
+    if primitive.kind is Kind.INDEXED:
+        return primitive.name in indexed.EMITTERS
+    if primitive.name == "argsort":
+        return bool(node.settings["count"] <= MOST_RANKED)
+    return primitive.kind is not Kind.OPAQUE or primitive.name in _OWN_SCHEDULES
 
 
 def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
@@ -34,6 +45,8 @@ def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
         emit_reduction(code, reduction)
     elif scatter := kernel.node_of(Kind.SCATTER):
         emit_scatter(code, scatter)
+    elif opaque := kernel.node_of(Kind.OPAQUE):
+        _OWN_SCHEDULES[opaque.primitive.name](code, opaque)
     else:
         emit_elementwise(code)
     return code

@@ -1,6 +1,6 @@
 """What every schedule shares: a kernel's calling convention, and its work at one point of the domain."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from gradloom.backends.cpu.kernels import indexed
@@ -8,8 +8,9 @@ from gradloom.backends.cpu.kernels.loops import Point, Strides
 from gradloom.backends.cpu.target import Target
 from gradloom.codegen import Builder, Expr, Index, Pointer
 from gradloom.compiler import Access, Kernel
+from gradloom.compiler.fusion import domain
 from gradloom.compiler.layouts import reads_in_step
-from gradloom.ir import Kind, Value
+from gradloom.ir import Kind, Node, Value
 from gradloom.ir.types import uint8
 
 # Enough chunks for a thread that falls behind to be helped, and few enough for each to stream well.
@@ -39,8 +40,12 @@ class KernelCode:
         self._accesses = {**kernel.reads, **kernel.writes}
         self._in_memory = [value for value, access in self._accesses.items() if access.buffer is not None]
         self._pointers: dict[Value, Pointer] = {}
-        in_step = {v: None for n in kernel.nodes for i, v in enumerate(n.inputs) if reads_in_step(n, i)}
-        stored = [v for n in kernel.nodes for v in n.outputs if n.primitive.kind is not Kind.REDUCE]
+        reduces = kernel.node_of(Kind.REDUCE) is not None
+        # The nodes that work on a reduction's results, and those that run at each point of the domain.
+        self.epilogue = [node for node in kernel.nodes if reduces and domain(node) != kernel.domain]
+        self._body = [node for node in kernel.nodes if node not in self.epilogue]
+        in_step = {v: None for n in self._body for i, v in enumerate(n.inputs) if reads_in_step(n, i)}
+        stored = [v for n in self._body for v in n.outputs if n.primitive.kind is not Kind.REDUCE]
         # The accesses that follow the domain, stores first.
         self.streams = [kernel.writes[value] for value in stored if value in kernel.writes]
         self.streams += [
@@ -62,9 +67,7 @@ class KernelCode:
     @property
     def work_per_point(self) -> int:
         """A rough count of vector instructions."""
-        return len(self.streams) + sum(
-            8 if n.primitive.kind is Kind.INDEXED else 1 for n in self.kernel.nodes
-        )
+        return len(self.streams) + sum(8 if n.primitive.kind is Kind.INDEXED else 1 for n in self._body)
 
     def chunks_for(self, work: int) -> int:
         if self.threads == 1:
@@ -97,8 +100,10 @@ class KernelCode:
             )
         return (self._pointers[value] + offset).load(point.lanes, step)
 
-    def compute(self, point: Point, known: Mapping[Value, Expr] | None = None) -> dict[Value, Expr]:
-        """Emit the nodes at `point`, then the stores. A reduction's value here is its operand's."""
+    def compute(
+        self, point: Point, known: Mapping[Value, Expr] | None = None, nodes: Sequence[Node] | None = None
+    ) -> dict[Value, Expr]:
+        """Emit the body, or else `nodes`, at `point`, and the stores. A reduction gives its operand."""
         values = dict(known or {})
 
         def operand(value: Value) -> Expr:
@@ -106,8 +111,8 @@ class KernelCode:
                 values[value] = self.load(value, point)
             return values[value]
 
-        stored: list[Value] = []
-        for node in self.kernel.nodes:
+        stored = [value for value in values if value in self.kernel.writes]
+        for node in self._body if nodes is None else nodes:
             primitive = node.primitive
             if primitive.kind is Kind.POINTWISE and primitive.scalar is not None:
                 values[node.output] = primitive.scalar(*map(operand, node.inputs), **node.settings)
@@ -116,7 +121,7 @@ class KernelCode:
                 values.update(zip(node.outputs, results, strict=True))
             elif primitive.kind is not Kind.CONTRACT:
                 values[node.output] = operand(node.inputs[-1])
-            if primitive.kind is not Kind.REDUCE:
+            if primitive.kind not in (Kind.REDUCE, Kind.CONTRACT):
                 stored += [value for value in node.outputs if value in self.kernel.writes]
         # Stores come last, because a result may overwrite an operand in place.
         for value in stored:

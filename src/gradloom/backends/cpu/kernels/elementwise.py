@@ -80,8 +80,9 @@ def _strips(builder: Builder, spans: Sequence[Span]) -> Iterator[list[Span]]:
 
 
 def emit_scatter(code: KernelCode, node: Node) -> None:
-    """Rows are added in order on one thread, so that repeated indices give the same bits every time."""
+    """Rows are written in order on one thread, so that repeated indices give the same bits every time."""
     table, indices, rows = node.inputs
+    assert node.primitive.scalar is not None
     dims = [Dim(axis, extent) for axis, extent in enumerate(rows.type.shape) if extent > 1]
     along_row = bool(dims) and dims[-1].axis >= len(indices.type.shape)
     with code.phase(1):
@@ -89,4 +90,4 @@ def emit_scatter(code: KernelCode, node: Node) -> None:
             (place,), step = rows_at(
                 point, code.memory(indices), code.memory(node.output), table.type.shape[0]
             )
-            place.store(place.load(point.lanes, step) + code.load(rows, point), step)
+            place.store(node.primitive.scalar(place.load(point.lanes, step), code.load(rows, point)), step)

@@ -1,9 +1,9 @@
-"""Reductions, with the elementwise work that feeds them."""
+"""Reductions, with the elementwise work that feeds them and that follows them."""
 
 import functools
 from collections.abc import Iterator, Sequence
 
-from gradloom.backends.cpu.kernels.code import KernelCode, strides_of
+from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
 from gradloom.backends.cpu.kernels.loops import (
     Blocks,
@@ -17,13 +17,17 @@ from gradloom.backends.cpu.kernels.loops import (
     whole,
 )
 from gradloom.codegen import Expr, Pointer
-from gradloom.ir import Node
+from gradloom.codegen.builder import Variable
+from gradloom.compiler.layouts import kept_axes, reads_in_step
+from gradloom.ir import Layout, Node
 from gradloom.ir.types import float32, float64
 
 # A float32 sum of this many terms errs by under 4e-6 of their magnitudes. Longer ones use float64.
 _MOST_FLOAT32_TERMS = 64
 # A row of accumulators that stays in the first-level cache, yet is long enough to stream well.
 _ROW_ACCUMULATORS = 1024
+# Rows that are read side by side. Many more would defeat the prefetcher.
+_MOST_STREAMS = 8
 
 
 def emit_reduction(code: KernelCode, node: Node) -> None:
@@ -40,13 +44,24 @@ class _Reduction:
     def __init__(self, code: KernelCode, node: Node) -> None:
         self.code, self.node, self.builder = code, node, code.builder
         axes = node.settings["axes"]
-        kept_axes = [axis for axis in range(len(code.kernel.domain)) if axis not in axes]
-        stored = strides_of(code.kernel.writes[node.output])
-        self.result_strides = {axis: stored[position] for position, axis in enumerate(kept_axes)}
-        dims, self.lanes = loop_order(code, [self.result_strides])
+        self.result_axes = kept_axes(node)
+        accesses = {**code.kernel.reads, **code.kernel.writes}
+        touched = [
+            v for member in code.epilogue for i, v in enumerate(member.inputs) if reads_in_step(member, i)
+        ]
+        touched += [member.output for member in (node, *code.epilogue)]
+        layouts = [accesses[v].layout for v in touched if v in accesses]
+        if not code.kernel.writes.keys() & touched:  # loops over terms and over results must still not merge
+            layouts.append(Layout.dense(node.output.type.shape))
+        limits = [{axis: layout.strides[i] for axis, i in self.result_axes.items()} for layout in layouts]
+        dims, self.lanes = loop_order(code, limits)
         self.kept = [dim for dim in dims if dim.axis not in axes]
         self.reduced = [dim for dim in dims if dim.axis in axes]
         self.along_results = dims[-1].axis not in axes
+        self.rows_together = max(1, _MOST_STREAMS // max(1, sum(not a.layout.repeats for a in code.streams)))
+        # Light work on long rows waits for memory, which delivers several rows faster than one.
+        streaming = code.work_per_point <= _MOST_STREAMS and self.reduced[-1].extent >= 32 * self.lanes
+        self.results_together = max(1, self.rows_together // 2) if streaming else 1
         long_sum = node.primitive.name == "sum" and volume(self.reduced) > _MOST_FLOAT32_TERMS
         self.dtype = float64 if long_sum and node.output.type.dtype == float32 else node.output.type.dtype
         assert node.primitive.scalar is not None and node.primitive.neutral is not None
@@ -57,11 +72,11 @@ class _Reduction:
         chunks = code.chunks_for(count * volume(self.reduced) * code.work_per_point)
         size = ceil_div(count, chunks)
         if self.along_results:
-            row = self.kept[-1].extent
+            row, self.lanes = self.kept[-1].extent, 2 * self.lanes
             size = _ROW_ACCUMULATORS if row > _ROW_ACCUMULATORS else max(size, row)
         elif self.lanes > 1 and self.reduced[-1].extent >= 4 * self.lanes:
             self.lanes *= 2  # more accumulators hide the latency of combining
-        results = Blocks(self.kept, size, self.lanes if self.along_results else 1)
+        results = Blocks(self.kept, size, self.lanes if self.along_results else self.results_together)
         splits = max(1, chunks // results.count)
         terms = Blocks(
             self.reduced, ceil_div(volume(self.reduced), splits), 1 if self.along_results else self.lanes
@@ -92,17 +107,35 @@ class _Reduction:
                     self._store(point, running.value)
 
     def _term(self, point: Point) -> Expr:
-        return self.code.compute(point)[self.node.output].astype(self.dtype)
+        return self.code.compute(point)[self.node.output]
 
     def _store(self, point: Point, total: Expr) -> None:
-        pointer, _ = self.code.memory(self.node.output)
-        strides = self.result_strides
-        (pointer + point.offset(strides)).store(total.astype(pointer.dtype), point.step(strides))
+        places = self.result_axes
+        coordinates = {places[axis]: index for axis, index in point.coordinates.items() if axis in places}
+        result = {self.node.output: total.astype(self.node.output.type.dtype)}
+        self.code.compute(
+            Point(coordinates, places.get(point.vector_axis, -1), point.lanes), result, self.code.epilogue
+        )
+
+    def _partial(self, lanes: int) -> Variable:
+        """An accumulator for a few terms, which needs no more precision than they have."""
+        return self.builder.variable(self.builder.constant(self.neutral, self.node.output.type.dtype, lanes))
+
+    def _runs(self, span: Span, length: int) -> Iterator[Span]:
+        for start in self.builder.range(span.start, span.stop, length):
+            even = (
+                isinstance(span.start, int)
+                and isinstance(span.stop, int)
+                and not (span.stop - span.start) % length
+            )
+            yield Span(
+                span.dim, start, start + length if even else self.builder.minimum(start + length, span.stop)
+            )
 
     def _across(
         self, kept: Sequence[Span], terms: Sequence[Span], scratch: Pointer
     ) -> Iterator[tuple[Point, Expr]]:
-        """Vectors run along the results: whole rows of terms are added to a row of accumulators."""
+        """Vectors run along the results: a few rows of terms at a time are added to a row of accumulators."""
         builder, row = self.builder, kept[-1]
 
         def accumulators(outer: Point) -> Iterator[tuple[Point, Pointer]]:
@@ -112,21 +145,38 @@ class _Reduction:
         for outer in loops(builder, kept[:-1]):
             for point, accumulator in accumulators(outer):
                 accumulator.store(builder.constant(self.neutral, self.dtype, point.lanes))
-            for term in loops(builder, terms, outer):
-                for point, accumulator in accumulators(term):
-                    accumulator.store(self.combine(accumulator.load(point.lanes), self._term(point)))
+            for term in loops(builder, terms[:-1], outer):
+                for rows in self._runs(terms[-1], self.rows_together):
+                    for point, accumulator in accumulators(term):
+                        partial = self._partial(point.lanes)
+                        for inner in loops(builder, [rows], point):
+                            partial.value = self.combine(partial.value, self._term(inner))
+                        total = self.combine(accumulator.load(point.lanes), partial.value.astype(self.dtype))
+                        accumulator.store(total)
             for point, accumulator in accumulators(outer):
                 yield point, accumulator.load(point.lanes)
 
     def _along(self, kept: Sequence[Span], terms: Sequence[Span]) -> Iterator[tuple[Point, Expr]]:
-        """Vectors run along the terms, and their lanes are combined at the end."""
+        """Vectors run along the terms of a few results at a time, and their lanes are combined at the end."""
         builder, extent = self.builder, terms[-1].dim.extent
         widths = sorted({min(self.lanes, extent), extent % self.lanes} - {0})
-        for outer in loops(builder, kept):
-            running = {n: builder.variable(builder.constant(self.neutral, self.dtype, n)) for n in widths}
-            for point in vector_loops(builder, terms, self.lanes, outer):
-                running[point.lanes].value = self.combine(running[point.lanes].value, self._term(point))
-            yield outer, functools.reduce(self.combine, (self._fold(v.value) for v in running.values()))
+        for outer in vector_loops(builder, kept, self.results_together):
+            places = [(row, n) for row in range(outer.lanes) for n in widths]
+            running = {
+                key: builder.variable(builder.constant(self.neutral, self.dtype, key[1])) for key in places
+            }
+            for term in loops(builder, terms[:-1], outer):
+                for run in self._runs(terms[-1], _MOST_FLOAT32_TERMS // 2 * self.lanes):
+                    partials = {(row, n): self._partial(n) for row, n in places}
+                    for point in vector_loops(builder, [run], self.lanes, term):
+                        for row in range(outer.lanes):
+                            partial, axis = partials[row, point.lanes], outer.vector_axis
+                            moved = point.at(axis, point.coordinates[axis] + row) if row else point
+                            partial.value = self.combine(partial.value, self._term(moved))
+                    for key, total in running.items():
+                        total.value = self.combine(total.value, partials[key].value.astype(self.dtype))
+            folded = ([self._fold(running[row, n].value) for n in widths] for row in range(outer.lanes))
+            yield outer, builder.vector([functools.reduce(self.combine, parts) for parts in folded])
 
     def _fold(self, vector: Expr) -> Expr:
         if vector.lanes == 1:

@@ -1,0 +1,58 @@
+"""Functions that shape and compare features, with the arguments of `torch.nn.functional`."""
+
+from collections.abc import Sequence
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir.types import int64
+from gradloom.linalg import vector_norm
+from gradloom.ops import patterns
+from gradloom.ops.arguments import integers
+from gradloom.ops.arithmetic import clip
+from gradloom.ops.creation import iota
+from gradloom.ops.gather import as_indices, check_range_p
+from gradloom.ops.manipulation import broadcast_together
+
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """Widths come in pairs, from the last axis backwards. A negative one crops."""
+    x, widths = as_tensor(input), integers(pad)
+    if len(widths) % 2 or len(widths) > 2 * x.ndim or mode not in _PAD_MODES:
+        raise ValueError(
+            f"pad: expected up to {x.ndim} pairs of widths in a flat tuple, and a mode among "
+            f"{list(_PAD_MODES)}, got {pad} and {mode!r}"
+        )
+    pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    padded = patterns.pad(x, grown or 0, _PAD_MODES[mode], constant_values=0 if value is None else value)
+    return padded[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
+
+
+def class_mask(name: str, labels: Tensor, classes: int) -> Tensor:
+    """For each label, a vector of bools that marks its class."""
+    message = (
+        f"{name}: expected classes from 0 to {classes - 1}, got {{}}; "
+        "check the labels and the last layer's size"
+    )
+    return bind(check_range_p, labels, low=0, high=classes, message=message)[..., None] == iota(classes)
+
+
+def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
+    """Integers with a new last axis. Under `jit`, pass `num_classes`: it decides the shape."""
+    labels = as_indices("one_hot", tensor)
+    return class_mask("one_hot", labels, int(labels.max()) + 1 if num_classes < 0 else num_classes).astype(
+        int64
+    )
+
+
+def normalize(input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
+    """Each vector along `dim` divided by its norm, or by `eps` if that is larger."""
+    return as_tensor(input) / clip(vector_norm(input, axis=dim, keepdims=True, ord=p), eps)
+
+
+def cosine_similarity(x1: TensorLike, x2: TensorLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    a, b = (normalize(x, 2, dim, eps) for x in broadcast_together("cosine_similarity", promote(x1, x2)))
+    return (a * b).sum(dim)

@@ -1,0 +1,71 @@
+"""Taking complex numbers apart, and putting them together."""
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.types import complex64, promote_types, real_dtype
+from gradloom.ops.rules import linear, zeros_of
+
+
+def _part_type(z: Type) -> Type:
+    return Type(z.shape, real_dtype(z.dtype))
+
+
+def _from_parts(real: Array, imaginary: Array) -> Array:
+    z = np.empty(real.shape, promote_types(real.dtype, complex64))
+    z.real, z.imag = real, imaginary
+    return z
+
+
+# A cotangent c of z stands for the real part of c * dz, so the rules of analytic functions need no conjugate.
+real_p: Primitive = Primitive(
+    "real",
+    Kind.POINTWISE,
+    shape=_part_type,
+    reference=np.real,
+    derivative=linear("real"),
+    transpose=lambda cotangent, z: [from_parts(cotangent, zeros_of(cotangent))],
+)
+imag_p: Primitive = Primitive(
+    "imag",
+    Kind.POINTWISE,
+    shape=_part_type,
+    reference=np.imag,
+    derivative=linear("imag"),
+    transpose=lambda cotangent, z: [from_parts(zeros_of(cotangent), -cotangent)],
+)
+complex_p: Primitive = Primitive(
+    "complex",
+    Kind.POINTWISE,
+    shape=lambda real, imaginary: Type(real.shape, promote_types(real.dtype, complex64)),
+    reference=_from_parts,
+    derivative=linear("complex"),
+    transpose=lambda cotangent, *_: [real(cotangent), -imag(cotangent)],
+)
+
+
+def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
+    return bind(complex_p, real, imaginary)
+
+
+@behind_method
+def real(x: TensorLike, /) -> Tensor:
+    """A copy of the real part. A real tensor is its own."""
+    x = as_tensor(x)
+    return bind(real_p, x) if x.dtype.kind == "c" else x
+
+
+@behind_method
+def imag(x: TensorLike, /) -> Tensor:
+    """A copy of the imaginary part."""
+    x = as_tensor(x)
+    return bind(imag_p, x) if x.dtype.kind == "c" else zeros_of(x).copy()
+
+
+@behind_method
+def conj(x: TensorLike, /) -> Tensor:
+    x = as_tensor(x)
+    return from_parts(real(x), -imag(x)) if x.dtype.kind == "c" else x.copy()

@@ -1,0 +1,97 @@
+"""Questions about dtypes and devices, as the Array API asks them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.core.convert import common_dtype, is_scalar
+from gradloom.core.tensor import Tensor, check_device
+from gradloom.ir import DType
+from gradloom.ir.types import (
+    DTYPES,
+    as_dtype,
+    complex64,
+    float32,
+    int64,
+    is_inexact,
+    real_dtype,
+)
+
+
+def _dtype_of(x: Any) -> DType:
+    return as_dtype(x.dtype if isinstance(x, Tensor | np.ndarray) else x)
+
+
+def result_type(*operands: Any) -> DType:
+    """The dtype in which these tensors, dtypes and scalars meet."""
+    if not operands:
+        raise ValueError("result_type: expected at least one tensor or dtype, got none")
+    return common_dtype((_dtype_of(x) for x in operands if not is_scalar(x)), [*filter(is_scalar, operands)])
+
+
+def can_cast(from_: Any, to: Any, /) -> bool:
+    """Whether promotion alone leads from one dtype to the other."""
+    source, target = _dtype_of(from_), as_dtype(to)
+    return np.can_cast(source, target) or (is_inexact(target) and not is_inexact(source))
+
+
+def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is of a kind such as "real floating", is a given dtype, or fits a tuple of these."""
+    return np.isdtype(as_dtype(dtype), kind)
+
+
+class FloatInfo(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+    @property
+    def tiny(self) -> float:
+        return self.smallest_normal
+
+
+class IntegerInfo(NamedTuple):
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    dtype = real_dtype(_dtype_of(type))
+    if dtype.kind != "f":
+        raise TypeError(f"finfo: expected a floating-point dtype, got {dtype}; for integers, use iinfo")
+    info = np.finfo(dtype)
+    return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), dtype)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    dtype = _dtype_of(type)
+    if dtype.kind not in "iu":
+        raise TypeError(f"iinfo: expected an integer dtype, got {dtype}; for floats, use finfo")
+    info = np.iinfo(dtype)
+    return IntegerInfo(info.bits, info.max, info.min, dtype)
+
+
+class Inspection:
+    """What `gl.__array_namespace_info__()` gives."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        check_device(device)
+        return {"real floating": float32, "complex floating": complex64, "integral": int64, "indexing": int64}
+
+    def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
+        check_device(device)
+        return {dtype.name: dtype for dtype in DTYPES if kind is None or isdtype(dtype, kind)}

@@ -1,0 +1,227 @@
+"""Reading and writing rows at run-time indices, and checking those indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.primitive import Rule, registry
+from gradloom.ir.types import int64, uint64
+from gradloom.ops.arguments import as_axis, common_shape, takes_axis
+from gradloom.ops.arithmetic import clip, minimum
+from gradloom.ops.creation import asarray, iota
+from gradloom.ops.elementwise import where
+from gradloom.ops.manipulation import broadcast_to, moveaxis, reshape
+from gradloom.ops.rules import all_batched, linear, no_slope, zeros_of
+
+
+def _require_int64(name: str, indices: Type) -> Type:
+    if indices.dtype != int64:
+        raise TypeError(f"{name}: expected int64 indices, got {indices.dtype}")
+    return indices
+
+
+def _check_range(indices: Array, *, low: int, high: int, message: str) -> Array:
+    outside = indices[(indices < low) | (indices >= high)]
+    if outside.size:
+        raise IndexError(message.format(outside[0]))
+    return indices
+
+
+# The indices unchanged, or an IndexError from `message` and an index outside [low, high).
+check_range_p = Primitive(
+    "check_range",
+    Kind.POINTWISE,
+    shape=lambda indices, **_: _require_int64("check_range", indices),
+    reference=_check_range,
+    scalar=lambda indices, low, high, message: indices.require((indices >= low) & (indices < high), message),
+    derivative=no_slope,
+    effect=True,
+)
+
+
+def _take_type(table: Type, indices: Type) -> Type:
+    return Type(_require_int64("take", indices).shape + table.shape[1:], table.dtype)
+
+
+def _take(table: Array, indices: Array) -> Array:
+    if not len(table):
+        return np.zeros(indices.shape + table.shape[1:], table.dtype)
+    return np.asarray(table[np.clip(indices, 0, len(table) - 1)])
+
+
+def _as_one_table(tables: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch of tables end to end, and each example's indices into that."""
+    size, rows = tables.shape[:2]
+    starts = reshape(iota(size) * rows, (size, *[1] * (indices.ndim - 1)))
+    return reshape(tables, (size * rows, *tables.shape[2:])), clip(indices, 0, rows - 1) + starts
+
+
+def _batch_take(batched: Sequence[bool], table: Tensor, indices: Tensor) -> Tensor:
+    if not batched[0]:
+        return bind(take_p, table, indices)
+    if not batched[1]:
+        return moveaxis(bind(take_p, moveaxis(table, 0, 1), indices), indices.ndim, 0)
+    return bind(take_p, *_as_one_table(table, indices))
+
+
+# Rows of a table. It and the scatters clamp indices, so they are safe alone; callers check them first.
+take_p: Primitive = Primitive(
+    "take",
+    Kind.INDEXED,
+    shape=_take_type,
+    reference=_take,
+    derivative=linear("take"),
+    transpose=lambda cotangent, table, rows: [bind(scatter_add_p, zeros_of(table), rows, cotangent), None],
+    batch=_batch_take,
+)
+
+
+def _scatter(name: str, change: Rule, combine: Rule, transpose: Rule) -> Primitive:
+    """`change(table, indices, rows)` works in place, in order. `combine(old, new)` gives one element."""
+
+    def shape(table: Type, indices: Type, rows: Type) -> Type:
+        if rows != _take_type(table, indices):
+            raise ValueError(f"{name}: expected rows of {_take_type(table, indices)}, got {rows}")
+        return table
+
+    def reference(table: Array, indices: Array, rows: Array) -> Array:
+        result = table.copy()
+        if len(table):
+            change(result, np.clip(indices, 0, len(table) - 1), rows)
+        return result
+
+    def batch(batched: Sequence[bool], *operands: Tensor) -> Tensor:
+        tables, indices, rows = all_batched(batched, operands)
+        return reshape(bind(registry[name], *_as_one_table(tables, indices), rows), tables.shape)
+
+    return Primitive(name, Kind.SCATTER, shape, reference, linear(name), transpose, combine, batch=batch)
+
+
+def assign_in_order(array: Array, indices: Sequence[Array], rows: Array) -> None:
+    """NumPy lets the last of repeated indices win only where it has one plain order to walk them in."""
+    flat = tuple(index.flatten() for index in np.broadcast_arrays(*indices))
+    array[flat] = np.array(rows, order="C").reshape(len(flat[0]), *array.shape[len(flat) :])
+
+
+def _transpose_scatter(cotangent: Tensor, table: Any, indices: Tensor, rows: Any) -> list[Tensor | None]:
+    turns = reshape(iota(indices.size), indices.shape)
+    last = bind(take_p, bind(scatter_p, zeros_of(Type(table.shape[:1], int64)), indices, turns), indices)
+    lasted = reshape(last == turns, (*indices.shape, *[1] * (cotangent.ndim - 1)))
+    by_rows = where(lasted, bind(take_p, cotangent, indices), 0)
+    return [bind(scatter_p, cotangent, indices, zeros_of(rows)), None, by_rows]
+
+
+scatter_add_p: Primitive = _scatter(
+    "scatter_add",
+    np.add.at,
+    lambda old, new: old | new if old.dtype.kind == "b" else old + new,
+    lambda cotangent, table, indices, rows: [cotangent, None, bind(take_p, cotangent, indices)],
+)
+# Of repeated indices the last wins, and alone gets a gradient.
+scatter_p: Primitive = _scatter(
+    "scatter",
+    lambda table, indices, rows: assign_in_order(table, [indices], rows),
+    lambda old, new: new,
+    _transpose_scatter,
+)
+
+
+def as_indices(name: str, indices: TensorLike) -> Tensor:
+    found = asarray(indices, int64 if isinstance(indices, list) and not indices else None)
+    if found.dtype.kind not in "iu":
+        raise IndexError(
+            f"{name}: expected integer indices, got {found.dtype}; convert them with astype(gl.int64)"
+        )
+    if found.dtype == uint64:  # the largest must not wrap round to valid negative indices
+        found = minimum(found, np.iinfo(int64).max)
+    return as_tensor(found, int64)
+
+
+def out_of_range(name: str, axis: int, extent: int) -> str:
+    return f"{name}: index {{}} is out of range for axis {axis}, whose size is {extent}"
+
+
+def checked(name: str, indices: TensorLike, axis: int, extent: int) -> Tensor:
+    """The indices counted from the start, after checking them."""
+    message = out_of_range(name, axis, extent)
+    valid = bind(check_range_p, as_indices(name, indices), low=-extent, high=extent, message=message)
+    return where(valid < 0, valid + extent, valid)
+
+
+def as_rows(name: str, x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """`x` with the first axes, which `indices` index together, merged into one, and the indices into that."""
+    common_shape(name, *(index.shape for index in indices))
+    flat, count = indices[0], len(indices)
+    for extent, index in zip(x.shape[1:], indices[1:], strict=False):
+        flat = flat * extent + index
+    return reshape(x, (math.prod(x.shape[:count]), *x.shape[count:])), flat
+
+
+def gather(name: str, x: Tensor, indices: Sequence[Tensor], place: int = 0) -> Tensor:
+    """Index the first axes together with valid indices, and put the indices' own axes at `place`."""
+    table, flat = as_rows(name, x, indices)
+    rows = bind(take_p, table, flat)
+    return moveaxis(rows, range(flat.ndim), range(place, place + flat.ndim)).copy() if place else rows
+
+
+@behind_method
+@takes_axis
+def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
+    """The elements at `indices` along `axis`, or of the flattened tensor. Repeats add their gradients."""
+    x = as_tensor(x) if axis is not None else reshape(x, -1)
+    axis = as_axis("take", axis or 0, x.ndim)
+    return gather("take", moveaxis(x, axis, 0), [checked("take", indices, axis, x.shape[axis])], axis)
+
+
+def _grid(shape: Sequence[int], indices: Tensor, axis: int) -> list[Tensor]:
+    """`indices` for one axis, and each place's own position for the others."""
+    lines = (reshape(iota(n), (n,) + (1,) * (len(shape) - index - 1)) for index, n in enumerate(shape))
+    return [indices if index == axis else line for index, line in enumerate(lines)]
+
+
+def pick_along(name: str, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`take_along_axis`, for indices that are known to be valid."""
+    return gather(name, x, _grid(x.shape, indices, axis))
+
+
+@takes_axis
+def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int = -1) -> Tensor:
+    """From each vector along `axis`, the elements at its own indices. It is PyTorch's `gather`."""
+    x, name = as_tensor(x), "take_along_axis"
+    axis = as_axis(name, axis, x.ndim)
+    valid = checked(name, indices, axis, x.shape[axis])
+    if valid.ndim != x.ndim:
+        raise ValueError(f"{name}: expected {x.ndim}-d indices, got shape {valid.shape}; add axes with None")
+    return pick_along(name, x, valid, axis)
+
+
+@takes_axis
+def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: int = 0) -> Tensor:
+    """A copy of `x` with `values` added at `indices` along `axis`. Repeated indices all count.
+
+    A vector of indices names whole slices, as in `take`. Indices with as many axes as `x` name single
+    elements, as in `take_along_axis`.
+    """
+    name, (x, values) = "scatter_add", promote(x, values)
+    axis = as_axis(name, axis, x.ndim)
+    valid = checked(name, indices, axis, x.shape[axis])
+    whole_slices = valid.ndim == 1
+    shape = (*x.shape[:axis], valid.size, *x.shape[axis + 1 :]) if whole_slices else valid.shape
+    fits = len(shape) == x.ndim and all(n <= x.shape[i] for i, n in enumerate(shape) if i != axis)
+    if not fits or common_shape(name, shape, values.shape) != shape:
+        raise ValueError(
+            f"{name}: for a tensor of shape {x.shape}, expected a vector of indices or {x.ndim}-d ones that "
+            f"fit it, and a value for each, got shapes {valid.shape} and {values.shape}"
+        )
+    values = broadcast_to(values, shape)
+    if whole_slices:
+        return moveaxis(
+            bind(scatter_add_p, moveaxis(x, axis, 0), valid, moveaxis(values, axis, 0)), 0, axis
+        ).copy()
+    return reshape(bind(scatter_add_p, *as_rows(name, x, _grid(shape, valid, axis)), values), x.shape)

@@ -1,0 +1,108 @@
+"""Sorting, and selecting and searching by order. NaN is larger than any number."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.types import int64
+from gradloom.ops.arguments import as_axis, as_size, takes_axis
+from gradloom.ops.gather import pick_along, take
+from gradloom.ops.manipulation import moveaxis, ravel
+from gradloom.ops.rules import leading, no_slope
+
+
+def _require_real(name: str, x: Type | Tensor) -> None:
+    if x.dtype.kind == "c":
+        raise TypeError(
+            f"{name}: expected real numbers, which have an order, got {x.dtype}; take gl.abs first"
+        )
+
+
+def _argsort(x: Array, *, count: int, descending: bool) -> Any:
+    if descending:  # sorting the reverse, and reversing that, keeps ties in order
+        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True))[..., ::-1][..., :count].astype(int64)
+    return np.argsort(x, stable=True)[..., :count].astype(int64)
+
+
+# The first `count` of the positions that sort the last axis, with ties in their given order.
+argsort_p = Primitive(
+    "argsort",
+    Kind.OPAQUE,
+    shape=lambda x, count, descending: Type((*x.shape[:-1], count), int64),
+    reference=_argsort,
+    derivative=no_slope,
+    batch=leading("argsort"),
+)
+
+
+def _ranked(
+    name: str, x: Tensor, axis: int, descending: bool, count: int | None = None
+) -> tuple[Tensor, int]:
+    _require_real(name, x)
+    axis = as_axis(name, axis, x.ndim)
+    count = x.shape[axis] if count is None else count
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(
+            f"{name}: expected k from 0 to {x.shape[axis]}, the size of axis {axis}, got {count}; "
+            "use a smaller k or another axis"
+        )
+    order = bind(argsort_p, moveaxis(x, axis, -1), count=count, descending=bool(descending))
+    return order if axis == x.ndim - 1 else moveaxis(order, -1, axis).copy(), axis
+
+
+@behind_method
+@takes_axis
+def argsort(x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """The positions that sort `x`. Ties always keep their order."""
+    return _ranked("argsort", as_tensor(x), axis, descending)[0]
+
+
+@takes_axis
+def sort(x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    x = as_tensor(x)
+    return pick_along("sort", x, *_ranked("sort", x, axis, descending))
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+@takes_axis
+def topk(x: TensorLike, k: int | Tensor, axis: int = -1, largest: bool = True) -> TopK:
+    """The `k` largest or smallest elements, in order, and their positions. The lower position wins a tie."""
+    x = as_tensor(x)
+    indices, axis = _ranked("topk", x, axis, largest, as_size(k))
+    return TopK(pick_along("topk", x, indices, axis), indices)
+
+
+searchsorted_p = Primitive(
+    "searchsorted",
+    Kind.OPAQUE,
+    shape=lambda ordered, x, side: Type(x.shape, int64),
+    reference=lambda ordered, x, side: np.searchsorted(ordered, x, side).astype(int64),
+    derivative=no_slope,
+)
+
+
+def searchsorted(
+    x1: TensorLike,
+    x2: TensorLike,
+    /,
+    side: Literal["left", "right"] = "left",
+    sorter: TensorLike | None = None,
+) -> Tensor:
+    """Where each of `x2` belongs in the ascending vector `x1`, or in `x1[sorter]`."""
+    ordered, wanted = promote(x1, x2)
+    _require_real("searchsorted", ordered)
+    if ordered.ndim != 1 or side not in ("left", "right"):
+        raise ValueError(
+            f"searchsorted: expected a vector to search and side='left' or 'right', "
+            f"got shape {ordered.shape} and {side!r}"
+        )
+    ordered = ordered if sorter is None else take(ordered, ravel(sorter))
+    return bind(searchsorted_p, ordered, wanted, side=side)

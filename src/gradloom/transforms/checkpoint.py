@@ -1,0 +1,73 @@
+"""`checkpoint`: keeping a function's inputs for the backward pass, and computing the rest again."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from gradloom.core import tree
+from gradloom.core.dispatch import bind, bind_all
+from gradloom.core.scope import Scope, closure_of, inline
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import active_trace, state
+from gradloom.ir import Array, Graph, Kind, Node, Primitive
+from gradloom.ops.rules import Tangents
+from gradloom.ops.views import alias_p
+from gradloom.transforms.autodiff import graph_jvp, graph_vjp
+from gradloom.transforms.batching import run_batched
+
+
+def _recompute(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Any:
+    def backward() -> Any:
+        operands = [bind(alias_p, Tensor.of_value(value), token=object()) for value in node.inputs]
+        return graph_vjp(node.settings["graph"].quiet, operands, wanted, cotangents)
+
+    return _as_one_node(backward)
+
+
+def _batch(batched: Sequence[bool], *operands: Tensor, graph: Graph) -> list[Tensor]:
+    closure = closure_of(lambda *inputs: run_batched(graph, inputs), [x.type for x in operands])
+    return bind_all(checkpoint_p, *operands, *closure.operands, graph=closure.graph)
+
+
+checkpoint_p = Primitive(
+    "checkpoint",
+    Kind.OPAQUE,
+    shape=lambda *_, graph: [value.type for value in graph.outputs],
+    reference=lambda *arrays, graph: graph.evaluate(*arrays),
+    expand=lambda *operands, graph: inline(graph, operands),
+    derivative=lambda tangents, _, *operands, graph: graph_jvp(graph.quiet, operands, tangents)[1],
+    pullback=_recompute,
+    batch=_batch,
+)
+
+
+def _as_one_node(function: Callable[[], Any]) -> Any:
+    trace = active_trace()
+    scope = Scope(trace)
+    with scope.active():
+        leaves, structure = tree.flatten(function())
+        own = [isinstance(leaf, Tensor) and leaf._storage.trace is scope for leaf in leaves]
+        outputs = [leaf._value() for leaf, made_here in zip(leaves, own, strict=True) if made_here]
+    closure = scope.close(outputs)
+    known = [cast(Array, value.array) for value in closure.graph.outputs] if scope.immediate else None
+    scope.forget_contents()
+    node = Node.create(checkpoint_p, closure.captured, {"graph": closure.graph})
+    trace.record(node, known)
+    results = iter(closure.commit([Tensor.of_value(value) for value in node.outputs]))
+    return tree.unflatten(
+        structure, [next(results) if mine else x for x, mine in zip(leaves, own, strict=True)]
+    )
+
+
+def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function like `function` whose intermediate values the backward pass computes again, to save memory.
+
+    It draws the same random numbers both times, and makes its writes once.
+    """
+
+    @functools.wraps(function, updated=())
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(function, *args, **kwargs)
+        return _as_one_node(call) if state.order else call()
+
+    return recomputed

@@ -1,0 +1,203 @@
+"""`custom_vjp`: a function with a gradient rule that its author writes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind_all
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import active_trace, differentiating, state
+from gradloom.ir import Kind, Node, Primitive
+from gradloom.ir.types import is_inexact
+from gradloom.ops.arguments import integers
+from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
+from gradloom.transforms.autodiff import sloping
+from gradloom.transforms.grad import vjp
+from gradloom.transforms.vmap import vmap
+
+
+@dataclass(frozen=True, eq=False)
+class _Rule:
+    """The operands are the function's results, arguments and residuals, then what else it read."""
+
+    name: str
+    counts: tuple[int, int, int]
+    # (residuals, a cotangent for each result) -> one for each argument
+    backward: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def parts(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
+        cuts = np.cumsum([0, *self.counts]).tolist()
+        return [operands[start:stop] for start, stop in zip(cuts, [*cuts[1:], None], strict=True)]
+
+    def refuse_captures(self, moving: Sequence[bool]) -> None:
+        if any(self.parts(moving)[-1]):
+            raise NotImplementedError(
+                f"custom_vjp: {self.name} reads a differentiated tensor that its rule gives no gradient; "
+                "pass that tensor or module as an argument outside nondiff_argnums, or detach() it"
+            )
+
+
+def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> list[Tensor | None]:
+    rule = node.settings["rule"]
+    rule.refuse_captures(wanted)
+    results, _, residuals, captured = rule.parts([Tensor.of_value(value) for value in node.inputs])
+    found = rule.backward(residuals, or_zeros(cotangents, results))
+    return [*[None] * len(results), *found, *[None] * (len(residuals) + len(captured))]
+
+
+def _push_forward(tangents: Tangents, _: Any, *operands: Tensor, rule: _Rule) -> list[Tensor | None]:
+    """The backward rule is linear in the cotangents, so its own gradient is the forward rule."""
+    rule.refuse_captures([tangent is not None for tangent in tangents])
+    results, arguments, residuals, _ = rule.parts(operands)
+    zeros = [zeros_of(result) for result in results]
+    moving = {place: zero for place, zero in enumerate(zeros) if is_inexact(zero.dtype)}
+    _, transposed = vjp(
+        lambda c: rule.backward(residuals, [c.get(i, z) for i, z in enumerate(zeros)]), moving
+    )
+    (found,) = transposed(or_zeros(rule.parts(tangents)[1], arguments))
+    return [found.get(place) for place in range(len(results))]
+
+
+def _batch(batched: Sequence[bool], *operands: Tensor, rule: _Rule) -> list[Tensor]:
+    size, count = batch_size(batched, operands), rule.counts[0]
+    _, by_argument, by_residual, _ = rule.parts(batched)
+
+    def backward(residuals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+        axes = [0 if has_axis else None for has_axis in by_residual]
+        found = vmap(rule.backward, (axes, 0), axis_size=size)(list(residuals), list(cotangents))
+        return [
+            x if has_axis else x.sum(0, dtype=x.dtype) for x, has_axis in zip(found, by_argument, strict=True)
+        ]
+
+    results = all_batched(batched, operands)[:count]
+    return bind_all(custom_vjp_p, *results, *operands[count:], rule=replace(rule, backward=backward))
+
+
+def _results(*operands: Any, rule: _Rule) -> list[Any]:
+    return list(rule.parts(operands)[0])
+
+
+# Its first operands unchanged, with the gradient that `rule` gives.
+custom_vjp_p = Primitive(
+    "custom_vjp",
+    Kind.OPAQUE,
+    shape=_results,
+    reference=_results,
+    expand=_results,
+    derivative=_push_forward,
+    pullback=_pull_back,
+    batch=_batch,
+)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray)
+
+
+class custom_vjp:
+    """A decorator for a function whose gradient is given by `defvjp`, as in JAX."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._fixed = sorted(integers(nondiff_argnums))
+        self.fwd: Callable[..., Any] | None = None
+        self.bwd: Callable[..., Any] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` gives `(result, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives a tuple
+        with a cotangent, or None, for each other argument.
+        """
+        self.fwd, self.bwd = fwd, bwd
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not state.order:
+            return self.__wrapped__(*args, **kwargs)
+        if self.fwd is None or self.bwd is None:
+            raise NotImplementedError(f"custom_vjp: {self._name} has no rule yet; call its defvjp(fwd, bwd)")
+        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"custom_vjp: expected arguments that have a position, got {list(bound.kwargs)}")
+        return self._with_rule(self.fwd, self.bwd, bound.args)
+
+    def _with_rule(self, fwd: Callable[..., Any], bwd: Callable[..., Any], args: Sequence[Any]) -> Any:
+        trace, free = active_trace(), [place for place in range(len(args)) if place not in self._fixed]
+        fixed, moving = [args[place] for place in self._fixed], [args[place] for place in free]
+        leaves = [leaf for leaf in tree.leaves(moving) if _is_array(leaf)]
+        arguments = [Tensor.of_value(as_tensor(leaf)._value()) for leaf in leaves]
+        passed = [arg if place in self._fixed else _renamed(arg) for place, arg in enumerate(args)]
+        given = {leaf._value() for leaf in tree.leaves([passed[place] for place in free]) if _is_array(leaf)}
+
+        start = len(trace.nodes)
+        # The rule takes one derivative itself, so `fwd` may call the function without recurring for ever.
+        with differentiating(-1):
+            returned = fwd(*passed)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(f"custom_vjp: expected fwd of {self._name} to return (result, residuals)")
+        outputs, result_structure = tree.flatten(returned[0])
+        values = [as_tensor(leaf)._value() for leaf in outputs]
+        captured = [
+            Tensor.of_value(value) for value in sloping(trace.nodes[start:], values)[1] if value not in given
+        ]
+        results = [Tensor.of_value(value).detach() for value in values]
+        kept, kept_structure = tree.flatten(returned[1])
+        residuals = [Tensor.of_value(as_tensor(leaf)._value()) for leaf in kept if _is_array(leaf)]
+        types = [
+            [as_tensor(leaf).type if _is_array(leaf) else None for leaf in tree.leaves(x)] for x in moving
+        ]
+
+        def backward(residuals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+            tensors = iter(residuals)
+            saved = tree.unflatten(kept_structure, [next(tensors) if _is_array(x) else x for x in kept])
+            found = bwd(*fixed, saved, tree.unflatten(result_structure, cotangents))
+            return self._checked(found, moving, types)
+
+        rule = _Rule(self._name, (len(results), len(arguments), len(residuals)), backward)
+        operands = (*results, *arguments, *residuals, *captured)
+        return tree.unflatten(result_structure, bind_all(custom_vjp_p, *operands, rule=rule))
+
+    def _checked(self, found: Any, arguments: Sequence[Any], types: Sequence[Sequence[Any]]) -> list[Tensor]:
+        if not isinstance(found, tuple | list) or len(found) != len(arguments):
+            raise TypeError(
+                f"custom_vjp: expected bwd of {self._name} to return a tuple of {len(arguments)}, with a "
+                f"cotangent or None for each argument, got {type(found).__name__}; write (x,) for one"
+            )
+        cotangents = []
+        for argument, given, own in zip(arguments, found, types, strict=True):
+            parts = tree.spread(f"custom_vjp: the result of bwd of {self._name}", given, argument)
+            for part, wanted in zip(parts, own, strict=True):
+                if wanted is None:
+                    continue
+                usable = part is not None and is_inexact(wanted.dtype)
+                cotangents.append(as_tensor(part, wanted.dtype) if usable else zeros_of(wanted))
+                if cotangents[-1].shape != wanted.shape:
+                    raise ValueError(
+                        f"custom_vjp: expected bwd of {self._name} to give a cotangent of shape "
+                        f"{wanted.shape}, got {cotangents[-1].shape}; sum over the axes that were broadcast"
+                    )
+        return cotangents
+
+
+def _renamed(argument: Any) -> Any:
+    """Fresh names tell arguments from captures. With no higher derivative to take, NumPy may see them."""
+    leaves, structure = tree.flatten(argument)
+    rename = Tensor.copy if state.order > 1 else Tensor.detach
+    return tree.unflatten(structure, [rename(as_tensor(x)) if _is_array(x) else x for x in leaves])
