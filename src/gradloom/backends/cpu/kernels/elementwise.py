@@ -16,12 +16,14 @@ from gradloom.backends.cpu.kernels.loops import (
     volume,
     whole,
 )
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Builder
 from gradloom.ir import Kind, Node
 from gradloom.ir.types import float32
 
 # Few enough rows of a transposed operand for their cache lines to last until they are used up.
 _STRIP = 32
+_MISS_WORK = 128  # the element operations that take as long as a read which misses the cache
 
 
 def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim], int]:
@@ -58,11 +60,21 @@ def _turned_loops(code: KernelCode, dims: Sequence[Dim]) -> list[Dim]:
     return sorted(nearer, key=lambda dim: -abs(strides[dim.axis]))
 
 
+def _sparse_streams(code: KernelCode) -> int:
+    """How many operands take a cache line for each element, as a column of a wide matrix does."""
+    gaps = [
+        min(filter(None, map(abs, a.layout.strides)), default=0) * a.dtype.itemsize
+        for a in code.streams
+        if a.buffer
+    ]
+    return sum(gap >= LINE_BYTES for gap in gaps)
+
+
 def emit_elementwise(code: KernelCode) -> None:
     builder, (dims, lanes) = code.builder, loop_order(code)
     turned = _turned_loops(code, dims)
     outer = [dim for dim in dims[:-1] if dim not in turned]
-    chunks = code.chunks_for(volume(dims) * code.work_per_point)
+    chunks = code.chunks_for(volume(dims) * (code.work_per_point + _MISS_WORK * _sparse_streams(code)))
     blocks = Blocks([*outer, *turned, *dims[-1:]], ceil_div(volume(dims), chunks), lanes)
     with code.phase(blocks.count) as (chunk, _):
         spans = blocks.spans(builder, chunk)

@@ -26,8 +26,9 @@ from gradloom.ir.types import float32, float64
 _MOST_FLOAT32_TERMS = 64
 # A row of accumulators that stays in the first-level cache, yet is long enough to stream well.
 _ROW_ACCUMULATORS = 1024
-# Rows that are read side by side. Many more would defeat the prefetcher.
-_MOST_STREAMS = 8
+# Rows that are read side by side. With more, they may evict each other from an 8-way cache.
+_MOST_STREAMS = 6
+_MOST_LIGHT_WORK = 8
 
 
 def emit_reduction(code: KernelCode, node: Node) -> None:
@@ -60,8 +61,8 @@ class _Reduction:
         self.along_results = dims[-1].axis not in axes
         self.rows_together = max(1, _MOST_STREAMS // max(1, sum(not a.layout.repeats for a in code.streams)))
         # Light work on long rows waits for memory, which delivers several rows faster than one.
-        streaming = code.work_per_point <= _MOST_STREAMS and self.reduced[-1].extent >= 32 * self.lanes
-        self.results_together = max(1, self.rows_together // 2) if streaming else 1
+        streaming = code.work_per_point <= _MOST_LIGHT_WORK and self.reduced[-1].extent >= 32 * self.lanes
+        self.results_together = self.rows_together if streaming else 1
         long_sum = node.primitive.name == "sum" and volume(self.reduced) > _MOST_FLOAT32_TERMS
         self.dtype = float64 if long_sum and node.output.type.dtype == float32 else node.output.type.dtype
         assert node.primitive.scalar is not None and node.primitive.neutral is not None
