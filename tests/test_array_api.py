@@ -79,6 +79,10 @@ def check_elementwise(name, dtypes, mode):
     if name == "reciprocal":  # the standard's special cases are those of divide(1, x), which NumPy's are not
         return agree(lambda xp, x: xp.reciprocal(x) if xp is gl else 1.0 / x, arrays, mode, signed_zeros=True)
     signed = name not in ("maximum", "minimum")  # and which of two zeros is the larger
+    if name == "sign" and arrays[0].dtype.kind == "c":
+        # The standard asks for 0 + 0j at every zero, where array-api-strict keeps some signs.
+        assert str(gl.sign(complex(-0.0, -0.0)).item()) == "0j"
+        arrays[0] = arrays[0][arrays[0] != 0]
     return agree(lambda xp, *x: getattr(xp, name)(*x), arrays, mode, signed_zeros=signed)
 
 
