@@ -1,4 +1,4 @@
-"""Seeded random programs, with views, writes, products, windows and gradients."""
+"""Seeded random programs, with views, writes, products, windows, branches, loops and gradients."""
 
 import random
 
@@ -15,11 +15,14 @@ class Program:
 
     def __init__(self, seed, steps=12):
         self.seed, self.steps = seed, steps
+        self.nests = seed % 4 > 1
         self.differentiated = seed % 3 == 0
         # Half are mostly writes, copies and views, where memory planning has the most ways to go wrong.
         self.menu = (
             STEPS if seed % 2 else [write] * 4 + [overwrite, snapshot, snapshot, view, binary, product]
         )
+        if self.nests:
+            self.menu, self.steps = [*self.menu, branch, scanned, repeated], steps // 2
 
     def inputs(self):
         choice, rng = random.Random(self.seed), np.random.default_rng(self.seed)
@@ -35,13 +38,75 @@ class Program:
         return gl.value_and_grad(lambda *x: sum(gl.sin(y).sum() for y in self._run(*x)), (0, 1, 2))(*inputs)
 
     def _run(self, *inputs):
-        choice, values = random.Random(self.seed), list(inputs)
-        for _ in range(self.steps):
-            x = values[-1] if choice.random() < 0.5 else choice.choice(values)
-            result = choice.choice(self.menu)(choice, x, values)
-            if result is not None and result.size <= 300_000:
-                values.append(result)
+        choice = Choice(self.seed)
+        choice.menu, choice.depth = self.menu, 0
+        values = _grown(choice, inputs, self.steps)
         return [values[-1], *choice.sample(values, 2)]
+
+
+class Choice(random.Random):
+    def inner(self):
+        """A function that extends a list of values, in the same way at every call."""
+        seed = self.random()
+
+        def grow(*values):
+            choice = Choice(seed)
+            choice.depth = self.depth + 1
+            choice.menu = [
+                step for step in self.menu if self.depth < 2 or step not in (branch, scanned, repeated)
+            ]
+            return choice, _grown(choice, values, choice.randint(1, 4))
+
+        return grow
+
+
+def _grown(choice, values, steps):
+    values = list(values)
+    for _ in range(steps):
+        x = values[-1] if choice.random() < 0.5 else choice.choice(values)
+        result = choice.choice(choice.menu)(choice, x, values)
+        if result is not None and result.size <= 300_000 >> 2 * choice.depth:
+            values.append(result)
+    return values
+
+
+def _like(choice, x, values):
+    """One of the values, the newest more often than not, in the shape of `x`."""
+    found = _partner(choice, x.shape, values[-1:] if choice.random() < 0.6 else values)
+    return gl.tanh(found) if choice.random() < 0.7 else found
+
+
+def branch(choice, x, values):
+    def side(grow):
+        def run():
+            inner, grown = grow(*values)
+            return _like(inner, x, grown)
+
+        return run
+
+    return gl.switch((x.sum() > 0.123) * choice.randint(1, 2), [side(choice.inner()) for _ in range(3)])
+
+
+def scanned(choice, x, values):
+    grow, rows = choice.inner(), x if x.ndim and len(x) < 6 else gl.stack([x, -x])
+
+    def step(state, row):
+        inner, grown = grow(*values, *state, row)
+        return (_like(inner, x, grown), state[1] + _like(inner, state[1], grown)), _like(inner, row, grown)
+
+    (last, total), stacked = gl.scan(step, (x, values[0]), rows.copy(), reverse=choice.random() < 0.5)
+    values.append(total)
+    return choice.choice([last, stacked])
+
+
+def repeated(choice, x, values):
+    grow, trips = choice.inner(), (x.sum() > 0.123) + choice.randint(0, 2)
+
+    def body(state):
+        inner, grown = grow(*values, *state[1:])
+        return state[0] + 1, _like(inner, x, grown), state[1]
+
+    return gl.while_loop(lambda state: state[0] < trips, body, (0, x, x))[choice.randint(1, 2)]
 
 
 def _partner(choice, shape, values):

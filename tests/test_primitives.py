@@ -234,6 +234,22 @@ CASES = {
         lambda x: 2 * np.sin(x).sum() * np.cos(x),
         (real(19),),
     ),
+    "cond": (
+        lambda x: gl.cond(x[0] > x[1], gl.sin, gl.exp, x),
+        lambda x: np.sin(x) if x[0] > x[1] else np.exp(x),
+        (real(19),),
+    ),
+    "scan": (
+        lambda x: gl.scan(lambda c, row: (c * row,) * 2, x[0] * 0 + 1, x)[1],
+        partial(np.cumprod, axis=0),
+        (real(5, 19),),
+    ),
+    "while": (
+        lambda x: gl.while_loop(lambda y: y.max() > 0.1, lambda y: y * x, x),
+        lambda x: x ** np.ceil(np.log(0.1) / np.log(x.max())),
+        (positive(19) / 4,),
+    ),
+    "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
     "custom_vjp": (cube, lambda x: x**3, (real(19),)),
     "matmul": like_numpy("matmul", real(13, 29), real(29, 37)),
     "matmul of transposes": same_code(lambda a, b: a.T @ b.T, real(29, 13), real(37, 29)),

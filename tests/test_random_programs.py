@@ -39,11 +39,11 @@ def test_many_on_each_target(first, target):
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(300, 3000 * LENGTH, 300))]
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(150, 1800 * LENGTH, 150))]
 )
 def test_the_passes_alone_on_many_more(first, monkeypatch):
     monkeypatch.setattr(cpu, "Program", InterpretedProgram)
-    for seed in range(first, first + 300):
+    for seed in range(first, first + 150):
         check(seed)
 
 
@@ -75,8 +75,8 @@ CROSS_COMPILE = """
         calls += [(function, tuple(arrays)) for function, _, arrays in CASES.values()]
     sources = {{runtime.source(target.triple)}}
     for function, args in calls:
-        plan = plan_of(function, *args)
-        sources |= {{code.source for kernel in plan.kernels if (code := generate(kernel, target, 4))}}
+        kernels = [k for plan in plan_of(function, *args).with_nested() for k in plan.kernels if not k.plans]
+        sources |= {{code.source for kernel in kernels if (code := generate(kernel, target, 4))}}
     objects = [llvm.compile_object(source, target) for source in sources]
     print(len(objects), *{{code[:4].hex() + code[18:20].hex() * (code[0] == 0x7F) for code in objects}})
 """

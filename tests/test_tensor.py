@@ -120,7 +120,7 @@ def test_creation_and_manipulation_match_numpy(mode):
         (lambda x: x[[0, 2]], IndexError, "index 2 is out of range for axis 0"),
         (lambda x: x.__setitem__(S[:, [-4]], 1), IndexError, "index -4 is out of range for axis 1"),
         (lambda x: x.__setitem__(0, x.T), ValueError, r"assignment: .* shape \(3,\), got \(3, 2\)"),
-        (lambda x: x.__setitem__(x > 0, x[0]), IndexError, "3 values for a mask that selects 6"),
+        (lambda x: x.__setitem__(x > 0, x[0]), ValueError, "3 values for a mask that selects 6"),
         (lambda x: gl.broadcast_to(x, (2, 2, 3)).__setitem__([0], 1), ValueError, "read-only"),
         (lambda x: gl.topk(x, 4), ValueError, "topk: expected k from 0 to 3"),
         (lambda x: gl.sort(x, axis=2), IndexError, "sort: expected an axis"),

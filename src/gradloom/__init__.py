@@ -31,7 +31,7 @@ from gradloom.ops.dtypes import (
 )
 from gradloom.ops.elementary import (
     acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, erf, erfc, erfinv, exp, expm1, hypot, log, log10,
-    log1p, log2, logaddexp, rsqrt, sin, sinh, sqrt, tan, tanh,
+    log1p, log2, logaddexp, rsqrt, sigmoid, sin, sinh, sqrt, tan, tanh,
 )
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add, take, take_along_axis
@@ -55,6 +55,7 @@ from gradloom.random import seed
 from gradloom.training import History, accuracy, evaluate, fit, predict
 from gradloom.transforms.check import check_gradients
 from gradloom.transforms.checkpoint import checkpoint
+from gradloom.transforms.control import cond, scan, switch, while_loop
 from gradloom.transforms.custom import custom_vjp
 from gradloom.transforms.grad import grad, jvp, value_and_grad, vjp
 from gradloom.transforms.jit import RecompileWarning, explain, jit
@@ -73,11 +74,11 @@ __all__ = [
     "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "check_gradients",
-    "checkpoint", "clip", "complex64", "complex128", "concat", "conj", "copy", "copysign", "cos", "cosh",
-    "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "datasets",
-    "debug", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like", "equal",
-    "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo", "fit",
-    "flip", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
+    "checkpoint", "clip", "complex64", "complex128", "concat", "cond", "conj", "copy", "copysign", "cos",
+    "cosh", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp",
+    "datasets", "debug", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like",
+    "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo",
+    "fit", "flip", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
     "get_num_threads", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16",
     "int32", "int64", "isclose", "isdtype", "isfinite", "isinf", "isnan", "jit", "jvp", "less", "less_equal",
     "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
@@ -85,10 +86,10 @@ __all__ = [
     "meshgrid", "min", "minimum", "models", "moveaxis", "multiply", "nan", "nan_to_num", "negative",
     "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad",
     "permute_dims", "pi", "positive", "pow", "predict", "prod", "random", "ravel", "real", "reciprocal",
-    "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter_add",
-    "searchsorted", "seed", "set_num_threads", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt",
-    "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tree", "tril", "triu", "trunc", "uint8",
-    "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
-    "value_and_grad", "var", "vecdot", "vjp", "vmap", "where", "zeros", "zeros_like",
+    "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add",
+    "searchsorted", "seed", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "switch",
+    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tree", "tril", "triu", "trunc",
+    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+    "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap", "where", "while_loop", "zeros", "zeros_like",
 ]

@@ -28,9 +28,9 @@ class Builder:
         self._stack_slots: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
-        # Two words for a failure: one more than its message's place in `messages`, then the value at fault.
+        # Two words for a failure: one more than its place in `failures`, then the value at fault.
         self.status: Pointer | None = None
-        self.messages: list[str] = []
+        self.failures: list[tuple[type[Exception], str]] = []
 
     def source(self) -> str:
         return "\n".join([*self._declarations.values(), *self._functions])
@@ -99,11 +99,11 @@ class Builder:
         variable.value = initial
         return variable
 
-    def report(self, message: str, value: Expr) -> None:
+    def report(self, error: type[Exception], message: str, value: Expr) -> None:
         """Record a failure, unless one is already recorded."""
         assert self.status is not None
-        self.messages.append(message)
-        with self.when(self.status.compare_and_swap(0, len(self.messages))):
+        self.failures.append((error, message))
+        with self.when(self.status.compare_and_swap(0, len(self.failures))):
             (self.status + 1).store(value)
 
     def _label(self) -> str:

@@ -89,6 +89,11 @@ def tanh(x: Expr) -> Expr:
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
 
+def sigmoid(x: Expr) -> Expr:
+    small = exp(-abs(x))
+    return (x < 0.0).select(small, 1.0) / (small + 1.0)
+
+
 def _grown(x: Expr, sign: float) -> Expr:
     """(exp(|x|) + sign * exp(-|x|)) / 2."""
     size = abs(x)

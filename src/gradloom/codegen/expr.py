@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -217,12 +218,12 @@ class Expr:
         bits = self.builder.assign(f"bitcast {self} to i{self.lanes}")
         return self._result(f"icmp ne i{self.lanes} {bits}, 0", lanes=1)
 
-    def require(self, condition: Expr, message: str) -> Expr:
-        """These int64s. If one fails `condition`, the program stops after this kernel with an IndexError."""
+    def require(self, condition: Expr, message: str, error: builtins.type[Exception] = IndexError) -> Expr:
+        """These int64s. If one fails `condition`, the program stops after this kernel with `error`."""
         with self.builder.when((~condition).any()):
             for lane in range(self.lanes):
                 with self.builder.when(~condition.lane(lane)):
-                    self.builder.report(message, self.lane(lane))
+                    self.builder.report(error, message, self.lane(lane))
         return self
 
     def _suffix(self, dtype: DType) -> str:

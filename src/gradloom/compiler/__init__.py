@@ -15,5 +15,25 @@ __all__ = ["Access", "Buffer", "Kernel", "Plan", "lower"]
 
 def lower(graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int]) -> Plan:
     """Run all passes. `overwrites` maps an output's position to that of the dense input it replaces."""
-    placed = choose_layouts(simplify(graph), input_layouts, overwrites)
-    return plan_memory(placed, schedule(placed, fuse(placed)))
+    return _plan(simplify(graph), input_layouts, overwrites)
+
+
+def _plan(graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int]) -> Plan:
+    placed = choose_layouts(graph, input_layouts, overwrites)
+    return plan_memory(placed, schedule(placed, fuse(placed)), _plan_graphs)
+
+
+def _plan_graphs(kernel: Kernel) -> list[Plan]:
+    """Each graph of a branch or a loop works in place on the carries, and reads all else where it lies."""
+    (node,), plans = kernel.nodes, []
+    carried, sliced = node.settings["carried"], node.settings.get("sliced", 0)
+    layouts = [kernel.reads[value].layout._replace(offset=0) for value in node.inputs]
+    for graph in node.graphs:
+        for place in range(carried, carried + sliced):
+            shape, strides = graph.inputs[place].type.shape, layouts[place].strides[1:]
+            layouts[place] = Layout(shape, strides) if "length" in node.settings else Layout.dense(shape)
+        changed = [place for place in range(carried) if graph.outputs[place] is not graph.inputs[place]]
+        outputs = [*(graph.outputs[place] for place in changed), *graph.outputs[carried:]]
+        own = layouts[: len(graph.inputs)]
+        plans.append(_plan(Graph(graph.inputs, graph.nodes, outputs), own, dict(enumerate(changed))))
+    return plans

@@ -27,7 +27,7 @@ def domain(node: Node) -> Shape:
     """The shape that the node's loops run over."""
     if node.primitive.kind in (Kind.REDUCE, Kind.UPDATE, Kind.SCATTER):
         return node.inputs[-1].type.shape
-    return node.output.type.shape if node.outputs else ()
+    return node.output.type.shape if node.outputs and node.primitive.kind is not Kind.CONTROL else ()
 
 
 def _yields_elements(node: Node) -> bool:
@@ -61,7 +61,7 @@ def fuse(graph: PlacedGraph) -> list[Group]:
                 source = owners[place.base]
                 sources[source] = sources.get(source, True) and in_step and value in in_register
         group = Group(domain(node), [node])
-        if node.primitive.effect and last_effect is not None:
+        if node.has_effect and last_effect is not None:
             last_effect.movable = False  # effects keep their order
         for source, direct in sources.items():
             if direct and source.movable and _can_share_loops(source.nodes + group.nodes):
@@ -75,6 +75,6 @@ def fuse(graph: PlacedGraph) -> list[Group]:
         owners.update((value, group) for member in group.nodes for value in member.outputs)
         if _yields_elements(node):
             in_register.update(node.outputs)
-        if any(member.primitive.effect for member in group.nodes):
+        if any(member.has_effect for member in group.nodes):
             last_effect = group
     return list(groups)

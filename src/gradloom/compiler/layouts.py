@@ -44,8 +44,11 @@ def reads_in_step(node: Node, position: int) -> bool:
     return is_pointwise(node) or kind is Kind.REDUCE or (kind is Kind.UPDATE and position == 1)
 
 
-def changes_first_operand(node: Node) -> bool:
-    return node.primitive.kind in (Kind.UPDATE, Kind.SCATTER)
+def replacements(node: Node) -> list[tuple[Value, Value]]:
+    """Each operand whose changed contents are a result, with that result. They are the first of both."""
+    kind = node.primitive.kind
+    count = node.settings["carried"] if kind is Kind.CONTROL else kind in (Kind.UPDATE, Kind.SCATTER)
+    return list(zip(node.inputs[:count], node.outputs, strict=False))
 
 
 def kept_axes(reduction: Node) -> dict[int, int]:
@@ -69,8 +72,9 @@ def choose_layouts(
     # Asking producers for the final layout saves a copy. Updates pass the wish on to what they update.
     wanted = dict(zip(reversed(graph.outputs), reversed(required), strict=True))
     for node in reversed(graph.nodes):
-        if changes_first_operand(node) and node.output in wanted and node.inputs[0] not in graph.inputs:
-            wanted.setdefault(node.inputs[0], wanted[node.output])
+        for old, new in replacements(node):
+            if new in wanted and old not in graph.inputs:
+                wanted.setdefault(old, wanted[new])
 
     chooser = _Chooser(PlacedGraph(graph.inputs, overwrites), wanted)
     for value, layout in zip(graph.inputs, input_layouts, strict=True):
@@ -119,19 +123,26 @@ class _Chooser:
         if node.primitive is arrange_p and self._is_arranged(inputs[0], node.settings["order"]):
             self._same_as[node.output] = inputs[0]
             return
-        if changes_first_operand(node) and not self._fills_base(inputs[0]):
-            own, last = self.places[inputs[0]].layout, self.places[inputs[-1]].layout
-            model = last if own.repeats and node.primitive.kind is Kind.UPDATE else own
-            inputs[0] = self._copy(inputs[0], self._wanted.get(node.output, model).order)
+        replaced = [new for _, new in replacements(node)]
+        for position, new in enumerate(replaced):
+            if not self._fills_base(inputs[position]):
+                own, last = self.places[inputs[position]].layout, self.places[inputs[-1]].layout
+                model = last if own.repeats and node.primitive.kind is Kind.UPDATE else own
+                fallback = None if own.repeats and node.primitive.kind is Kind.CONTROL else model.order
+                inputs[position] = self._copy(
+                    inputs[position], self._wanted[new].order if new in self._wanted else fallback
+                )
         for position, value in enumerate(inputs):
             if self.places[value].base is None and not reads_in_step(node, position):
                 inputs[position] = self._copy(value)
         node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
-        if changes_first_operand(node):
-            self._add(node, [self.places[inputs[0]].layout])
-        else:
-            natural = [Layout.dense(value.type.shape, self._natural_order(node)) for value in node.outputs]
-            self._add(node, list(map(self._wanted.get, node.outputs, natural)))
+        layouts = [self.places[value].layout for value in inputs[: len(replaced)]]
+        for value in node.outputs[len(replaced) :]:
+            natural = Layout.dense(value.type.shape, self._natural_order(node))
+            layouts.append(
+                natural if node.primitive.kind is Kind.CONTROL else self._wanted.get(value, natural)
+            )
+        self._add(node, layouts)
 
     def _is_arranged(self, value: Value, order: Sequence[int]) -> bool:
         return self.places[value].layout.strides == Layout.dense(value.type.shape, order).strides

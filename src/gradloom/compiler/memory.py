@@ -2,12 +2,12 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from gradloom.compiler.fusion import Group
-from gradloom.compiler.layouts import PlacedGraph, changes_first_operand, reads_in_step
+from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements
 from gradloom.compiler.plan import Access, Buffer, Kernel, Plan
 from gradloom.ir import Array, Kind, Layout, Node, Value
 from gradloom.ops.views import arrange_p
@@ -19,7 +19,10 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def plan_memory(graph: PlacedGraph, groups: Sequence[Group]) -> Plan:
+def plan_memory(
+    graph: PlacedGraph, groups: Sequence[Group], plan_graphs: Callable[[Kernel], list[Plan]]
+) -> Plan:
+    """`plan_graphs` gives the plans of the graphs that a branch or a loop holds."""
     planner = _Planner(graph, groups)
     for group in groups:
         planner.add(group)
@@ -32,6 +35,10 @@ def plan_memory(graph: PlacedGraph, groups: Sequence[Group]) -> Plan:
     for slot, buffer in enumerate(planner.constants, len(graph.inputs) + len(fresh)):
         buffer.slot = slot
     kernels = [kernel for kernel in planner.kernels if 0 not in kernel.domain or kernel.node_of(Kind.OPAQUE)]
+    for kernel in kernels:
+        if kernel.node_of(Kind.CONTROL):
+            kernel.plans = plan_graphs(kernel)
+            kernel.workspace = Buffer(max(plan.arena_bytes for plan in kernel.plans))
     return Plan(kernels, list(planner.constants.values()), _pack_arena(kernels))
 
 
@@ -51,10 +58,10 @@ class _Planner:
         # A value on that way which is an output too needs memory of its own, and so do those before it.
         self._becomes, outputs = graph.replaced_inputs(), set(graph.outputs)
         for node in reversed(graph.nodes):
-            if changes_first_operand(node) and node.output in self._becomes:
-                base = graph.places[node.inputs[0]].base
-                if base is not None and base not in outputs:
-                    self._becomes.setdefault(base, self._becomes[node.output])
+            for old, new in replacements(node):
+                base = graph.places[old].base
+                if new in self._becomes and base is not None and base not in outputs:
+                    self._becomes.setdefault(base, self._becomes[new])
 
     def _access(self, value: Value) -> Access:
         base, layout = self.graph.places[value]
@@ -84,39 +91,36 @@ class _Planner:
         }
         writes = {}
         for node in group.nodes:
-            if changes_first_operand(node):
-                writes[node.output] = self._update(group, node)
-            else:
-                escaping = [
-                    value for value in node.outputs if self._last_reader.get(value, group) is not group
-                ]
-                writes.update((value, self._access(value)) for value in escaping)
+            replaced, control = len(replacements(node)), node.primitive.kind is Kind.CONTROL
+            for position, value in enumerate(node.outputs):
+                if position < replaced:
+                    writes[value] = self._update(group, node, position)
+                elif control or self._last_reader.get(value, group) is not group:
+                    writes[value] = self._access(value)
         self._append(Kernel(group.domain, group.nodes, reads, writes))
 
-    def _update(self, group: Group, node: Node) -> Access:
-        """Where the node writes: over its first operand if nothing needs that any more, else over a copy."""
-        old = node.inputs[0]
+    def _update(self, group: Group, node: Node, changed: int) -> Access:
+        """Where the node writes: over the operand if nothing needs that any more, else over a copy."""
+        old, new = node.inputs[changed], node.outputs[changed]
         base, layout = self.graph.places[old]
         assert base is not None
         if node.primitive.kind is Kind.UPDATE:
             layout = layout.slice(node.settings["ranges"])
         source = self._access(old)
         foreign = base.array is not None or self.buffers[base].slot is not None
-        allowed = not foreign or (
-            node.output in self._becomes and self.buffers[self._becomes[node.output]] is source.buffer
-        )
+        allowed = not foreign or (new in self._becomes and self.buffers[self._becomes[new]] is source.buffer)
         others = [
             (place.layout, in_step)
             for member in group.nodes
             for position, (_, place, in_step) in enumerate(self.graph.operands(member))
-            if place.base is base and (member, position) != (node, 0)
+            if place.base is base and (member, position) != (node, changed)
         ]
         if allowed and self._last_reader[base] is group and _reads_before_writing(others, layout):
-            self.buffers[node.output] = self.buffers[base]
+            self.buffers[new] = self.buffers[base]
         else:
-            self.buffers[node.output] = Buffer(old.type.nbytes)
-            self._append_copy(old, source, self.buffers[node.output])
-        return Access(self.buffers[node.output], layout, source.dtype)
+            self.buffers[new] = Buffer(old.type.nbytes)
+            self._append_copy(old, source, self.buffers[new])
+        return Access(self.buffers[new], layout, source.dtype)
 
     def replace_input(self, value: Value, input: Value) -> None:
         """Compute `value` straight into the input's memory if it is free by then, else copy it last."""
@@ -149,14 +153,7 @@ def _reads_before_writing(reads: Iterable[tuple[Layout, bool]], written: Layout)
 
 def _pack_arena(kernels: Sequence[Kernel]) -> int:
     """Give each temporary the lowest offset that is free for its lifetime, and return the size needed."""
-    temporaries = [
-        {
-            a.buffer: None
-            for a in (*k.reads.values(), *k.writes.values())
-            if a.buffer and a.buffer.slot is None
-        }
-        for k in kernels
-    ]
+    temporaries = [[buffer for buffer in kernel.buffers if buffer.slot is None] for kernel in kernels]
     last_use = {buffer: index for index, used in enumerate(temporaries) for buffer in used}
     placed: set[Buffer] = set()
     live: list[Buffer] = []

@@ -1,7 +1,7 @@
 """What the compiler hands to a back end."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class Access(NamedTuple):
     number: float | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Kernel:
     """Nodes computed together at each point of `domain`. An update's write is to its slice alone."""
 
@@ -36,6 +36,14 @@ class Kernel:
     nodes: list[Node]
     reads: dict[Value, Access]
     writes: dict[Value, Access]
+    # For a branch or a loop: a plan for each of its graphs, and the memory that is their arena.
+    plans: list["Plan"] = field(default_factory=list)
+    workspace: Buffer | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        used = [self.workspace, *(access.buffer for access in (*self.reads.values(), *self.writes.values()))]
+        return [buffer for buffer in dict.fromkeys(used) if buffer is not None]
 
     def node_of(self, kind: Kind) -> Node | None:
         return next((node for node in self.nodes if node.primitive.kind is kind), None)
@@ -63,3 +71,7 @@ class Plan:
     kernels: list[Kernel]
     constants: list[Array]
     arena_bytes: int
+
+    def with_nested(self) -> Iterator["Plan"]:
+        yield self
+        yield from (nested for k in self.kernels for plan in k.plans for nested in plan.with_nested())

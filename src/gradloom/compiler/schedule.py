@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gradloom.compiler.fusion import Group
-from gradloom.compiler.layouts import PlacedGraph, changes_first_operand
+from gradloom.compiler.layouts import PlacedGraph, replacements
 from gradloom.ir import Kind, Value
 
 
@@ -17,7 +17,9 @@ def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
     positions = {node: position for position, node in enumerate(graph.nodes)}
 
     def urgency(group: Group) -> int:
-        if math.prod(group.domain) == 1:  # scalars cost nothing to keep, and must not hold others back
+        if (
+            math.prod(group.domain) == 1 and not group.nodes[0].graphs
+        ):  # scalars cost nothing to keep, and must not hold others back
             return -1
         sums = [node for node in group.nodes if node.primitive.kind in (Kind.CONTRACT, Kind.REDUCE)]
         return positions[(sums or group.nodes)[-1]]
@@ -56,14 +58,12 @@ def _dependencies(graph: PlacedGraph, groups: Sequence[Group]) -> tuple[list[set
             readers[base].add(index)
             if base is not None and owners.get(base, index) != index:
                 needs[index].add(owners[base])
-    effects = [i for i, group in enumerate(groups) if any(node.primitive.effect for node in group.nodes)]
+    effects = [i for i, group in enumerate(groups) if any(node.has_effect for node in group.nodes)]
     for earlier, later in itertools.pairwise(effects):
         needs[later].add(earlier)
 
     overwritten: dict[Value, Value | None] = {**graph.replaced_inputs()}
-    overwritten.update(
-        (n.output, graph.places[n.inputs[0]].base) for n in graph.nodes if changes_first_operand(n)
-    )
+    overwritten.update((new, graph.places[old].base) for n in graph.nodes for old, new in replacements(n))
     prefers: list[set[int]] = [set() for _ in groups]
     for new, old in overwritten.items():
         prefers[owners[new]] |= readers[old] - {owners[new]}

@@ -6,18 +6,30 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradloom.compiler.motion import optimise_loop
+from gradloom.compiler.pruning import merge_repeated_loops, prune
+from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
-from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir import Graph, Kind, Layout, Node, Primitive, Type, Value, live_nodes
 from gradloom.ops.arguments import common_shape
 
 Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
 
+_MOST_UPDATES_SEARCHED = 16  # so that a long chain of writes does not take quadratic time
+
 
 def simplify(graph: Graph) -> Graph:
+    graph = _rewrite(graph, enters_graphs=False)
+    if any(node.primitive.kind is Kind.CONTROL for node in graph.nodes):
+        graph = _rewrite(prune(merge_repeated_loops(graph)), enters_graphs=True)
+    return graph
+
+
+def _rewrite(graph: Graph, enters_graphs: bool) -> Graph:
     nodes = live_nodes(graph.nodes, graph.outputs)
     uses = Counter([*graph.outputs, *(value for node in nodes for value in node.inputs)])
-    simplifier, renamed = _Simplifier(), dict[Value, Value]()
+    simplifier, renamed = _Simplifier(enters_graphs), dict[Value, Value]()
     with simplifier.active():
         for node in nodes:
             inputs = [renamed.get(value, value) for value in node.inputs]
@@ -31,8 +43,9 @@ def simplify(graph: Graph) -> Graph:
 class _Simplifier(Trace):
     """A trace that rewrites each node before it records it. What a rewrite emits is rewritten in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, enters_graphs: bool) -> None:
         super().__init__()
+        self._enters_graphs = enters_graphs
         self.last_use = False  # whether nothing else reads the operands of the node in hand
         self._producers: dict[Value, Node] = {}
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
@@ -62,6 +75,13 @@ class _Simplifier(Trace):
         primitive = node.primitive
         if node.outputs and not node.graphs and all(value.type.size == 0 for value in node.outputs):
             return tuple(Value.constant(np.empty(*value.type)) for value in node.outputs)
+        if primitive.kind is Kind.CONTROL:
+            self.last_use = False
+            if (results := self._decided(node)) is not None:
+                return tuple(results)
+            if self._enters_graphs and "body" in node.settings:
+                return tuple(optimise_loop(node, simplify))
+            node = node.with_graphs(simplify) if self._enters_graphs else node
         for rewrite in (*_BY_KIND.get(primitive.kind, ()), *_BY_NAME.get(primitive.name, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return (replacement,)
@@ -72,6 +92,18 @@ class _Simplifier(Trace):
         self.record(node)
         self._producers.update(dict.fromkeys(node.outputs, node))
         return node.outputs
+
+    def _decided(self, node: Node) -> Sequence[Value] | None:
+        """The results of a branch whose choice is known, or of a loop that takes no trip."""
+        carried = node.settings["carried"]
+        if node.settings.get("length") == 0:
+            return [
+                *node.inputs[:carried],
+                *(Value.constant(np.empty(*v.type)) for v in node.outputs[carried:]),
+            ]
+        if "branches" in node.settings and (index := self.uniform(node.inputs[-1])) is not None:
+            return [x._value() for x in inline(node.graphs[index], [*map(Tensor.of_value, node.inputs[:-1])])]
+        return None
 
     def producer(self, value: Value) -> Node | None:
         return self._producers.get(value)
@@ -188,6 +220,38 @@ def _fold_slice(simplifier: _Simplifier, node: Node) -> Value | None:
     return update.inputs[1] if update and update.settings == node.settings else None
 
 
+def _holds_zeros(simplifier: _Simplifier, value: Value, ranges: Sequence[range]) -> bool:
+    whole = Layout.dense(value.type.shape)
+    for _ in range(_MOST_UPDATES_SEARCHED):
+        if not (update := simplifier.made_by("update_slice", value)):
+            break
+        if whole.slice(update.settings["ranges"]).overlaps(whole.slice(ranges)):
+            return False
+        value = update.inputs[0]
+    return bool(simplifier.uniform(value) == 0)
+
+
+def _add_in_place(simplifier: _Simplifier, node: Node) -> Value | None:
+    """The gradient of a slice or a lookup is mostly zeros, which need be neither made nor added."""
+    for total, part in (node.inputs, node.inputs[::-1]):
+        made = simplifier.producer(part)
+        if (
+            made is None
+            or not simplifier.last_use
+            or not made.inputs
+            or simplifier.uniform(made.inputs[0]) != 0
+        ):
+            continue
+        if made.primitive.name == "scatter_add":
+            return simplifier.emit("scatter_add", total, *made.inputs[1:])
+        if made.primitive.name == "update_slice":
+            new = made.inputs[1]
+            if not _holds_zeros(simplifier, total, made.settings["ranges"]):
+                new = simplifier.emit("add", simplifier.emit("slice", total, **made.settings), new)
+            return simplifier.emit("update_slice", total, new, **made.settings)
+    return None
+
+
 def _fold_update(simplifier: _Simplifier, node: Node) -> Value | None:
     if _covers(node):
         return node.inputs[1]
@@ -218,6 +282,7 @@ _BY_KIND: dict[Kind, Sequence[Rewrite]] = {
     Kind.SCATTER: [_of_nothing],
 }
 _BY_NAME: dict[str, Sequence[Rewrite]] = {
+    "add": [_add_in_place],
     "broadcast": [_same_type_is_identity, _skip_inner],
     "cast": [_same_type_is_identity],
     "multiply": [_times_one],

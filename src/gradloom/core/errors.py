@@ -25,7 +25,7 @@ _SPELLINGS = {
     **dict.fromkeys(("array", "tensor", "as_tensor", "from_numpy"), "gl.asarray"),
     **dict.fromkeys(("cat", "concatenate", "hstack", "vstack"), "gl.concat"),
     **dict.fromkeys(("mm", "bmm"), "gl.matmul"),
-    **dict.fromkeys(("relu", "sigmoid", "softmax", "log_softmax", "one_hot"), "the function in gl.nn"),
+    **dict.fromkeys(("relu", "softmax", "log_softmax", "one_hot"), "the function in gl.nn"),
     "allclose": "gl.isclose(a, b).all()",
     "chunk": "gl.split",
     "clamp": "gl.clip",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -186,9 +187,27 @@ class Module(Watched):
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
 
 
+def state_of(module: Module) -> dict[str, Buffer]:
+    """All parameters, frozen or not, and all buffers, each once."""
+    return module._distinct(Buffer)
+
+
+def with_state(module: Module, old: Iterable[Buffer], new: Iterator[Any]) -> Module:
+    """A copy of `module` in which each of the `old` tensors has the next of the `new` contents."""
+
+    def like(tensor: Buffer) -> Buffer:
+        return (
+            Parameter(next(new), tensor.requires_grad) if isinstance(tensor, Parameter) else Buffer(next(new))
+        )
+
+    return copy.deepcopy(module, {id(tensor): like(tensor) for tensor in old})
+
+
 def members_of(container: Any, prefix: str = "", path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The modules and buffers in nested lists, tuples and dicts."""
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        while callable(item) and not isinstance(item, Module) and hasattr(item, "__wrapped__"):
+            item = item.__wrapped__  # a module behind gl.checkpoint, gl.jit or gl.vmap is a member too
         if isinstance(item, Module | Buffer):
             yield f"{prefix}{key}", item
         elif isinstance(item, list | tuple | dict) and id(item) not in path:

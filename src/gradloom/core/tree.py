@@ -81,6 +81,16 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     return container.join(extra, [_unflatten(child, leaves) for child in children])
 
 
+def paths(tree: Any, name: str = "") -> Iterator[str]:
+    """The dotted path of each leaf that `flatten` gives."""
+    container = _container(type(tree))
+    if container is None:
+        yield name
+        return
+    for key, child in tree.items() if isinstance(tree, dict) else enumerate(container.split(tree)[0]):
+        yield from paths(child, f"{name}.{key}" if name else str(key))
+
+
 def _children(node: Any) -> dict[Any, Any] | None:
     """A nesting's children by key or position; a module's are its parameters."""
     if isinstance(node, Module):

@@ -29,6 +29,13 @@ class Value:
         return f"<value {self.type}>"
 
 
+@dataclass(eq=False)
+class Lineage:
+    """Marks a loop. Given the same operands, it starts its results with all those of its `parent`."""
+
+    parent: Lineage | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """One use of a primitive. A sub-graph, such as a loop's body, is a setting like any other."""
@@ -49,21 +56,43 @@ class Node:
 
     @property
     def graphs(self) -> list[Graph]:
-        return [setting for setting in self.settings.values() if isinstance(setting, Graph)]
+        return [graph for setting in self.settings.values() for graph in _graphs_in(setting)]
+
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
+        def changed(setting: Any) -> Any:
+            graphs = tuple(map(change, _graphs_in(setting)))
+            return graphs[0] if isinstance(setting, Graph) else graphs or setting
+
+        return Node(
+            self.primitive, self.inputs, {key: changed(x) for key, x in self.settings.items()}, self.outputs
+        )
 
     @property
     def has_effect(self) -> bool:
         return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
 
+    @property
+    def prints(self) -> bool:
+        """Whether it has an effect that must not happen twice. One with a result only checks that result."""
+        return (self.primitive.effect and not self.outputs) or any(g.quiet is not g for g in self.graphs)
+
     def describe(self, name: Callable[[Value], str]) -> str:
         results = ", ".join(f"{name(value)}: {value.type}" for value in self.outputs)
-        plain = [f"{key}={value}" for key, value in self.settings.items() if not isinstance(value, Graph)]
-        arguments = ", ".join([*map(name, self.inputs), *plain])
-        scopes = [
-            graph.describe(key, name) for key, graph in self.settings.items() if isinstance(graph, Graph)
-        ]
-        line = f"{results}{' = ' if results else ''}{self.primitive.name}({arguments})"
+        arguments, scopes = list(map(name, self.inputs)), []
+        for key, setting in self.settings.items():
+            if graphs := _graphs_in(setting):
+                titles = [key] if isinstance(setting, Graph) else [f"{key}[{n}]" for n in range(len(graphs))]
+                scopes += [graph.describe(title, name) for title, graph in zip(titles, graphs, strict=True)]
+            elif not isinstance(setting, Lineage):
+                arguments.append(f"{key}={setting}")
+        line = f"{results}{' = ' if results else ''}{self.primitive.name}({', '.join(arguments)})"
         return "\n".join([line, *(textwrap.indent(scope, "  ") for scope in scopes)])
+
+
+def _graphs_in(setting: Any) -> tuple[Graph, ...]:
+    if isinstance(setting, Graph):
+        return (setting,)
+    return setting if type(setting) is tuple and setting and isinstance(setting[0], Graph) else ()
 
 
 @dataclass(eq=False)
@@ -81,11 +110,10 @@ class Graph:
     @functools.cached_property
     def quiet(self) -> Graph:
         """The graph for computing its results a second time, which prints nothing."""
-        nodes = live_nodes(self.nodes, self.outputs, effects=False)
-        for place, node in enumerate(nodes):
-            settings = {key: x.quiet if isinstance(x, Graph) else x for key, x in node.settings.items()}
-            nodes[place] = Node(node.primitive, node.inputs, settings, node.outputs)
-        return Graph(self.inputs, nodes, self.outputs)
+        if not any(node.prints for node in self.nodes):
+            return self
+        nodes = [n.with_graphs(lambda graph: graph.quiet) for n in self.nodes if n.outputs or n.graphs]
+        return Graph(self.inputs, live_nodes(nodes, self.outputs), self.outputs)
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         """Run the graph on the primitives' references."""
@@ -116,6 +144,15 @@ class Graph:
             f"return {', '.join(map(name, self.outputs))}",
         ]
         return "\n".join([head, *(textwrap.indent(line, "  ") for line in lines)])
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
+    """`sources`, and all values that depend on them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value], *, effects: bool = True) -> list[Node]:

@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     CONTRACT = enum.auto()  # sums products of two operands
     UPDATE = enum.auto()  # the first operand with a slice replaced by the second
     SCATTER = enum.auto()  # the first operand with rows changed at run-time indices
+    CONTROL = enum.auto()  # runs graphs of its own: a branch or a loop
     OPAQUE = enum.auto()  # none of these: it is expanded, has a kernel of its own, or calls the reference
 
 

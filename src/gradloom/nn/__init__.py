@@ -7,7 +7,7 @@ from gradloom.nn import init
 from gradloom.nn.activations import (
     ELU, GELU, GLU, Hardsigmoid, Hardswish, Hardtanh, LeakyReLU, LogSoftmax, Mish, PReLU, ReLU, ReLU6, SELU,
     SiLU, Sigmoid, Softmax, Softplus, Tanh, elu, gelu, glu, hardsigmoid, hardswish, hardtanh, leaky_relu,
-    log_softmax, logsigmoid, mish, prelu, relu, relu6, selu, sigmoid, silu, softmax, softplus,
+    log_softmax, logsigmoid, mish, prelu, relu, relu6, selu, silu, softmax, softplus,
 )
 from gradloom.nn.attention import MultiheadAttention, TransformerEncoderLayer, scaled_dot_product_attention
 from gradloom.nn.containers import ModuleDict, ModuleList, Sequential
@@ -27,7 +27,7 @@ from gradloom.nn.resampling import (
     adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, interpolate, max_pool1d,
 )
 from gradloom.ops.convolution import conv2d
-from gradloom.ops.elementary import tanh
+from gradloom.ops.elementary import sigmoid, tanh
 from gradloom.ops.pooling import max_pool2d
 
 __all__ = [

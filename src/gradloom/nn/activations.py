@@ -10,7 +10,7 @@ from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.creation import full
-from gradloom.ops.elementary import erf, exp, expm1, log, log1p, tanh
+from gradloom.ops.elementary import erf, exp, expm1, log, log1p, sigmoid, tanh
 from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import split
 from gradloom.ops.reduction import stable_shift
@@ -28,13 +28,6 @@ def relu(input: TensorLike, inplace: bool = False) -> Tensor:
     """max(x, 0), with slope 0 at 0."""
     x = as_tensor(input)
     return deliver(where(x <= 0, 0, x), x, inplace)
-
-
-def sigmoid(input: TensorLike) -> Tensor:
-    """1 / (1 + exp(-x)), in a form that overflows neither in value nor in slope."""
-    (x,) = promote(input, floating=True)
-    small = exp(where(x < 0, x, -x))
-    return where(x < 0, small, 1) / (1 + small)
 
 
 def _shifted(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[Tensor, int]:

@@ -45,6 +45,10 @@ class Labels(NamedTuple):
     def summed(self) -> str:
         return "".join(label for label in self.a if label not in self.result)
 
+    @property
+    def unused(self) -> str:
+        return next(label for label in map(chr, itertools.count(ord("A"))) if label not in self.a + self.b)
+
     def extents(self, a: Shape, b: Shape) -> dict[str, int]:
         return dict(zip(self.a + self.b, a + b, strict=True))
 
@@ -97,7 +101,7 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
 
 
 def _batch_contract(batched: Sequence[bool], a: Tensor, b: Tensor, *, labels: Labels) -> Tensor:
-    new = next(label for label in map(chr, itertools.count(ord("A"))) if label not in labels.a + labels.b)
+    new = labels.unused
     return contract(
         a, b, Labels(new * batched[0] + labels.a, new * batched[1] + labels.b, new + labels.result)
     )

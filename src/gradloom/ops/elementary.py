@@ -38,6 +38,11 @@ def _from_scipy(name: str) -> Rule:
     return reference
 
 
+def _sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
 def _root_of_one_plus_square(x: Tensor) -> Tensor:
     return sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1)
 
@@ -72,6 +77,7 @@ asinh: Unary = _unary("asinh", np.asinh, elementary.asinh, lambda _, x: 1 / _roo
 acosh: Unary = _unary("acosh", np.acosh, elementary.acosh, lambda _, x: 1 / _root_of_square_less_one(x))
 atanh: Unary = _unary("atanh", np.atanh, elementary.atanh, lambda _, x: 1 / ((1 - x) * (1 + x)))
 
+sigmoid: Unary = _unary("sigmoid", _sigmoid, elementary.sigmoid, lambda y, x: y * (1 - y), "f")
 erf: Unary = _unary("erf", _from_scipy("erf"), elementary.erf, lambda _, x: _bell(x), "f")
 erfc: Unary = _unary("erfc", _from_scipy("erfc"), from_c("erfc"), lambda _, x: -_bell(x), "f")
 erfinv: Unary = _unary("erfinv", _from_scipy("erfinv"), None, lambda y, x: 1 / _bell(y), "f")

@@ -26,20 +26,24 @@ def _require_int64(name: str, indices: Type) -> Type:
     return indices
 
 
-def _check_range(indices: Array, *, low: int, high: int, message: str) -> Array:
+def _check_range(
+    indices: Array, *, low: int, high: int, message: str, error: type[Exception] = IndexError
+) -> Array:
     outside = indices[(indices < low) | (indices >= high)]
     if outside.size:
-        raise IndexError(message.format(outside[0]))
+        raise error(message.format(outside[0]))
     return indices
 
 
-# The indices unchanged, or an IndexError from `message` and an index outside [low, high).
+# The indices unchanged, or an error from `message` and an index outside [low, high).
 check_range_p = Primitive(
     "check_range",
     Kind.POINTWISE,
     shape=lambda indices, **_: _require_int64("check_range", indices),
     reference=_check_range,
-    scalar=lambda indices, low, high, message: indices.require((indices >= low) & (indices < high), message),
+    scalar=lambda indices, low, high, **report: indices.require(
+        (indices >= low) & (indices < high), **report
+    ),
     derivative=no_slope,
     effect=True,
 )

@@ -196,7 +196,7 @@ def _write_masked(selection: _Advanced, source: Tensor) -> None:
         message = (
             f"assignment: got {count} values for a mask that selects {{}}; give one for each, or one for all"
         )
-        bind(check_range_p, mask.sum(), low=count, high=count + 1, message=message)
+        bind(check_range_p, mask.sum(), low=count, high=count + 1, message=message, error=ValueError)
         new = bind(take_p, rows, reshape(cumsum(mask) - 1, mask.shape))
     write(view, where(reshape(mask, (*mask.shape, *[1] * (view.ndim - mask.ndim))), new, view))
 

@@ -25,6 +25,12 @@ def or_zeros(tangents: Tangents, like: Sequence[Type | Tensor]) -> list[Tensor]:
     return [zeros_of(x) if tangent is None else tangent for tangent, x in zip(tangents, like, strict=True)]
 
 
+def placed(tensors: Iterable[Tensor], flags: Iterable[bool]) -> list[Tensor | None]:
+    """One of `tensors` for each flag that is set, and None for the others."""
+    remaining = iter(tensors)
+    return [next(remaining) if flag else None for flag in flags]
+
+
 def total(terms: Iterable[Tensor]) -> Tensor | None:
     terms = list(terms)
     return functools.reduce(operator.add, terms) if terms else None

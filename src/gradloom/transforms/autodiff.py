@@ -6,10 +6,10 @@ from typing import Any
 
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Trace, active_trace
-from gradloom.ir import Graph, Node, Value
+from gradloom.core.tracing import Trace, active_trace, differentiating
+from gradloom.ir import Graph, Node, Primitive, Value
 from gradloom.ir.types import is_inexact
-from gradloom.ops.rules import Tangents, no_slope
+from gradloom.ops.rules import Tangents, no_slope, zeros_of
 
 
 def sloping(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], list[Value]]:
@@ -84,13 +84,32 @@ def graph_jvp(graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> t
 
 def graph_vjp(
     graph: Graph, operands: Sequence[Tensor], wanted: Sequence[bool], cotangents: Tangents
-) -> Tangents:
-    """The cotangents of the `wanted` operands, from those of the graph's results."""
+) -> tuple[list[Tensor], Tangents]:
+    """The graph's results and, from their cotangents, those of the `wanted` operands."""
     inputs, nodes, results = _replayed(graph, operands, wanted)
     seeds = _pairs([result._value() for result in results], cotangents)
-    return _looked_up(
-        inputs, pull_back(active_trace(), nodes, list(itertools.compress(inputs, wanted)), seeds)
-    )
+    found = pull_back(active_trace(), nodes, list(itertools.compress(inputs, wanted)), seeds)
+    return results, _looked_up(inputs, found)
+
+
+def forward_from_pullback(
+    primitive: Primitive, tangents: Tangents, operands: Sequence[Tensor], settings: dict[str, Any]
+) -> Tangents:
+    """A pullback is linear in the cotangents, so its own gradient is the forward rule."""
+    assert primitive.pullback is not None
+    trace, node = active_trace(), Node.create(primitive, [x._value() for x in operands], settings)
+    zeros = [zeros_of(value.type)._value() for value in node.outputs]
+    seeds = {zero: trace.differentiate(zero) for zero in zeros if is_inexact(zero.type.dtype)}
+    start = len(trace.nodes)
+    with differentiating():
+        parts = primitive.pullback(node, _looked_up(zeros, seeds), [x is not None for x in tangents])
+    pairs = [
+        (a._value(), b._value())
+        for a, b in zip(parts, tangents, strict=True)
+        if a is not None and b is not None
+    ]
+    found = pull_back(trace, trace.nodes[start:], list(seeds.values()), pairs)
+    return _looked_up([seeds.get(zero, zero) for zero in zeros], found)
 
 
 def _set_aside(node: Node, tangents: dict[Value, Value]) -> None:

@@ -10,16 +10,16 @@ from gradloom.core.scope import Scope, closure_of, inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace, state
 from gradloom.ir import Array, Graph, Kind, Node, Primitive
+from gradloom.ops.batching import run_batched
 from gradloom.ops.rules import Tangents
 from gradloom.ops.views import alias_p
 from gradloom.transforms.autodiff import graph_jvp, graph_vjp
-from gradloom.transforms.batching import run_batched
 
 
 def _recompute(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Any:
     def backward() -> Any:
         operands = [bind(alias_p, Tensor.of_value(value), token=object()) for value in node.inputs]
-        return graph_vjp(node.settings["graph"].quiet, operands, wanted, cotangents)
+        return graph_vjp(node.settings["graph"].quiet, operands, wanted, cotangents)[1]
 
     return _as_one_node(backward)
 

@@ -20,8 +20,7 @@ from gradloom.ir import Kind, Node, Primitive
 from gradloom.ir.types import is_inexact
 from gradloom.ops.arguments import integers
 from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
-from gradloom.transforms.autodiff import sloping
-from gradloom.transforms.grad import vjp
+from gradloom.transforms.autodiff import forward_from_pullback, sloping
 from gradloom.transforms.vmap import vmap
 
 
@@ -57,19 +56,6 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> list
     return [*[None] * len(results), *found, *[None] * (len(residuals) + len(captured))]
 
 
-def _push_forward(tangents: Tangents, _: Any, *operands: Tensor, rule: _Rule) -> list[Tensor | None]:
-    """The backward rule is linear in the cotangents, so its own gradient is the forward rule."""
-    rule.refuse_captures([tangent is not None for tangent in tangents])
-    results, arguments, residuals, _ = rule.parts(operands)
-    zeros = [zeros_of(result) for result in results]
-    moving = {place: zero for place, zero in enumerate(zeros) if is_inexact(zero.dtype)}
-    _, transposed = vjp(
-        lambda c: rule.backward(residuals, [c.get(i, z) for i, z in enumerate(zeros)]), moving
-    )
-    (found,) = transposed(or_zeros(rule.parts(tangents)[1], arguments))
-    return [found.get(place) for place in range(len(results))]
-
-
 def _batch(batched: Sequence[bool], *operands: Tensor, rule: _Rule) -> list[Tensor]:
     size, count = batch_size(batched, operands), rule.counts[0]
     _, by_argument, by_residual, _ = rule.parts(batched)
@@ -90,13 +76,15 @@ def _results(*operands: Any, rule: _Rule) -> list[Any]:
 
 
 # Its first operands unchanged, with the gradient that `rule` gives.
-custom_vjp_p = Primitive(
+custom_vjp_p: Primitive = Primitive(
     "custom_vjp",
     Kind.OPAQUE,
     shape=_results,
     reference=_results,
     expand=_results,
-    derivative=_push_forward,
+    derivative=lambda tangents, _, *operands, **settings: forward_from_pullback(
+        custom_vjp_p, tangents, operands, settings
+    ),
     pullback=_pull_back,
     batch=_batch,
 )

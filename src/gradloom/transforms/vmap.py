@@ -15,8 +15,8 @@ from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Type, Value
 from gradloom.ops.arguments import as_axis
+from gradloom.ops.batching import as_batched, is_batched, run_batched
 from gradloom.ops.manipulation import moveaxis
-from gradloom.transforms.batching import as_batched, is_batched, run_batched
 
 _UNKNOWN = "which differs between the examples of gl.vmap"
 

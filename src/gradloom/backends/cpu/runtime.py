@@ -1,72 +1,129 @@
-"""The native entry point: it releases the GIL and runs a program's table of steps on the pool.
+"""The native entry point: it releases the GIL and runs a program's table of instructions on the pool.
 
-A table is int64 words: the number of steps, the arena's slot, then for each step its kernel's address,
-its number of chunks, its number of arguments, and a (slot, byte offset) pair for each argument. A slot is
-a position in the tuple of NumPy arrays that the call passes.
+A table is int64 words: each instruction's code, then its operands. It runs on a machine whose registers lie
+in the call's arena. An address is two operands, a register and a byte offset.
 """
 
 import ctypes
+import enum
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterable
 
 from gradloom.backends.cpu import llvm, pool
 from gradloom.backends.cpu.target import host_target
-from gradloom.codegen import Builder, Index, Pointer
+from gradloom.codegen import Builder, Expr, Pointer
+from gradloom.codegen.expr import llvm_type
 from gradloom.core.memory import DATA_POINTER_OFFSET
-from gradloom.ir import Array
-from gradloom.ir.types import int64, uint8
+from gradloom.ir import Array, DType
+from gradloom.ir.types import int32, int64, uint8
 
-# An arena starts with its status (the failure's code, its value, its step) and the caller's scratch.
-# The arguments of the step in hand follow.
+# An arena starts with its status (the failure's code, its value, its instruction) and the caller's scratch.
+# The registers follow.
 FAILURE, FAILED_VALUE, FAILED_STEP = range(3)
 SCRATCH_OFFSET = 128
-ARGUMENTS_OFFSET = SCRATCH_OFFSET + pool.SCRATCH_BYTES
+REGISTERS_OFFSET = SCRATCH_OFFSET + pool.SCRATCH_BYTES
+# Registers that hold 0, the parts of the arena, and the data of each array that the call passes.
+ZERO, ARENA, ARGUMENTS, TEMPORARIES, SHARED, FIRST_ARRAY = range(6)
+
+# Taking the GIL can mean a wait, so signals are checked ten times a second. Even the clock is read sparingly.
+_WORK_BETWEEN_CLOCKS = 2**20
+_CLOCK_TYPE, _TICKS_BETWEEN_CHECKS = (int32, 100) if os.name == "nt" else (int64, 100_000)
+_SIGNAL_RAISED = -2
 
 
-class Step(NamedTuple):
-    kernel_address: int
-    chunks: int
-    arguments: Sequence[tuple[int, int]]
-
-
-def encode(steps: Sequence[Step], arena_slot: int) -> Array:
-    words = [len(steps), arena_slot]
-    for address, chunks, arguments in steps:
-        words += [address, chunks, len(arguments), *(word for pair in arguments for word in pair)]
-    return np.array(words, int64)
+class Op(enum.IntEnum):
+    STOP = 0
+    CALL = 1  # a kernel's address, its number of chunks, its number of arguments, and their addresses
+    ADD = 2  # a register becomes the sum of two others and a number
+    JUMP_IF = 3  # if two registers are equal, go on from a place in the table
+    LOAD = 4  # a register becomes the int64 at an address
+    LOAD_FLAG = 5  # or the bool there
+    STORE = 6  # a register goes to an address
+    POLL = 7  # count this much work, and now and then let Python handle signals
 
 
 def source(triple: str) -> str:
     builder = Builder()
     pool.emit_worker(builder, triple)
-    with builder.function("run", Pointer, Pointer, Pointer) as (table, arrays, workers):
-
-        def data(slot: Index) -> Pointer:
-            # A tuple's items and an array's data pointer never change, so reading them needs no GIL.
-            array: Pointer = (arrays.of(uint8) + tuple.__basicsize__ + slot * 8).follow(uint8)
-            return (array + DATA_POINTER_OFFSET).follow(uint8)
-
-        arena = data((table + 1).load())
-        status, arguments = arena.of(int64), (arena + ARGUMENTS_OFFSET).of(int64)
-        thread_state = Pointer(builder, builder.call("ptr", "PyEval_SaveThread"), int64)
-        step, cursor = builder.variable(0), builder.variable(2)
-        with builder.loop() as loop:
-            loop.leave_if(step.value.equals(table.load()) | (status + FAILURE).load().differs(0))
-            (status + FAILED_STEP).store(step.value)
-            entry = table + cursor.value
-            count = (entry + 2).load()
-            for position in builder.range(0, count):
-                pair = entry + 3 + position * 2
-                (arguments + position).point_at(data(pair.load()) + (pair + 1).load())
-            chunks, scratch = (entry + 1).load(), arena + SCRATCH_OFFSET
-            pool.emit_launch(builder, triple, workers, entry.follow(), arguments, chunks, scratch)
-            step.value, cursor.value = step.value + 1, cursor.value + 3 + count * 2
-        builder.call("void", "PyEval_RestoreThread", thread_state)
+    with builder.function("run", Pointer, Pointer, Pointer, Pointer) as (table, arrays, status, workers):
+        _Machine(builder, triple, status, workers).run(table, arrays)
     return builder.source()
+
+
+class _Machine:
+    def __init__(self, builder: Builder, triple: str, status: Pointer, workers: Pointer) -> None:
+        self.builder, self.triple, self.status, self.workers = builder, triple, status, workers
+        self.registers = status + REGISTERS_OFFSET // 8
+        self.cursor, self.work, self.checked_at = (builder.variable(0) for _ in range(3))
+
+    def run(self, table: Pointer, arrays: Pointer) -> None:
+        builder = self.builder
+        for slot in builder.range(0, (arrays + object.__basicsize__ // 8).load()):
+            array = (arrays + tuple.__basicsize__ // 8 + slot).follow()
+            (self.registers + FIRST_ARRAY + slot).store((array + DATA_POINTER_OFFSET // 8).load())
+        self.thread_state = Pointer(builder, builder.call("ptr", "PyEval_SaveThread"), int64)
+        with builder.loop() as loop:
+            instruction = table + self.cursor.value
+            op = instruction.load()
+            loop.leave_if(op.equals(Op.STOP) | (self.status + FAILURE).load().differs(0))
+            for known in list(Op)[1:]:
+                with builder.when(op.equals(known)):
+                    self.cursor.value = getattr(self, f"_{known.name.lower()}")(instruction + 1)
+        builder.call("void", "PyEval_RestoreThread", self.thread_state)
+
+    def _register(self, operand: Pointer) -> Pointer:
+        return self.registers + operand.load()
+
+    def _address(self, operands: Pointer) -> Pointer:
+        return self._register(operands).follow(uint8) + (operands + 1).load()
+
+    # Each instruction takes its operands, and gives the place of the next.
+
+    def _call(self, operands: Pointer) -> Expr:
+        arguments, count = (self.registers + ARGUMENTS).follow(), (operands + 2).load()
+        (self.status + FAILED_STEP).store(self.cursor.value)
+        for position in self.builder.range(0, count):
+            (arguments + position).point_at(self._address(operands + 3 + position * 2))
+        kernel, chunks, scratch = operands.follow(), (operands + 1).load(), self.status + SCRATCH_OFFSET // 8
+        pool.emit_launch(self.builder, self.triple, self.workers, kernel, arguments, chunks, scratch)
+        return self.cursor.value + 4 + count * 2
+
+    def _add(self, operands: Pointer) -> Expr:
+        first, second = (self._register(operands + place).load() for place in (1, 2))
+        self._register(operands).store(first + second + (operands + 3).load())
+        return self.cursor.value + 5
+
+    def _jump_if(self, operands: Pointer) -> Expr:
+        equal = self._register(operands).load().equals(self._register(operands + 1).load())
+        return equal.select((operands + 2).load(), self.cursor.value + 4)
+
+    def _load(self, operands: Pointer, dtype: DType = int64) -> Expr:
+        self._register(operands).store(self._address(operands + 1).of(dtype).load().astype(int64))
+        return self.cursor.value + 4
+
+    def _load_flag(self, operands: Pointer) -> Expr:
+        return self._load(operands, uint8)
+
+    def _store(self, operands: Pointer) -> Expr:
+        self._address(operands + 1).of(int64).store(self._register(operands).load())
+        return self.cursor.value + 4
+
+    def _poll(self, operands: Pointer) -> Expr:
+        builder = self.builder
+        self.work.value += operands.load()
+        with builder.when(self.work.value >= _WORK_BETWEEN_CLOCKS):
+            now = Expr(builder, builder.call(llvm_type(_CLOCK_TYPE), "clock"), _CLOCK_TYPE).astype(int64)
+            self.work.value = builder.constant(0)
+            self.checked_at.value = self.checked_at.value.equals(0).select(now, self.checked_at.value)
+            with builder.when(abs(now - self.checked_at.value) >= _TICKS_BETWEEN_CHECKS):
+                self.checked_at.value = now
+                builder.call("void", "PyEval_RestoreThread", self.thread_state)
+                raised = Expr(builder, builder.call("i32", "PyErr_CheckSignals"), int32)
+                builder.call("ptr", "PyEval_SaveThread")
+                with builder.when(raised.differs(0)):  # ctypes raises the pending exception on return
+                    (self.status + FAILURE).store(_SIGNAL_RAISED)
+        return self.cursor.value + 2
 
 
 def _python_addresses(names: Iterable[str]) -> dict[str, int]:
@@ -75,16 +132,18 @@ def _python_addresses(names: Iterable[str]) -> dict[str, int]:
 
 @functools.cache
 def _library() -> llvm.Library:
-    imports = _python_addresses(("PyEval_SaveThread", "PyEval_RestoreThread", *pool.PYTHON_FUNCTIONS))
+    imports = _python_addresses(
+        ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", *pool.PYTHON_FUNCTIONS)
+    )
     library = llvm.load(source(host_target().triple), host_target(), ["run", "worker"], imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
     return library
 
 
 @functools.cache
-def entry_point() -> Callable[[int, tuple[Array, ...], int], None]:
-    """`run(table address, arrays, pool address)`."""
-    return ctypes.PYFUNCTYPE(None, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t)(
+def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
+    """`run(table address, arrays, arena address, pool address)`."""
+    return ctypes.PYFUNCTYPE(None, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t, ctypes.c_size_t)(
         _library().addresses[0]
     )
 

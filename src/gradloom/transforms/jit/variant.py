@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
 from gradloom.core.memory import is_native
+from gradloom.core.module import Module, state_of, with_state
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, Graph, Layout, Value
@@ -40,6 +41,18 @@ def _renew_locks() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
+
+
+def _next_tensor(outputs: Iterator[Array]) -> Tensor:
+    return Tensor.of_array(next(outputs))
+
+
+def _next_float(outputs: Iterator[Array]) -> float:
+    return float(next(outputs))
+
+
+def _as_it_was(leaf: Any, outputs: Iterator[Array]) -> Any:
+    return leaf
 
 
 class Variant:
@@ -73,14 +86,20 @@ class Variant:
 
     def _describe_results(self, result: Any) -> list[Value]:
         leaves, self._structure = tree.flatten(result)
-        self._leaves: list[tuple[Any, Any]] = []  # (how to wrap an output, None) or (None, a Python value)
+        self._builders: list[Callable[[Iterator[Array]], Any]] = []  # each makes a leaf from the next outputs
         values = []
         for leaf in leaves:
             if isinstance(leaf, Tensor | np.ndarray):
                 values.append((leaf if isinstance(leaf, Tensor) else as_tensor(leaf))._value())
-                self._leaves.append((float if isinstance(leaf, Number) else Tensor.of_array, None))
-            else:
-                self._leaves.append((None, leaf))
+                self._builders.append(_next_float if isinstance(leaf, Number) else _next_tensor)
+                continue
+            traced = (
+                [x for x in state_of(leaf).values() if x._storage.array is None]
+                if isinstance(leaf, Module)
+                else []
+            )
+            values += [tensor._value() for tensor in traced]
+            self._builders.append(partial(with_state, leaf, traced) if traced else partial(_as_it_was, leaf))
         self._result_types = [value.type for value in values]
         return values
 
@@ -141,9 +160,7 @@ class Variant:
             else:
                 self.program((*varying, *self._fixed, *outputs))
         fresh = iter(outputs)
-        return tree.unflatten(
-            self._structure, [wrap(next(fresh)) if wrap else leaf for wrap, leaf in self._leaves]
-        )
+        return tree.unflatten(self._structure, [build(fresh) for build in self._builders])
 
     def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         copies = {slot: np.array(inputs[slot], dtype, order="C") for slot, dtype in self._staged.items()}

@@ -57,10 +57,6 @@ class KernelCode:
         return self.builder.source()
 
     @property
-    def messages(self) -> list[str]:
-        return self.builder.messages
-
-    @property
     def arguments(self) -> list[Access]:
         return [self._accesses[value] for value in self._in_memory]
 

@@ -1,0 +1,199 @@
+"""Turning a plan into the runtime's instructions. Branches and loops become jumps."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradloom.backends.cpu import callbacks, llvm
+from gradloom.backends.cpu.kernels import KernelCode, generate
+from gradloom.backends.cpu.runtime import ARENA, FIRST_ARRAY, REGISTERS_OFFSET, SHARED, TEMPORARIES, ZERO, Op
+from gradloom.backends.cpu.target import Target
+from gradloom.compiler import Access, Buffer, Kernel, Plan
+from gradloom.ir import Array, Kind, Node
+
+_STEP_WORK, _CALLBACK_WORK = 50, 10_000  # in element operations
+
+
+class Address(NamedTuple):
+    register: int
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> "Address":
+        return Address(self.register, self.offset + nbytes)
+
+
+class _Frame(NamedTuple):
+    """Where one plan's slots and temporaries are."""
+
+    slots: Sequence[Address]
+    temporaries: Address
+
+    def buffer(self, buffer: Buffer | None) -> Address:
+        assert buffer is not None
+        return self.temporaries.plus(buffer.offset) if buffer.slot is None else self.slots[buffer.slot]
+
+    def locate(self, access: Access) -> Address:
+        return self.buffer(access.buffer).plus(access.layout.offset * access.dtype.itemsize)
+
+
+class Assembler:
+    """`words` is the table of instructions. A call passes it `slots` arrays, then `constants`."""
+
+    def __init__(self, plan: Plan, slots: int, target: Target, threads: int) -> None:
+        self._target, self._threads = target, threads
+        self.words: list[int] = []
+        self.codes: dict[Kernel, KernelCode | None] = {}
+        self.failures: dict[int, Sequence[tuple[type[Exception], str]]] = {}  # by the place of the call
+        self.keep_loaded: list[Any] = []
+        self.constants: list[Array] = []
+        self.most_arguments, self.shared_bytes, self.most_chunks = 2, 0, 1
+        self._first_constant = FIRST_ARRAY + slots
+        self.registers = self._first_constant + sum(len(part.constants) for part in plan.with_nested())
+        self._plan(plan, [Address(FIRST_ARRAY + slot) for slot in range(slots)], Address(TEMPORARIES))
+        self._emit(Op.STOP)
+
+    def _emit(self, op: Op, *operands: int) -> None:
+        self.words += [op, *operands]
+
+    def _register(self, start: Address | None = None) -> int:
+        self.registers += 1
+        if start is not None:
+            self._emit(Op.ADD, self.registers - 1, start.register, ZERO, start.offset)
+        return self.registers - 1
+
+    def _loaded(self, address: Address, op: Op = Op.LOAD) -> int:
+        self._emit(op, register := self._register(), *address)
+        return register
+
+    def _jump_if(self, register: int, equals: int, target: int = 0) -> int:
+        """Gives the place of the target, for `_land` to fill in."""
+        self._emit(Op.JUMP_IF, register, equals, target)
+        return len(self.words) - 1
+
+    def _land(self, jump: int) -> None:
+        self.words[jump] = len(self.words)
+
+    def _plan(self, plan: Plan, slots: Sequence[Address], temporaries: Address) -> int:
+        """Emit the plan, and give a rough count of its work. That of inner loops counts there."""
+        first = self._first_constant + len(self.constants)
+        self.constants += plan.constants
+        frame = _Frame([*slots, *(Address(first + n) for n in range(len(plan.constants)))], temporaries)
+        return sum(self._step(kernel, frame) for kernel in plan.kernels)
+
+    def _step(self, kernel: Kernel, frame: _Frame) -> int:
+        if node := kernel.node_of(Kind.CONTROL):
+            return {"cond": self._cond, "scan": self._scan, "while": self._while}[node.primitive.name](
+                kernel, node, frame
+            )
+        code = self.codes[kernel] = generate(kernel, self._target, self._threads)
+        if code is None:
+            accesses = [a for a in (*kernel.reads.values(), *kernel.writes.values()) if a.buffer]
+            self._call_back(callbacks.reference(kernel), [frame.locate(access) for access in accesses])
+            return _CALLBACK_WORK + math.prod(kernel.domain)
+        library = llvm.load(code.source, self._target, list(code.phases))
+        self.keep_loaded.append(library)
+        self.shared_bytes = max(self.shared_bytes, code.shared_bytes)
+        for function, chunks in zip(library.addresses, code.phases.values(), strict=True):
+            self.failures[len(self.words)] = code.builder.failures
+            self._call(function, chunks, [frame.locate(access) for access in code.arguments])
+        return _STEP_WORK + len(kernel.nodes) * sum(
+            math.prod(access.layout.shape) for access in code.arguments
+        )
+
+    def _call(self, function: int, chunks: int, addresses: Sequence[Address]) -> None:
+        arguments = [Address(ARENA), Address(SHARED), *addresses]
+        self.most_arguments, self.most_chunks = (
+            max(self.most_arguments, len(arguments)),
+            max(self.most_chunks, chunks),
+        )
+        self._emit(Op.CALL, function, chunks, len(arguments), *itertools.chain(*arguments))
+
+    def _call_back(self, callback: Any, addresses: Sequence[Address]) -> None:
+        self.keep_loaded.append(callback)
+        self._call(callbacks.address_of(callback), 1, addresses)
+
+    def _ends(
+        self, kernel: Kernel, node: Node, frame: _Frame
+    ) -> tuple[list[Address], list[Address], list[Address]]:
+        """Where the carries are, the other operands, and the other results."""
+        carried = node.settings["carried"]
+        results = [frame.locate(kernel.writes[value]) for value in node.outputs]
+        return (
+            results[:carried],
+            [frame.locate(kernel.reads[v]) for v in node.inputs[carried:]],
+            results[carried:],
+        )
+
+    def _cond(self, kernel: Kernel, node: Node, frame: _Frame) -> int:
+        carries, (*others, index), results = self._ends(kernel, node, frame)
+        chosen, exits, work = self._loaded(index), [], 0
+        entries = [
+            self._jump_if(chosen, self._register(Address(ZERO, place))) for place in range(len(kernel.plans))
+        ]
+        for entry, plan in zip(entries, kernel.plans, strict=True):
+            self._land(entry)
+            work = max(work, self._plan(plan, [*carries, *others, *results], frame.buffer(kernel.workspace)))
+            exits.append(self._jump_if(ZERO, ZERO))
+        for jump in exits:
+            self._land(jump)
+        return work
+
+    def _repeat(self, work: int, head: int, done: int) -> int:
+        self._emit(Op.POLL, work + _STEP_WORK)
+        self._jump_if(ZERO, ZERO, head)
+        self._land(done)
+        return _STEP_WORK
+
+    def _scan(self, kernel: Kernel, node: Node, frame: _Frame) -> int:
+        carries, others, results = self._ends(kernel, node, frame)
+        sliced, length, backwards = (node.settings[key] for key in ("sliced", "length", "reverse"))
+        walked = [kernel.reads[value] for value in node.inputs[len(carries) : len(carries) + sliced]]
+        walked += [kernel.writes[value] for value in node.outputs[len(carries) :]]
+        strides = [access.layout.strides[0] * access.dtype.itemsize for access in walked]
+        starts = zip([*others[:sliced], *results], strides, strict=True)
+        cursors = [
+            Address(self._register(start.plus(stride * (length - 1) * backwards))) for start, stride in starts
+        ]
+        left = self._register(Address(ZERO, length))
+        head, done = len(self.words), self._jump_if(left, ZERO)
+        slots = [*carries, *cursors[:sliced], *others[sliced:], *cursors[sliced:]]
+        work = self._plan(kernel.plans[0], slots, frame.buffer(kernel.workspace))
+        for (cursor, _), stride in zip(cursors, strides, strict=True):
+            self._emit(Op.ADD, cursor, cursor, ZERO, -stride if backwards else stride)
+        self._emit(Op.ADD, left, left, ZERO, -1)
+        return self._repeat(work, head, done)
+
+    def _while(self, kernel: Kernel, node: Node, frame: _Frame) -> int:
+        carries, others, tapes = self._ends(kernel, node, frame)
+        sliced, sizes = (
+            node.settings["sliced"],
+            [v.type.nbytes for v in node.settings["body"].outputs[len(carries) :]],
+        )
+        cursors = [Address(self._loaded(tape)) for tape in others[:sliced]]
+        distances = [self._loaded(tape.plus(8)) for tape in others[:sliced]]
+        # All that a trip saves lies together. The memory and its size outlast the call, in their registers.
+        *offsets, item_bytes = itertools.accumulate((-(-size // 8) * 8 for size in sizes), initial=0)
+        memory, capacity, item = self._register(), self._register(), self._register()
+        used, count = self._register(Address(ZERO)), self._register(Address(ZERO))
+
+        head, done = len(self.words), self._jump_if(self._loaded(carries[0], Op.LOAD_FLAG), ZERO)
+        if tapes:
+            full, has_room = self._jump_if(used, capacity), self._jump_if(ZERO, ZERO)
+            self._land(full)
+            self._call_back(callbacks.grow_tape(item_bytes), [Address(ARENA, REGISTERS_OFFSET + 8 * memory)])
+            self._land(has_room)
+            self._emit(Op.ADD, item, memory, used, 0)
+            self._emit(Op.ADD, used, used, ZERO, item_bytes)
+            self._emit(Op.ADD, count, count, ZERO, 1)
+        slots = [*carries, *cursors, *others[sliced:], *(Address(item, offset) for offset in offsets)]
+        work = self._plan(kernel.plans[0], slots, frame.buffer(kernel.workspace))
+        for (cursor, _), distance in zip(cursors, distances, strict=True):
+            self._emit(Op.ADD, cursor, cursor, distance, 0)
+        work = self._repeat(work, head, done)
+        for tape, offset in zip(tapes, offsets, strict=True):
+            for word, source in enumerate(
+                [Address(item, offset), Address(ZERO, -item_bytes), Address(count)]
+            ):
+                self._emit(Op.STORE, self._register(source), *tape.plus(8 * word))
+        return work

@@ -1,0 +1,203 @@
+"""Moving work out of loops.
+
+What no trip changes is done once. In a loop of known length, a product that needs no carry is done before it,
+and one that no carry needs is done after it, each for all trips at once.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gradloom.core.scope import inline
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import active_trace
+from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+from gradloom.ir.graph import dependents
+from gradloom.ir.invariants import split_invariants
+from gradloom.ops.arithmetic import add_p
+from gradloom.ops.batching import as_batched, run_batched
+from gradloom.ops.contract import Labels, contract
+from gradloom.ops.creation import copy_p
+from gradloom.ops.views import arrange_p
+
+# Each move keeps values for all trips. Past this much, the loop's small footprint is worth more.
+_MOST_STACKED_BYTES = 2**29
+
+
+def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]:
+    """Record the loop in the active trace, between the work that has left it. `simplify` is for its body."""
+    loop = _Loop(node)
+    if loop.length > 1:
+        loop.raise_products()
+        loop.sink_totals()
+        loop.sink_products()
+    return loop.record(simplify)
+
+
+def _is_product(node: Node) -> bool:
+    return node.primitive.kind is Kind.CONTRACT or node.primitive.name.startswith("conv2d")
+
+
+def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
+    return {value: None for node in nodes for value in node.inputs}
+
+
+class _Term(NamedTuple):
+    """A product that each trip adds to a carry, by way of some views."""
+
+    carry: Value
+    product: Node
+    views: list[Node]
+
+
+class _Loop:
+    """A loop taken apart. Each dict maps an input of the body to the tensor outside that it comes from."""
+
+    def __init__(self, node: Node) -> None:
+        body, carried, sliced = (node.settings[key] for key in ("body", "carried", "sliced"))
+        self._node, self._nodes = node, list(body.nodes)
+        self.length: int = node.settings.get("length", 0)  # 0 for a while loop
+        pairs = list(zip(body.inputs, map(Tensor.of_value, node.inputs), strict=True))
+        self._initial, self._slices = dict(pairs[:carried]), dict(pairs[carried : carried + sliced])
+        self._next: dict[Value, Value] = dict(zip(self._initial, body.outputs, strict=False))
+        self._results: list[Value] = body.outputs[carried:]
+        self._constants, first = dict[Value, Tensor](), dict[Value, Value]()
+        for inner, outer in pairs[carried + sliced :]:
+            value = outer._value()
+            same = value if value.array is not None else first.setdefault(value, inner)
+            if same is inner:
+                self._constants[inner] = outer
+            else:  # the body may as well know that it is a literal, or that it has it twice
+                self._nodes.insert(0, Node(copy_p, (same,), {}, (inner,)))
+        self._terms: list[_Term] = []
+        self._sunk: set[Node] = set()
+
+    def _fits(self, values: Iterable[Value]) -> bool:
+        return self.length * sum(value.type.nbytes for value in values) <= _MOST_STACKED_BYTES
+
+    def _varying(self) -> set[Value]:
+        return dependents(self._nodes, [*self._initial, *self._slices])
+
+    def _for_all_trips(self, values: Sequence[Value], known: dict[Value, Tensor]) -> list[Tensor]:
+        """`values`, stacked, from the slices, the constants and what else is `known` for all trips."""
+        known = self._slices | self._constants | known
+        nodes = live_nodes(
+            [n for n in self._nodes if known.keys().isdisjoint(n.outputs)], values, effects=False
+        )
+        found = run_batched(Graph(list(known), nodes, list(values)), list(known.values()))
+        return [as_batched(x, value, self.length) for x, value in zip(found, values, strict=True)]
+
+    def raise_products(self) -> None:
+        held = [*self._initial, *(value for node in self._nodes if node.graphs for value in node.outputs)]
+        bound, varying = dependents(self._nodes, held), self._varying()
+        for node in [n for n in self._nodes if _is_product(n) and n.output in varying - bound]:
+            needed = live_nodes(self._nodes, node.outputs, effects=False)
+            if self._fits(
+                v for n in needed if n.primitive.kind is not Kind.VIEW for v in n.outputs if v in varying
+            ):
+                (self._slices[node.output],) = self._for_all_trips(node.outputs, {})
+                self._nodes.remove(node)
+
+    def sink_totals(self) -> None:
+        """Of a carry that is only added to, the terms that are products become one product over all trips."""
+        producers, varying = {v: node for node in self._nodes for v in node.outputs}, self._varying()
+        uses = Counter([*self._next.values(), *self._results, *(v for n in self._nodes for v in n.inputs)])
+
+        def made_by(value: Value, *names: str) -> Node | None:
+            node = producers.get(value)
+            return node if node and uses[value] == 1 and node.primitive.name in names else None
+
+        for carry, total in self._next.items():
+            waiting, others, terms = [total], [], []
+            while waiting:
+                if addition := made_by(value := waiting.pop(), "add"):
+                    waiting += addition.inputs
+                    continue
+                source, views = value, list[Node]()
+                while view := made_by(source, "transpose", "reshape", "copy"):
+                    source, views = view.inputs[0], [view, *views]
+                product = made_by(source, "contract")
+                if product and varying.issuperset(product.inputs) and self._fits(product.inputs):
+                    terms.append(_Term(carry, product, views))
+                else:
+                    others.append(value)
+            if terms and uses[carry] == 1 and carry in others:
+                self._terms += terms
+                total = others.pop()
+                for other in others:
+                    self._nodes.append(Node.create(add_p, [total, other], {}))
+                    total = self._nodes[-1].output
+                self._next[carry] = total
+
+    def sink_products(self) -> None:
+        inside, varying = set(live_nodes(self._nodes, self._next.values())), self._varying()
+        wanted = [n for n in live_nodes(self._nodes, self._results, effects=False) if n not in inside]
+        later = dependents(wanted, (n.output for n in wanted if _is_product(n) and n.output in varying))
+        moved = [node for node in wanted if not later.isdisjoint(node.outputs)]
+        if not any(node.graphs for node in moved) and self._fits(varying & {*later, *_operands(moved)}):
+            self._sunk = set(moved)
+
+    def _to_stack(self, wanted: Sequence[Value]) -> list[Value]:
+        """What the loop must stack for `wanted` to be worked out after it. Views need no stack."""
+        varying, needed = self._varying(), dict.fromkeys(wanted)
+        for node in reversed(self._nodes):
+            outside = node in self._sunk or (
+                node.primitive.kind is Kind.VIEW and node.primitive.name != "slice"
+            )
+            if outside and not needed.keys().isdisjoint(node.outputs):
+                needed = {v: None for v in needed if v not in node.outputs} | dict.fromkeys(node.inputs)
+        held = dependents(self._nodes, (v for node in self._nodes if node.graphs for v in node.outputs))
+        return [
+            value for value in needed if (value in varying or value in held) and value not in self._slices
+        ]
+
+    def record(self, simplify: Callable[[Graph], Graph]) -> list[Value]:
+        factors = [value for term in self._terms for value in term.product.inputs]
+        stacked = self._to_stack([*self._results, *factors]) if self.length else self._results
+        outputs = [*self._next.values(), *stacked]
+        inputs = [*self._initial, *self._slices, *self._constants]
+        body = self._hoisted(
+            _with_arranged_weights(simplify(Graph(inputs, self._nodes, outputs)), self._constants)
+        )
+        outer = self._initial | self._slices | self._constants
+        sliced = sum(value in self._slices for value in body.inputs)
+        settings = self._node.settings | {"body": body, "sliced": sliced}
+        node = Node.create(self._node.primitive, [outer[value]._value() for value in body.inputs], settings)
+        active_trace().record(node)
+        found = [Tensor.of_value(value) for value in node.outputs]
+        final, results = dict(zip(self._initial, found, strict=False)), found[len(self._initial) :]
+        if self.length:
+            results = self._for_all_trips(
+                [*self._results, *factors], dict(zip(stacked, results, strict=True))
+            )
+        for carry, product, views in reversed(self._terms):
+            b, a, labels = results.pop(), results.pop(), product.settings["labels"]
+            trips = labels.unused
+            total = contract(a, b, Labels(trips + labels.a, trips + labels.b, labels.result))
+            last = views[-1] if views else product
+            final[carry] = final[carry] + inline(Graph([product.output], views, [last.output]), [total])[0]
+        return [x._value() for x in (*final.values(), *results)]
+
+    def _hoisted(self, body: Graph) -> Graph:
+        """The body without the work that is the same on every trip, whose results become constants."""
+        before, body = split_invariants(body, len(self._initial) + len(self._slices))
+        self._constants |= zip(before.outputs, inline(before, list(self._constants.values())), strict=True)
+        read = {*_operands(body.nodes), *body.outputs}
+        others = [value for value in (*self._slices, *self._constants) if value in read]
+        return Graph([*self._initial, *others], body.nodes, body.outputs)
+
+
+def _with_arranged_weights(body: Graph, constants: Iterable[Value]) -> Graph:
+    """A product reads its constant operand at every trip, so that is laid out once in the order it likes."""
+    varying, nodes = dependents(body.nodes, set(body.inputs).difference(constants)), []
+    for node in body.nodes:
+        if node.primitive.kind is Kind.CONTRACT:
+            labels, inputs = node.settings["labels"], list(node.inputs)
+            for place, (own, other) in enumerate([(labels.a, labels.b), (labels.b, labels.a)]):
+                if inputs[place] not in varying and len(own) == 2:
+                    order = tuple(sorted(range(2), key=lambda axis: own[axis] not in other))
+                    nodes.append(Node.create(arrange_p, [inputs[place]], {"order": order}))
+                    inputs[place] = nodes[-1].output
+            node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
+        nodes.append(node)
+    return Graph(body.inputs, nodes, body.outputs)

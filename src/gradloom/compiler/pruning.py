@@ -1,0 +1,74 @@
+"""Dropping the loops, and the results of branches and loops, that nothing needs."""
+
+import itertools
+from collections.abc import Sequence
+
+from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+
+
+def merge_repeated_loops(graph: Graph) -> Graph:
+    """A gradient runs its loop again, to save more. That run can take the place of the first."""
+    nodes, places = list[Node](), dict[object, int]()
+    renamed: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node = Node(
+            node.primitive, tuple(renamed.get(v, v) for v in node.inputs), node.settings, node.outputs
+        )
+        lineage = node.settings.get("lineage") if node.primitive.kind is Kind.CONTROL else None
+        place = places.pop((lineage.parent, node.inputs), len(nodes)) if lineage else len(nodes)
+        if place < len(nodes):
+            first = nodes[place].outputs
+            renamed.update(zip(node.outputs, first, strict=False))
+            node.outputs = (*first, *node.outputs[len(first) :])
+        nodes[place : place + 1] = [node]
+        if lineage and not node.prints:
+            places[lineage, node.inputs] = place
+    return Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
+
+
+def prune(graph: Graph) -> Graph:
+    needed, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs) or node.has_effect:
+            if node.primitive.kind is Kind.CONTROL:
+                node = _restricted(node, [value in needed for value in node.outputs])
+            needed.update(node.inputs)
+            nodes.append(node)
+    return Graph(graph.inputs, nodes[::-1], graph.outputs)
+
+
+def _inputs_read(graphs: Sequence[Graph], kept: Sequence[bool]) -> list[bool]:
+    read: set[Value] = set()
+    for graph in graphs:
+        outputs = list(itertools.compress(graph.outputs, kept))
+        read.update(outputs, *(node.inputs for node in live_nodes(graph.nodes, outputs)))
+    return [not read.isdisjoint(values) for values in zip(*(graph.inputs for graph in graphs), strict=True)]
+
+
+def _restricted(node: Node, kept: list[bool]) -> Node:
+    """The node with only the `kept` results, the carries that they need, and the operands that those need."""
+    carried, settings = node.settings["carried"], dict(node.settings)
+    if node.primitive.name == "while":
+        kept[0] = True
+    read = _inputs_read(node.graphs, kept)
+    while "body" in settings and any(
+        needs and not has for needs, has in zip(read[:carried], kept, strict=False)
+    ):
+        kept[:carried] = [needs or has for needs, has in zip(read[:carried], kept, strict=False)]
+        read = _inputs_read(node.graphs, kept)
+    places = [place for place in range(carried) if kept[place]]
+    settings["carried"] = len(places)
+    places += [
+        place for place, is_read in enumerate(read) if is_read and (place >= carried or not kept[place])
+    ]
+    if "sliced" in settings:
+        settings["sliced"] = sum(read[carried : carried + settings["sliced"]])
+
+    def restrict(graph: Graph) -> Graph:
+        outputs = list(itertools.compress(graph.outputs, kept))
+        return Graph([graph.inputs[place] for place in places], live_nodes(graph.nodes, outputs), outputs)
+
+    inputs = (*(node.inputs[place] for place in places), *node.inputs[len(read) :])
+    return Node(node.primitive, inputs, settings, tuple(itertools.compress(node.outputs, kept))).with_graphs(
+        restrict
+    )

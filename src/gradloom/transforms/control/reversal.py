@@ -1,0 +1,122 @@
+"""Splitting the gradient of a loop's body into a forward trip that saves, and a backward trip that reads."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gradloom.core.scope import closure_of
+from gradloom.core.tensor import Tensor
+from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+from gradloom.ir.graph import dependents
+from gradloom.ops.rules import or_zeros, placed
+from gradloom.transforms.autodiff import graph_vjp
+from gradloom.transforms.control.loop_rules import by_role
+
+# Fused into a kernel that runs anyway, these cost less than storing their results and reading them back.
+_CHEAP = {"abs", "add", "cast", "copy", "equal", "less", "less_equal", "maximum", "minimum", "multiply"}
+_CHEAP |= {
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_or",
+    "negative",
+    "scale",
+    "sign",
+    "stop_gradient",
+    "subtract",
+    "where",
+}
+
+
+class Reversal(NamedTuple):
+    """`forward` is the body with more results: what it saves. `backward` is the body of a loop that
+
+    - carries the cotangents of the moving carries, then the running totals for the moving constants;
+    - slices what was saved, then the first loop's slices, then the given cotangents of its stacked results;
+    - has the first loop's constants, then `captured`; and stacks the cotangents of the moving slices.
+    """
+
+    forward: Graph
+    backward: Graph
+    captured: list[Tensor]
+
+
+def reverse(
+    body: Graph, carried: int, sliced: int, moving: Sequence[bool], seeded: Sequence[bool]
+) -> Reversal:
+    """`moving` tells which inputs get a cotangent, and `seeded` which of the stacked results have one."""
+    count, (carries, _, constants) = len(body.inputs), by_role(moving, carried, sliced)
+    own_carries, _, own_constants = by_role(body.inputs, carried, sliced)
+    seeds = [*itertools.compress(own_carries, carries), *itertools.compress(body.outputs[carried:], seeded)]
+    totals = list(itertools.compress(own_constants, constants))
+
+    def both(*inputs: Tensor) -> list[Tensor]:
+        operands, given, running = by_role(inputs, count, len(seeds))
+        results, found = graph_vjp(body.quiet, operands, moving, placed(given, [*carries, *seeded]))
+        pairs = by_role(list(zip(or_zeros(found, operands), moving, strict=True)), carried, sliced)
+        by_carry, by_slice, by_constant = ([x for x, moves in role if moves] for role in pairs)
+        return [*results, *by_carry, *(a + b for a, b in zip(running, by_constant, strict=True)), *by_slice]
+
+    closure = closure_of(both, [value.type for value in (*body.inputs, *seeds, *totals)])
+    joint, cut = closure.graph, len(body.outputs)
+    inputs, (given, running, captured) = (
+        joint.inputs[:count],
+        by_role(joint.inputs[count:], len(seeds), len(totals)),
+    )
+    saved = _worth_saving(joint, inputs, carried, sliced, joint.outputs[cut:])
+    late = dependents(joint.nodes, joint.inputs[count:])
+    early = [node for node in joint.nodes if late.isdisjoint(node.inputs)]
+    forward = Graph(inputs, live_nodes(early, [*joint.outputs[:cut], *saved]), [*joint.outputs[:cut], *saved])
+
+    kept = set(saved)
+    rest = [node for node in joint.nodes if kept.isdisjoint(node.outputs)]
+    reports = {node for node in rest if node.has_effect and not late.isdisjoint(node.inputs)}
+    roots = [*joint.outputs[cut:], *(value for node in reports for value in node.inputs)]
+    needed = reports.union(live_nodes(rest, roots, effects=False))
+    moved = sum(carries)
+    order = [*given[:moved], *running, *saved, *inputs[carried : carried + sliced], *given[moved:]]
+    backward = Graph(
+        [*order, *inputs[carried + sliced :], *captured],
+        [n for n in rest if n in needed],
+        joint.outputs[cut:],
+    )
+    return Reversal(forward, backward, closure.operands)
+
+
+def _worth_saving(
+    joint: Graph, inputs: Sequence[Value], carried: int, sliced: int, results: Iterable[Value]
+) -> list[Value]:
+    """Few and small values from which the backward trip can cheaply get all that it needs of the forward."""
+    late = dependents(joint.nodes, joint.inputs[len(inputs) :])
+    free = set(inputs[carried:])
+    varying = dependents(joint.nodes, inputs[: carried + sliced]) - late - free
+    producers = {value: node for node in joint.nodes for value in node.outputs}
+    read = {*results, *(v for node in joint.nodes if not late.isdisjoint(node.inputs) for v in node.inputs)}
+    saved: dict[Value, None] = {}
+
+    def is_cheap(node: Node | None) -> bool:
+        return node is not None and (node.primitive.kind is Kind.VIEW or node.primitive.name in _CHEAP)
+
+    def sources(value: Value) -> list[Value]:
+        """What is not yet saved, of the values from which cheap ops alone lead to this one."""
+        found, seen, waiting = [], {value}, [value]
+        while waiting:
+            if (one := waiting.pop()) in varying and one not in saved:
+                if not is_cheap(producers.get(one)):
+                    found.append(one)
+                    continue
+                waiting += [v for v in dict.fromkeys(producers[one].inputs) if v not in seen]
+                seen.update(producers[one].inputs)
+        return found
+
+    def stored(value: Value) -> Value:
+        while (node := producers.get(value)) and node.primitive.name in ("broadcast", "reshape", "transpose"):
+            value = node.inputs[0]
+        return value
+
+    needed = [stored(v) for v in (*inputs, *producers) if v in read and v in varying]
+    for value in sorted(needed, key=lambda v: is_cheap(producers.get(v))):
+        earlier = sources(value)
+        saved |= dict.fromkeys(
+            earlier if sum(v.type.nbytes for v in earlier) <= value.type.nbytes else [value]
+        )
+    return list(saved)

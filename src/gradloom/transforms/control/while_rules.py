@@ -1,0 +1,173 @@
+"""The primitive of a loop that runs while its first carry is true, and the primitive of its gradient.
+
+Only compiling turns the gradient into two loops with a tape between them. Transforms never meet a tape: they
+work from the loop that the gradient is of, so every type in the IR keeps a static shape.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.dispatch import bind_all
+from gradloom.core.scope import closure_of, inline
+from gradloom.core.tensor import Tensor
+from gradloom.ir import Array, Graph, Kind, Node, Primitive, Type
+from gradloom.ir.graph import Lineage
+from gradloom.ir.types import int64
+from gradloom.ops.batching import as_batched, run_batched
+from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, placed, zeros_of
+from gradloom.transforms.autodiff import forward_from_pullback, graph_jvp, graph_vjp
+from gradloom.transforms.control import loop_rules
+from gradloom.transforms.control.cond_rules import cond_p
+from gradloom.transforms.control.loop_rules import by_role, moving_inputs, spread_over_trips
+from gradloom.transforms.control.reversal import reverse
+
+# What a `while` stacks goes on a tape, and what it slices comes off one, last item first. In the graph, a
+# tape is the address of its last item, the distance in bytes to the item before, and the number of items.
+TAPE = Type((3,), int64)
+
+
+def _while(*arrays: Array, body: Graph, carried: int, **_: Any) -> list[Array]:
+    state = list(arrays[:carried])
+    while state[0]:
+        state = body.evaluate(*state, *arrays[carried:])
+    return state
+
+
+def _batch(batched: Sequence[bool], *operands: Tensor, **settings: Any) -> list[Tensor]:
+    body, carried, size = settings["body"], settings["carried"], batch_size(batched, operands)
+    if not spread_over_trips(body, body.nodes, carried, batched)[0]:
+        return loop_rules.batch(while_p, batched, operands, **settings)
+    # It runs until the last example stops, and those that have stopped take a branch that changes nothing.
+    branches = Graph(body.inputs, [], body.inputs[:carried]), body
+
+    def trip(_: Tensor, *inputs: Tensor) -> list[Tensor]:
+        assert cond_p.batch is not None
+        flags = [*[True] * carried, *batched[carried:], True]
+        state = cond_p.batch(flags, *inputs, inputs[0].astype(int64), branches=branches, carried=carried)
+        return [state[0].any(), *state]
+
+    state = [as_batched(x, value, size) for x, value in zip(operands, body.inputs[:carried], strict=False)]
+    inputs = [state[0].any(), *state, *operands[carried:]]
+    graph = closure_of(trip, [x.type for x in inputs]).graph
+    return bind_all(while_p, *inputs, body=graph, carried=carried + 1, sliced=0, lineage=Lineage())[1:]
+
+
+def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+    body, carried = node.settings["body"], node.settings["carried"]
+    operands, moving = [Tensor.of_value(value) for value in node.inputs], moving_inputs(body, carried, wanted)
+    forward, backward, captured = reverse(body, carried, 0, moving, [])
+    seeds = itertools.compress(or_zeros(cotangents, operands[:carried]), moving)
+    loop = closure_of(lambda *x: bind_all(while_p, *x, **node.settings), [x.type for x in operands]).graph
+    settings = {"loop": loop.quiet, "forward": forward, "backward": backward, "moving": tuple(moving)}
+    return placed(bind_all(while_vjp_p, *operands, *seeds, *captured, **settings), moving)
+
+
+while_p: Primitive = Primitive(
+    "while",
+    Kind.CONTROL,
+    shape=lambda *_, body, carried, **settings: [
+        v.type if p < carried else TAPE for p, v in enumerate(body.outputs)
+    ],
+    reference=_while,
+    derivative=lambda tangents, _, *operands, **settings: loop_rules.push_forward(
+        while_p, tangents, operands, **settings
+    ),
+    pullback=_pull_back,
+    batch=_batch,
+)
+
+
+def _parts(
+    items: Sequence[Any], loop: Graph, moving: Sequence[bool]
+) -> tuple[list[Any], list[Any], list[Any]]:
+    """The loop's own operands, the cotangents of its moving carries, and what the backward trip captures."""
+    return by_role(items, len(moving), sum(moving[: len(loop.outputs)]))
+
+
+def _gradient(
+    *arrays: Array, loop: Graph, forward: Graph, backward: Graph, moving: Sequence[bool]
+) -> list[Array]:
+    (operands, seeds, captured), carried, tape = _parts(arrays, loop, moving), len(loop.outputs), []
+    state, constants = operands[:carried], operands[carried:]
+    while state[0]:
+        results = forward.evaluate(*state, *constants)
+        state = results[:carried]
+        tape.append(results[carried:])
+    state = [*seeds, *map(np.zeros_like, itertools.compress(constants, moving[carried:]))]
+    while tape:
+        state = backward.evaluate(*state, *tape.pop(), *constants, *captured)
+    return state
+
+
+def _expand_gradient(
+    *tensors: Tensor, loop: Graph, forward: Graph, backward: Graph, moving: Sequence[bool]
+) -> list[Tensor]:
+    (operands, seeds, captured), (node,), carried = (
+        _parts(tensors, loop, moving),
+        loop.nodes,
+        len(loop.outputs),
+    )
+    # The flag goes on a tape too, so that one counts the trips even where nothing else is saved.
+    saving = Graph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
+    settings = node.settings | {"body": saving, "lineage": Lineage(node.settings["lineage"])}
+    *tapes, counter = bind_all(while_p, *operands, **settings)[carried:]
+    state = [*seeds, *map(zeros_of, itertools.compress(operands[carried:], moving[carried:]))]
+
+    def trip(_: Tensor, left: Tensor, *inputs: Tensor) -> list[Tensor]:
+        return [left > 1, left - 1, *inline(backward, inputs)]
+
+    control = [counter[2] > 0, counter[2]]
+    body = closure_of(trip, [*(x.type for x in control), *(value.type for value in backward.inputs)]).graph
+    settings = {"body": body, "carried": 2 + len(state), "sliced": len(tapes), "lineage": Lineage()}
+    return bind_all(while_p, *control, *state, *tapes, *operands[carried:], *captured, **settings)[2:]
+
+
+def _pull_back_gradient(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+    """The gradient is J(x)ᵀc. Its product with a cotangent v is c·J(x)v, and J(x)v is a plain loop."""
+    loop, moving = node.settings["loop"], node.settings["moving"]
+    operands, seeds, captured = _parts([Tensor.of_value(value) for value in node.inputs], loop, moving)
+    given = iter(cotangents)
+    directions = [next(given) if moves else None for moves in moving]
+
+    def slopes(*inputs: Tensor) -> list[Tensor]:
+        results, found = graph_jvp(loop, inputs, directions)
+        return list(itertools.compress(or_zeros(found, results), moving))
+
+    closure = closure_of(slopes, [x.type for x in operands])
+    flags = [*wanted[: len(operands)], *[False] * len(closure.captured)]
+    by_seed, found = graph_vjp(closure.graph, [*operands, *closure.operands], flags, seeds)
+    return [*found[: len(operands)], *by_seed, *[None] * len(captured)]
+
+
+def _batch_gradient(
+    batched: Sequence[bool], *tensors: Tensor, loop: Graph, moving: Sequence[bool], **_: Graph
+) -> list[Tensor]:
+    """Each example gets its own copy of what moves, and so its own part of the batched loop's gradient."""
+    size, own = batch_size(batched, tensors), tensors[: len(moving)]
+    spread, seeds = _parts(all_batched(batched, tensors), loop, moving)[:2]
+    operands = [whole if moves else x for x, whole, moves in zip(own, spread, moving, strict=True)]
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        return [as_batched(*pair, size) for pair in zip(run_batched(loop, inputs), loop.outputs, strict=True)]
+
+    graph = closure_of(run, [x.type for x in operands]).graph
+    found = graph_vjp(graph, operands, moving, placed(seeds, moving[: len(loop.outputs)]))[1]
+    return list(itertools.compress(or_zeros(found, operands), moving))
+
+
+# The cotangents of a loop's moving operands.
+while_vjp_p: Primitive = Primitive(
+    "while_vjp",
+    Kind.OPAQUE,
+    shape=lambda *types, moving, **_: list(itertools.compress(types, moving)),
+    reference=_gradient,
+    expand=_expand_gradient,
+    derivative=lambda tangents, _, *operands, **settings: forward_from_pullback(
+        while_vjp_p, tangents, operands, settings
+    ),
+    pullback=_pull_back_gradient,
+    batch=_batch_gradient,
+)
