@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import keyword
 import resource
 import sys
 import time
@@ -21,7 +22,10 @@ def sample(results):
 def main(contender, workload):
     module, _, variant = contender.partition(":")
     library = importlib.import_module(f"benchmarks.contenders.{module}")
-    build = functools.partial(getattr(library, workload), **({"variant": variant} if variant else {}))
+    build = functools.partial(
+        getattr(library, workload + "_" * keyword.iskeyword(workload)),
+        **({"variant": variant} if variant else {}),
+    )
     timed = functools.cache(build)
 
     def check():

@@ -17,6 +17,9 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "lenet": Workload(1.7, ("torch", "torch:channels-last", "torch:compiled", "jax")),
     "mlp": Workload(2.5, ("torch", "jax")),
+    "lstm": Workload(3.0, ("torch", "torch:packed", "jax")),
+    "while": Workload(5.0, ("torch", "jax")),
+    "reset": Workload(1.0, ("torch",)),
     "topk": Workload(2.0, ("torch", "jax")),
     "columns": Workload(1.0, ("torch", "jax", "numpy")),
     "reduce": Workload(1.0, ("torch", "jax", "numpy")),
@@ -39,6 +42,38 @@ def _classifier(layers, batch_shape, batches):
         np.random.default_rng(0).integers(10, size=(batches, batch_shape[0])),
     )
     return weights, inputs, list(labels)
+
+
+def lstm_inputs():
+    """The weights by name, 64 sequences, and a cotangent for each output frame."""
+    shapes = {
+        "weight_ih_l0": (512, 64),
+        "weight_hh_l0": (512, 128),
+        "bias_ih_l0": (512,),
+        "bias_hh_l0": (512,),
+    }
+    weights = {name: normal(*shape, seed=seed) / 16 for seed, (name, shape) in enumerate(shapes.items())}
+    lengths = np.random.default_rng(0).permutation(np.linspace(10, 200, 64).round().astype(int))
+    return weights, [normal(n, 64) for n in lengths], [normal(n, 128) for n in lengths]
+
+
+def padded(sequences):
+    """(steps, batch, features), with zeros after each sequence."""
+    longest = max(map(len, sequences))
+    return np.stack([np.pad(x, ((0, longest - len(x)), (0, 0))) for x in sequences], 1)
+
+
+WHILE_TOLERANCE, WHILE_BOUND = 1e-4, 128
+
+
+def while_inputs():
+    """W and u of h = 0.9 h + 0.1 tanh(h W + u)."""
+    return normal(32, 32) / 16, normal(16, 32)
+
+
+def reset_inputs():
+    """100 steps of 10 streams of 100 features, and the lengths of the sequences that fill them."""
+    return normal(100, 10, 100), [length for cut in range(5, 55, 5) for length in (cut, 100 - cut)]
 
 
 def topk_inputs():

@@ -50,9 +50,7 @@ def step():
 
 @gl.jit
 def sample_next(window):
-    """Adding Gumbel noise to the logits and taking the largest draws from their softmax."""
-    logits = model(window[None])[0, -1] / 0.7
-    return (logits - gl.log(-gl.log(gl.random.uniform(logits.shape)))).argmax()
+    return gl.random.categorical((), model(window[None])[0, -1] / 0.7)
 
 
 print(gl.explain(step).splitlines()[0])

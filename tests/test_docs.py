@@ -83,3 +83,15 @@ def test_pretrained_resnet18_matches_pytorch_and_trains_with_no_call_back(rng):
 def test_the_hand_written_training_loop_learns():
     printed = run_python((ROOT / "examples" / "own_training_loop.py").read_text("utf-8"))
     assert float(re.search(r"accuracy ([\d.]+)%, compiled 1 time", printed)[1]) > 90
+
+
+@pytest.mark.slow
+def test_the_recurrent_model_learns_from_packed_lines():
+    printed = run_python((ROOT / "examples" / "packed_lines.py").read_text("utf-8"))
+    assert float(re.search(r"held-out accuracy ([\d.]+)%", printed)[1]) > 50
+
+
+def test_the_fixed_points_two_gradients_agree():
+    printed = run_python((ROOT / "examples" / "fixed_point.py").read_text("utf-8"))
+    largest, difference = map(float, re.findall(r"largest \w+ ([\d.e-]+)", printed))
+    assert difference < 1e-9 * largest

@@ -37,6 +37,28 @@ def test_only_the_argument_is_differentiated_not_other_uses_of_the_tensor(mode):
     assert mode(gl.grad(lambda a: a * gl.grad(lambda b: a + b)(a)))(x).item() == 1
 
 
+def test_every_use_of_a_parameter_counts_as_it_does_in_a_module(mode):
+    model, x = nn.Linear(2, 1), gl.asarray([3.0, 4.0])
+    assert mode(lambda: gl.grad(lambda _: model(x).sum())(model.parameters()))()["weight"].tolist() == [
+        [3, 4]
+    ]
+
+
+def test_stop_gradient_takes_any_nesting(mode):
+    def function(model, x):
+        frozen, (y, z) = gl.stop_gradient([model, (x, x * 2)])
+        return (frozen(y) * x + z).sum()
+
+    model = nn.Linear(1, 1)
+    by_model, by_x = mode(gl.grad(function, (0, 1)))(model, gl.ones(1))
+    assert by_model["weight"].item() == 0
+    assert_close(by_x, model(gl.ones(1)))
+
+
+def test_a_norm_has_a_slope_in_its_order():
+    gl.check_gradients(lambda x, p: gl.linalg.vector_norm(x, ord=p), (gl.asarray([3.0, -4, 0]), 2.5))
+
+
 def test_higher_derivatives_are_right_where_a_cotangent_is_zero(mode):
     assert mode(gl.grad(gl.grad(lambda x: gl.sin(x) ** 2)))(0.0).item() == 2
     assert mode(gl.grad(gl.grad(gl.grad(lambda x: gl.sin(x) ** 3))))(0.0).item() == 6

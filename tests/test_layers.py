@@ -157,6 +157,7 @@ FUNCTIONS = [
     ("kl_div", [ROWS, ROWS], {"reduction": "none", "log_target": True}),
     ("smooth_l1_loss", [ROWS, ROWS], {"beta": 2.5}),
     ("binary_cross_entropy", [SHARES, SHARES[::-1].copy()], {"weight": SHARES}),
+    ("binary_cross_entropy", [np.array([0.0, 0, 1, 1]), np.array([0.0, 1, 0, 1])], {}),
     ("nll_loss", [ROWS, np.array([5, 0, 2, 2, 1])], {"weight": SHARES[0], "ignore_index": 1}),
     ("pad", [IMAGES], {"pad": (2, -1, 0, 3, 1, 1), "value": 1.5}),
     ("pad", [IMAGES], {"pad": (2, 0, 1, 3), "mode": "replicate"}),
@@ -229,6 +230,7 @@ def test_containers_name_their_members_as_pytorch_does():
         (lambda: nn.ConvTranspose2d(1, 1, 3, output_padding=1)(gl.ones((1, 3, 3))), "below the stride"),
         (lambda: nn.Upsample(4, mode="bilinear")(gl.ones((1, 1, 3))), "a mode among"),
         (lambda: nn.MultiheadAttention(5, 2), "divides 5"),
+        (lambda: nn.binary_cross_entropy(gl.ones(2) * 3, gl.ones(2)), "inputs from 0 to 1"),
         (lambda: nn.l1_loss(gl.ones((3, 1)), gl.ones(3)), "wrong pairs"),
     ],
 )

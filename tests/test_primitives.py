@@ -275,8 +275,8 @@ CASES = {
         [_rng.integers(0, 2**64, 19, dtype=np.uint64) for _ in range(2)],
     ),
 }
-# These two are no function of their operands' values, and have tests of their own below.
-WITHOUT_ORACLE = {"print", "stop_gradient"}
+# These are no function of their operands' values. The compiler alone makes the last.
+WITHOUT_ORACLE = {"print", "stop_gradient", "unset"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -24,6 +24,7 @@ from harness import assert_close, run_python
         (lambda: gl.zeros(2, gl.int8) + np.int64(2), "int8"),
         (lambda: gl.zeros(2, gl.int64) * 0.5, "float32"),
         (lambda: gl.zeros(2, gl.int64) + gl.zeros(2), "float32"),
+        (lambda: gl.arange(gl.asarray([1, 2]).max()), "int64"),
         (lambda: gl.arange(2) / 2, "float32"),
         (lambda: np.zeros(2) + gl.zeros(2), "float64"),
         (lambda: gl.zeros(2, gl.uint8) + gl.zeros(2, gl.int8), "int16"),
@@ -135,6 +136,9 @@ def test_creation_and_manipulation_match_numpy(mode):
         (lambda x: gl.split(x, 2, 1), ValueError, "divides 3"),
         (lambda x: gl.gemm(x, x.T, x), ValueError, r"product's shape \(2, 2\)"),
         (lambda x: gl.scatter_add(x, [0, 5], x), IndexError, "scatter_add: index 5"),
+        (lambda x: x.unsqueeze, AttributeError, "use gl.expand_dims"),
+        (lambda x: nn.MSELoss, AttributeError, "a plain function"),
+        (lambda x: gl.random.randint(0, 9, (3,)), TypeError, "the shape comes first"),
         (lambda x: gl.concatenate, AttributeError, "use gl.concat"),
         (lambda x: x.astype(gl.uint8) + 300, OverflowError, "wider dtype"),
         (lambda x: x[0, 0, 0], IndexError, "at most 2 indices"),
@@ -192,6 +196,13 @@ def test_random_numbers_have_their_distributions(dtype, mode):
         [*shares, *np.bincount(dice + 2) / count], [0.25, 0.5, 0.6827, 0.0228, *[0.2] * 6], atol=0.004
     )
     assert abs(np.corrcoef(uniform[1:], uniform[:-1])[0, 1]) < 0.01
+
+
+def test_categorical_draws_follow_the_softmax(mode):
+    logits = np.array([[0, np.log(3), -np.inf], [5, 5, 5]], np.float32)
+    draws = np.asarray(mode(gl.random.categorical)((60_000, 2), logits))
+    shares = [np.bincount(column, minlength=3) / len(column) for column in draws.T]
+    np.testing.assert_allclose(shares, [[0.25, 0.75, 0], [1 / 3] * 3], rtol=0.03)
 
 
 def test_the_random_state_can_be_saved_and_restored():

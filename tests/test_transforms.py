@@ -1,5 +1,6 @@
 """`vmap`, `custom_vjp` and `checkpoint`, alone and in any order with the others."""
 
+import copy
 import itertools
 import tracemalloc
 
@@ -48,10 +49,36 @@ def test_per_sample_gradients_match_pytorch(mode, rng):
 
 def test_vmap_runs_an_ensemble_of_modules(mode):
     members, x = [nn.Linear(3, 2) for _ in range(4)], gl.random.normal(3)
-    ensemble = gl.tree.map(lambda *weights: gl.stack(weights), *members)
+    ensemble = nn.stack_modules(members)
     value, gradient = mode(gl.value_and_grad(lambda m: gl.vmap(lambda one: one(x))(m).sum()))(ensemble)
     assert_close(value, sum(member(x).sum() for member in members))
     assert_close(gradient["weight"], np.broadcast_to(x, (4, 2, 3)))
+
+
+def test_each_member_of_an_ensemble_has_its_own_buffers(mode):
+    members = [nn.BatchNorm1d(1, momentum=0.5) for _ in range(2)]
+    members[1].running_mean, x = [10.0], gl.asarray([[1.0], [3]])
+    ensemble = nn.stack_modules(members)
+    mode(gl.vmap(lambda one: one(x)))(ensemble)
+    assert ensemble.running_mean.tolist() == [[1], [6]]
+    with pytest.raises(ValueError, match="stack_modules"):
+        gl.vmap(lambda one: one(x))(gl.tree.map(lambda *weights: gl.stack(weights), *members))
+
+
+@pytest.mark.parametrize("transform", [gl.checkpoint, gl.vmap, gl.jit])
+def test_a_transformed_module_is_still_a_member(transform, mode):
+    model = nn.Sequential(transform(nn.Sequential(nn.Linear(2, 1), nn.Dropout()))).eval()
+    twin = copy.deepcopy(model)
+    twin.parameters()["0.0.bias"][...] += 1
+    assert_close(twin(gl.ones((3, 2))) - model(gl.ones((3, 2))), np.ones((3, 1)))
+    assert mode(gl.grad(lambda m: m(gl.ones((3, 2))).sum()))(model)["0.0.weight"].tolist() == [[3, 3]]
+
+
+def test_jit_can_return_a_new_module():
+    model, double = nn.Linear(2, 1), gl.jit(lambda m: gl.tree.map(lambda p: p * 2, m))
+    first, second = double(model), double(model)
+    first.weight[...] = 0
+    assert_close(second.weight, model.weight * 2)
 
 
 def test_vmap_writes_its_mapped_arguments_and_what_all_examples_agree_on(mode):

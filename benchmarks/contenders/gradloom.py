@@ -4,11 +4,15 @@ import gradloom as gl
 from benchmarks.workloads import (
     LENET_SETTINGS,
     THREADS,
+    WHILE_TOLERANCE,
     columns_inputs,
     lenet_inputs,
+    lstm_inputs,
     mlp_inputs,
     normal,
+    reset_inputs,
     topk_inputs,
+    while_inputs,
 )
 from gradloom import nn, optim
 
@@ -37,6 +41,37 @@ def lenet(dropout=0.5):
 def mlp():
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     return _training(model, optim.Adam(model), *mlp_inputs())
+
+
+def lstm():
+    (weights, *sequences), model = lstm_inputs(), nn.LSTM(64, 128)
+    model.load_state_dict(weights)
+    x, cotangent = map(gl.sequence.pack, sequences)
+    gradients = gl.jit(gl.grad(lambda model, x, cotangent: (model(x)[0].data * cotangent.data).sum(), (0, 1)))
+    return lambda: tuple(gradients(model, x, cotangent)[0].values())
+
+
+def while_():
+    def settled(w, u):
+        def body(state):
+            h = 0.9 * state[0] + 0.1 * gl.tanh(state[0] @ w + u)
+            return h, abs(h - state[0]).max()
+
+        return gl.while_loop(lambda state: state[1] >= WHILE_TOLERANCE, body, (gl.zeros_like(u), 1.0))[
+            0
+        ].sum()
+
+    inputs, gradient = [*map(gl.asarray, while_inputs())], gl.jit(gl.grad(settled))
+    return lambda: gradient(*inputs)
+
+
+def reset():
+    frames, lengths = reset_inputs()
+    packed = gl.sequence.pack([gl.zeros(length) for length in lengths], streams=10, steps=100).with_data(
+        frames
+    )
+    delayed = gl.jit(lambda packed: gl.sequence.past_value(packed).data)
+    return lambda: delayed(packed)
 
 
 def topk():

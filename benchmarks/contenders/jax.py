@@ -5,7 +5,19 @@ import itertools
 import jax
 import jax.numpy as jnp
 
-from benchmarks.workloads import LENET_SETTINGS, columns_inputs, lenet_inputs, mlp_inputs, normal, topk_inputs
+from benchmarks.workloads import (
+    LENET_SETTINGS,
+    WHILE_BOUND,
+    WHILE_TOLERANCE,
+    columns_inputs,
+    lenet_inputs,
+    lstm_inputs,
+    mlp_inputs,
+    normal,
+    padded,
+    topk_inputs,
+    while_inputs,
+)
 
 VERSION = jax.__version__
 
@@ -88,6 +100,43 @@ def mlp():
         return (params, mean, square, count + 1), value
 
     return _training(step, (params, _zeros(params), _zeros(params), jnp.float32(1)), inputs, labels)
+
+
+def lstm():
+    weights, *sequences = lstm_inputs()
+    params, (x, cotangent) = (
+        tuple(map(jnp.asarray, weights.values())),
+        (jnp.asarray(padded(s)) for s in sequences),
+    )
+
+    def loss(params, x, cotangent):
+        into, across, *biases = params
+
+        def step(state, from_input):
+            admit, keep, candidate, show = jnp.split(from_input + state[0] @ across.T, 4, -1)
+            cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+            hidden = jax.nn.sigmoid(show) * jnp.tanh(cell)
+            return (hidden, cell), hidden
+
+        return (
+            jax.lax.scan(step, (jnp.zeros((64, 128)),) * 2, x @ into.T + sum(biases))[1] * cotangent
+        ).sum()
+
+    gradients = jax.jit(jax.grad(loss, (0, 1)))
+    return lambda: jax.block_until_ready(gradients(params, x, cotangent))[0]
+
+
+def while_():
+    def settled(w, u):
+        def step(state, _):  # a while_loop has no gradient, so a bounded scan stands still once it is done
+            h, change = state
+            new = jnp.where(change >= WHILE_TOLERANCE, 0.9 * h + 0.1 * jnp.tanh(h @ w + u), h)
+            return (new, jnp.abs(new - h).max()), None
+
+        return jax.lax.scan(step, (jnp.zeros_like(u), 1.0), length=WHILE_BOUND)[0][0].sum()
+
+    inputs, gradient = [*map(jnp.asarray, while_inputs())], jax.jit(jax.grad(settled))
+    return lambda: gradient(*inputs).block_until_ready()
 
 
 def topk():

@@ -7,11 +7,16 @@ from torch import nn
 from benchmarks.workloads import (
     LENET_SETTINGS,
     THREADS,
+    WHILE_TOLERANCE,
     columns_inputs,
     lenet_inputs,
+    lstm_inputs,
     mlp_inputs,
     normal,
+    padded,
+    reset_inputs,
     topk_inputs,
+    while_inputs,
 )
 
 VERSION = torch.__version__
@@ -58,6 +63,52 @@ def mlp():
     return _training(
         model, torch.optim.Adam(model.parameters(), fused=True), weights, torch.tensor(inputs), labels
     )
+
+
+def lstm(variant=""):
+    (weights, sequences, cotangents), model = lstm_inputs(), nn.LSTM(64, 128)
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    x, cotangent = (torch.from_numpy(padded(part)) for part in (sequences, cotangents))
+    if variant:
+        lengths = [len(sequence) for sequence in sequences]
+        x, cotangent = (
+            nn.utils.rnn.pack_padded_sequence(t, lengths, enforce_sorted=False) for t in (x, cotangent)
+        )
+    inputs = (x.data if variant else x).requires_grad_()
+
+    def gradients():
+        output = model(x)[0]
+        pair = (output.data, cotangent.data) if variant else (output, cotangent)
+        return torch.autograd.grad(pair[0], [*model.parameters(), inputs], pair[1])[:-1]
+
+    return gradients
+
+
+def while_():
+    w, u = map(torch.tensor, while_inputs())
+    w.requires_grad_()
+
+    def gradient():
+        h, change = torch.zeros_like(u), 1.0
+        while change >= WHILE_TOLERANCE:
+            h, before = torch.lerp(h, torch.addmm(u, h, w).tanh(), 0.1), h
+            change = (h.detach() - before.detach()).abs().max().item()
+        return torch.autograd.grad(h.sum(), w)
+
+    return gradient
+
+
+def reset():
+    (frames, lengths), starts = reset_inputs(), torch.zeros(100, 10, 1, dtype=torch.bool)
+    x, starts[0], starts[lengths[::2], range(10)] = torch.tensor(frames), True, True
+    places = starts.reshape(-1).nonzero()[:, 0]
+
+    def delayed():  # faster than where() or masked_fill_()
+        y = torch.empty_like(x)
+        y[1:] = x[:-1]
+        return y.view(-1, 100).index_fill_(0, places, 0.1)
+
+    return delayed
 
 
 def topk():

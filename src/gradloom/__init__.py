@@ -5,10 +5,10 @@
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
-from gradloom import datasets, debug, linalg, models, nn, ops, optim, random
+from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
-from gradloom.core.errors import TracingError, missing_function as _missing_function
+from gradloom.core.errors import TracingError, missing_in as _missing_in
 from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
 from gradloom.ir.types import (
@@ -66,7 +66,7 @@ __array_api_version__ = "2024.12"
 newaxis = None
 
 if not TYPE_CHECKING:  # type checkers should still catch a wrong name
-    __getattr__ = _missing_function
+    __getattr__ = _missing_in(__name__)
 
 __all__ = [
     "History", "RecompileWarning", "Tensor", "TracingError", "__array_api_version__",
@@ -87,9 +87,10 @@ __all__ = [
     "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad",
     "permute_dims", "pi", "positive", "pow", "predict", "prod", "random", "ravel", "real", "reciprocal",
     "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add",
-    "searchsorted", "seed", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "sort", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "switch",
-    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tree", "tril", "triu", "trunc",
-    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values",
-    "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap", "where", "while_loop", "zeros", "zeros_like",
+    "searchsorted", "seed", "sequence", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh",
+    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tree",
+    "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap", "where",
+    "while_loop", "zeros", "zeros_like",
 ]

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.convert import as_tensor
+from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant, write
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import DType, Shape
 from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
-from gradloom.ops.arguments import ShapeLike, as_shape
+from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import iota
 from gradloom.ops.elementary import cos, log, sqrt
 from gradloom.ops.gather import take
@@ -22,7 +22,17 @@ from gradloom.ops.rules import zeros_of
 from gradloom.ops.sorting import argsort
 from gradloom.ops.threefry import threefry_p
 
-__all__ = ["bernoulli", "get_state", "normal", "permutation", "randint", "seed", "set_state", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "get_state",
+    "normal",
+    "permutation",
+    "randint",
+    "seed",
+    "set_state",
+    "uniform",
+]
 
 # The seed, then how many numbers have been drawn. Compiled code reads and writes it like any tensor.
 _state = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64))
@@ -103,6 +113,8 @@ def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5) -> Tensor:
 
 def randint(shape: ShapeLike, low: int, high: int | None = None, dtype: Any = None) -> Tensor:
     """Integers from `low` up to, but not including, `high`. Given one bound, from 0 up to it."""
+    if isinstance(high, tuple | list):
+        raise TypeError(f"randint: expected (shape, low, high), got {high} as high; the shape comes first")
     low, high = (0, operator.index(low)) if high is None else (operator.index(low), operator.index(high))
     dtype = as_dtype(int64 if dtype is None else dtype)
     if dtype.kind not in "iu":
@@ -112,6 +124,19 @@ def randint(shape: ShapeLike, low: int, high: int | None = None, dtype: Any = No
     bits = _bits(as_shape("randint", shape))
     # The remainder favours some values by at most (high - low) / 2**64.
     return ((bits % (high - low) if high - low < 2**64 else bits) + low % 2**64).astype(dtype)
+
+
+def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
+    """Classes drawn from the softmax of the last axis. The other axes of `logits` broadcast to `shape`."""
+    (scores,), shape = promote(logits, floating=True), as_shape("categorical", shape)
+    if not scores.ndim or common_shape("categorical", scores.shape[:-1], shape) != shape:
+        raise ValueError(
+            f"categorical: expected the shape of the draws first, such as {scores.shape[:-1]}, "
+            f"then logits with a last axis of classes, got {shape} and {scores.shape}"
+        )
+    # The largest logit plus Gumbel noise. Noise of -inf would rule a class out, so the draw stays above 0.
+    noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype).clip(1e-30)))
+    return (scores + noise).argmax(-1)
 
 
 def permutation(x: int | TensorLike) -> Tensor:

@@ -35,6 +35,11 @@ class Builder:
     def source(self) -> str:
         return "\n".join([*self._declarations.values(), *self._functions])
 
+    @property
+    def instructions(self) -> int:
+        """How many the latest function has."""
+        return len(self._lines)
+
     def emit(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 

@@ -1,11 +1,15 @@
 """Choosing strides for every value. Views become strides over their base, and so leave the graph."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradloom.ir import Graph, Kind, Layout, Node, Value
-from gradloom.ops.views import arrange_p
+from gradloom.ir.layout import are_apart
+from gradloom.ops.views import arrange_p, unset_p
+
+_MOST_PARTS = 64  # checking that parts are apart takes quadratic time
 
 
 class Place(NamedTuple):
@@ -76,7 +80,7 @@ def choose_layouts(
             if new in wanted and old not in graph.inputs:
                 wanted.setdefault(old, wanted[new])
 
-    chooser = _Chooser(PlacedGraph(graph.inputs, overwrites), wanted)
+    chooser = _Chooser(PlacedGraph(graph.inputs, overwrites), wanted, _starts_of_whole_fills(graph))
     for value, layout in zip(graph.inputs, input_layouts, strict=True):
         chooser.places[value] = Place(value, layout)
     for node in graph.nodes:
@@ -86,11 +90,31 @@ def choose_layouts(
     return chooser.graph
 
 
+def _starts_of_whole_fills(graph: Graph) -> set[Value]:
+    """The first results of those chains of updates which replace every element, as a concatenation does."""
+    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    chains: dict[
+        Value, tuple[Value, int, list[Sequence[range]]]
+    ] = {}  # its start, elements and slices so far
+    starts = set()
+    for node in graph.nodes:
+        if node.primitive.kind is Kind.UPDATE:
+            old, ranges = node.inputs[0], node.settings["ranges"]
+            start, count, earlier = (
+                chains.pop(old) if old in chains and uses[old] == 1 else (node.output, 0, [])
+            )
+            if len(earlier) < _MOST_PARTS and all(are_apart(ranges, other) for other in earlier):
+                chains[node.output] = start, count + node.inputs[1].type.size, [*earlier, ranges]
+                if chains[node.output][1] == old.type.size:
+                    starts.add(start)
+    return starts
+
+
 class _Chooser:
-    def __init__(self, graph: PlacedGraph, wanted: Mapping[Value, Layout]) -> None:
+    def __init__(self, graph: PlacedGraph, wanted: Mapping[Value, Layout], fills: set[Value]) -> None:
         self.graph = graph
         self.places = graph.places
-        self._wanted = wanted
+        self._wanted, self._fills = wanted, fills
         self._same_as: dict[Value, Value] = {}
         self._undelivered: set[Value] = set()
 
@@ -105,9 +129,10 @@ class _Chooser:
             self.places[value] = Place(value, layout)
         self._undelivered.update(node.outputs)
 
-    def _copy(self, value: Value, order: Sequence[int] | None = None) -> Value:
+    def _copy(self, value: Value, order: Sequence[int] | None = None, contents: bool = True) -> Value:
         layout = Layout.dense(value.type.shape, order)
         node = Node.create(arrange_p, [value], {"order": layout.order})
+        node = node if contents else Node.create(unset_p, [], {"type": value.type})
         self._add(node, [layout])
         return node.output
 
@@ -129,9 +154,8 @@ class _Chooser:
                 own, last = self.places[inputs[position]].layout, self.places[inputs[-1]].layout
                 model = last if own.repeats and node.primitive.kind is Kind.UPDATE else own
                 fallback = None if own.repeats and node.primitive.kind is Kind.CONTROL else model.order
-                inputs[position] = self._copy(
-                    inputs[position], self._wanted[new].order if new in self._wanted else fallback
-                )
+                order = self._wanted[new].order if new in self._wanted else fallback
+                inputs[position] = self._copy(inputs[position], order, contents=new not in self._fills)
         for position, value in enumerate(inputs):
             if self.places[value].base is None and not reads_in_step(node, position):
                 inputs[position] = self._copy(value)

@@ -10,7 +10,7 @@ from gradloom.compiler.fusion import Group
 from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements
 from gradloom.compiler.plan import Access, Buffer, Kernel, Plan
 from gradloom.ir import Array, Kind, Layout, Node, Value
-from gradloom.ops.views import arrange_p
+from gradloom.ops.views import arrange_p, unset_p
 
 ALIGNMENT = 64
 
@@ -91,6 +91,9 @@ class _Planner:
         }
         writes = {}
         for node in group.nodes:
+            if node.primitive is unset_p:
+                self._access(node.output)
+                return
             replaced, control = len(replacements(node)), node.primitive.kind is Kind.CONTROL
             for position, value in enumerate(node.outputs):
                 if position < replaced:

@@ -11,7 +11,8 @@ from gradloom.compiler.pruning import merge_repeated_loops, prune
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
-from gradloom.ir import Graph, Kind, Layout, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir.layout import are_apart
 from gradloom.ops.arguments import common_shape
 
 Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
@@ -221,11 +222,10 @@ def _fold_slice(simplifier: _Simplifier, node: Node) -> Value | None:
 
 
 def _holds_zeros(simplifier: _Simplifier, value: Value, ranges: Sequence[range]) -> bool:
-    whole = Layout.dense(value.type.shape)
     for _ in range(_MOST_UPDATES_SEARCHED):
         if not (update := simplifier.made_by("update_slice", value)):
             break
-        if whole.slice(update.settings["ranges"]).overlaps(whole.slice(ranges)):
+        if not are_apart(update.settings["ranges"], ranges):
             return False
         value = update.inputs[0]
     return bool(simplifier.uniform(value) == 0)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.dispatch import bind, constant
+from gradloom.core.frames import Framed
 from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
 from gradloom.ir import DType, Type
@@ -41,6 +42,11 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
             tensor = Tensor.of_array(native(np.asarray(data)))
         else:
             tensor = Tensor.of_storage(state.trace.adopt(data), type)
+    elif isinstance(data, Framed):
+        raise TypeError(
+            f"expected a tensor, got {data}; apply a function to its frames with packed.map(function), "
+            "or get a row for each sequence from gl.sequence.last, mean or sum"
+        )
     else:
         return _from_python(data, dtype)
     return tensor if dtype is None or dtype == tensor.dtype else bind(registry["cast"], tensor, dtype=dtype)

@@ -1,6 +1,7 @@
 """Errors of Gradloom's own, the user's line for them, and remedies for names that it lacks."""
 
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -41,15 +42,23 @@ _SPELLINGS = {
     "transpose": "gl.permute_dims or gl.swapaxes",
     "unique": "gl.unique_values",
     "unsqueeze": "gl.expand_dims",
+    "at": "assignment, as in x[index] = value",
+    "functional": "the functions in gl.nn itself",
     "view": "gl.reshape",
     **dict.fromkeys(("backward", "no_grad"), "gl.grad, which alone records gradients"),
 }
 
 
 def missing_name(owner: str, name: str) -> AttributeError:
-    remedy = f"; use {_SPELLINGS[name]}" if name in _SPELLINGS else ""
+    spelling = "a plain function, such as nn.cross_entropy" if name.endswith("Loss") else _SPELLINGS.get(name)
+    remedy = f"; use {spelling}" if spelling else ""
     return AttributeError(f"{owner} has no attribute {name!r}{remedy}")
 
 
-def missing_function(name: str) -> NoReturn:
-    raise missing_name("module 'gradloom'", name)
+def missing_in(module: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for the module."""
+
+    def missing(name: str) -> NoReturn:
+        raise missing_name(f"module {module!r}", name)
+
+    return missing

@@ -193,12 +193,13 @@ def state_of(module: Module) -> dict[str, Buffer]:
 
 
 def with_state(module: Module, old: Iterable[Buffer], new: Iterator[Any]) -> Module:
-    """A copy of `module` in which each of the `old` tensors has the next of the `new` contents."""
+    """A copy of `module` that has, for each of the `old` tensors, the memory of the next `new` one."""
 
     def like(tensor: Buffer) -> Buffer:
-        return (
-            Parameter(next(new), tensor.requires_grad) if isinstance(tensor, Parameter) else Buffer(next(new))
-        )
+        contents = as_tensor(next(new))
+        made = Parameter(0.0, tensor.requires_grad) if isinstance(tensor, Parameter) else Buffer(0.0)
+        made._become(contents.copy() if contents._steps else contents)
+        return made
 
     return copy.deepcopy(module, {id(tensor): like(tensor) for tensor in old})
 

@@ -6,10 +6,11 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from gradloom.core.errors import missing_name
 from gradloom.core.tracing import Storage, escaped, native, state
 from gradloom.ir import Array, DType, Layout, Primitive, Shape, Type, Value
 from gradloom.ir.types import float64
@@ -270,6 +271,11 @@ class Tensor:
 
     def __format__(self, spec: str) -> str:
         return format(self._scalar("formatting"), spec) if spec else repr(self)
+
+    if not TYPE_CHECKING:  # type checkers should still catch a wrong name
+
+        def __getattr__(self, name):
+            raise missing_name("a tensor", name)
 
     __hash__ = object.__hash__
     __getitem__ = _method("getitem")

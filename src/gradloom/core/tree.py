@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import copy
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module, state_of, with_state
+from gradloom.core.tensor import Tensor
 
 # None for a leaf, else (type, what rebuilds it, the children's structures). Plain tuples hash quickly.
 Structure: TypeAlias = tuple[type, Any, tuple["Structure", ...]] | None
@@ -17,6 +18,11 @@ Structure: TypeAlias = tuple[type, Any, tuple["Structure", ...]] | None
 class _Container(NamedTuple):
     split: Callable[[Any], tuple[Iterable[Any], Any]]
     join: Callable[[Any, list[Any]], Any]
+    fixed: int = 0
+
+
+class _Fixed:
+    """In a structure, it holds a child that is put back as it was."""
 
 
 def _mapping(kind: type) -> _Container:
@@ -32,6 +38,7 @@ _containers: dict[type, _Container] = {
     OrderedDict: _mapping(OrderedDict),
     type(None): _Container(lambda _: ((), None), lambda _, items: None),
 }
+_containers[_Fixed] = _Container(lambda _: ((), None), lambda child, _: child)
 _NAMED_TUPLE = _Container(lambda node: (node, type(node)), lambda kind, items: kind(*items))
 _OTHER_DICT = _mapping(dict)
 
@@ -40,9 +47,13 @@ def register(
     kind: type,
     split: Callable[[Any], tuple[Iterable[Any], Hashable]],
     join: Callable[[Any, list[Any]], Any],
+    fixed: int = 0,
 ) -> None:
-    """Make `kind` a nesting: `split(node)` gives `(children, extra)`, and `join(extra, children)` a node."""
-    _containers[kind] = _Container(split, join)
+    """Make `kind` a nesting: `split(node)` gives `(children, extra)`, and `join(extra, children)` a node.
+
+    The last `fixed` children, such as indices, are run-time data that is neither mapped nor differentiated.
+    """
+    _containers[kind] = _Container(split, join, fixed)
 
 
 def _container(kind: type) -> _Container | None:
@@ -53,19 +64,23 @@ def _container(kind: type) -> _Container | None:
     return _OTHER_DICT if issubclass(kind, dict) else None
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, with_fixed: bool = True) -> tuple[list[Any], Structure]:
     """The leaves and the structure. A module stays whole, as one leaf."""
     found: list[Any] = []
-    return found, _flatten(tree, found)
+    return found, _flatten(tree, found, with_fixed)
 
 
-def _flatten(node: Any, found: list[Any]) -> Structure:
+def _flatten(node: Any, found: list[Any], with_fixed: bool) -> Structure:
     container = _container(type(node))
     if container is None:
         found.append(node)
         return None
     children, extra = container.split(node)
-    return type(node), extra, tuple([_flatten(child, found) for child in children])
+    if with_fixed or not container.fixed:
+        return type(node), extra, tuple([_flatten(child, found, with_fixed) for child in children])
+    children = list(children)
+    free = [_flatten(child, found, with_fixed) for child in children[: -container.fixed]]
+    return type(node), extra, (*free, *((_Fixed, child, ()) for child in children[-container.fixed :]))
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -91,14 +106,18 @@ def paths(tree: Any, name: str = "") -> Iterator[str]:
         yield from paths(child, f"{name}.{key}" if name else str(key))
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
+def _children(node: Any, with_buffers: bool = False) -> dict[Any, Any] | None:
     """A nesting's children by key or position; a module's are its parameters."""
     if isinstance(node, Module):
-        return node.parameters()
+        return state_of(node) if with_buffers else node.parameters()
     if isinstance(node, dict):
         return node
     container = _container(type(node))
-    return None if container is None else dict(enumerate(container.split(node)[0]))
+    return (
+        None
+        if container is None
+        else dict(enumerate([*container.split(node)[0]][: -container.fixed or None]))
+    )
 
 
 def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -111,34 +130,47 @@ def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from named_leaves(child, f"{name}.{key}" if name else str(key))
 
 
-def leaves(tree: Any) -> list[Any]:
-    """The leaves in order. A module's are its parameters."""
-    return [leaf for _, leaf in named_leaves(tree) if leaf is not None]
+def leaves(tree: Any, with_buffers: bool = False) -> list[Any]:
+    """The leaves in order. A module's are its trainable parameters or, `with_buffers`, all its state."""
+    children = _children(tree, with_buffers)
+    if children is None:
+        return [tree]
+    return [leaf for child in children.values() for leaf in leaves(child, with_buffers)]
+
+
+def parts(tree: Any) -> list[Any]:
+    """Like `leaves`, but a module stays whole, and so does a nesting with fixed children."""
+    container = _container(type(tree))
+    if container is None or container.fixed:
+        return [tree]
+    return [part for child in container.split(tree)[0] for part in parts(child)]
 
 
 def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
-    """A tree like `tree` with other `leaves`. A module is copied only if one of its parameters differs."""
-    remaining, (parts, structure) = iter(replacements), flatten(tree)
+    """A tree like `tree` with other leaves, buffers among them. A module is copied only if one differs."""
+    remaining, (found, structure) = iter(replacements), flatten(tree, with_fixed=False)
 
     def replaced(part: Any) -> Any:
         if not isinstance(part, Module):
             return next(remaining)
-        own = part.parameters()
-        new = {name: next(remaining) for name in own}
-        return part if all(new[name] is own[name] for name in own) else map(lambda _, x: x, part, new)
+        own = state_of(part).values()
+        new = [next(remaining) for _ in own]
+        return part if all(builtins.map(operator.is_, own, new)) else with_state(part, own, iter(new))
 
-    return unflatten(structure, [replaced(part) for part in parts])
+    return unflatten(structure, [replaced(part) for part in found])
 
 
-def spread(what: str, prefix: Any, tree: Any) -> list[Any]:
+def spread(what: str, prefix: Any, tree: Any, with_buffers: bool = False) -> list[Any]:
     """For each of the leaves of `tree`, the leaf or None that stands at or above its place in `prefix`."""
-    outline, children = None if prefix is None else _children(prefix), _children(tree)
+    outline, children = None if prefix is None else _children(prefix), _children(tree, with_buffers)
     if outline is None:
-        return [prefix] * len(leaves(tree))
+        return [prefix] * len(leaves(tree, with_buffers))
     if children is None or outline.keys() != children.keys():
         expected = "one item" if children is None else f"one item, or one for each of {list(children)}"
         raise ValueError(f"{what}: expected {expected}, got items for {list(outline)}")
-    return [leaf for key, child in children.items() for leaf in spread(what, outline[key], child)]
+    return [
+        leaf for key, child in children.items() for leaf in spread(what, outline[key], child, with_buffers)
+    ]
 
 
 def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -152,11 +184,11 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     matching = [_matching(children, other) for other in others]
     mapped = [map(function, child, *(other[key] for other in matching)) for key, child in children.items()]
     if isinstance(tree, Module):
-        replaced = zip(builtins.map(id, children.values()), builtins.map(Parameter, mapped), strict=True)
-        return copy.deepcopy(tree, dict(replaced))
+        return with_state(tree, children.values(), iter([Tensor(x) for x in mapped]))
     container = _container(type(tree))
     assert container is not None
-    return container.join(container.split(tree)[1], mapped)
+    every, extra = container.split(tree)
+    return container.join(extra, [*mapped, *list(every)[len(mapped) :]])
 
 
 def _matching(children: dict[Any, Any], other: Any) -> dict[Any, Any]:
@@ -165,6 +197,6 @@ def _matching(children: dict[Any, Any], other: Any) -> dict[Any, Any]:
         arrived: Sequence[Any] | str = "a leaf" if found is None else list(found)
         raise ValueError(
             f"tree.map: expected the keys {list(children)} of the first tree, got {arrived}; "
-            "all trees need the same structure"
+            "all trees need the same structure, and a module's frozen parameters are no part of it"
         )
     return found

@@ -100,3 +100,14 @@ class Layout(NamedTuple):
             strides.append(stride)
             left, stride = left // extent, stride * extent
         return Layout(shape, tuple(reversed(strides)), self.offset).tidy()
+
+
+def are_apart(first: Sequence[range], second: Sequence[range]) -> bool:
+    """Whether two slices of one array surely have no element in common."""
+
+    def apart(a: range, b: range) -> bool:
+        if not a or not b or (a.start - b.start) % math.gcd(a.step, b.step):
+            return True
+        return max(a[0], a[-1]) < min(b[0], b[-1]) or max(b[0], b[-1]) < min(a[0], a[-1])
+
+    return any(map(apart, first, second))

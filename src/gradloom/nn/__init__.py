@@ -2,6 +2,9 @@
 
 # fmt: off
 # isort: skip_file
+from typing import TYPE_CHECKING
+
+from gradloom.core.errors import missing_in as _missing_in
 from gradloom.core.module import Module, Parameter
 from gradloom.nn import init
 from gradloom.nn.activations import (
@@ -10,7 +13,7 @@ from gradloom.nn.activations import (
     log_softmax, logsigmoid, mish, prelu, relu, relu6, selu, silu, softmax, softplus,
 )
 from gradloom.nn.attention import MultiheadAttention, TransformerEncoderLayer, scaled_dot_product_attention
-from gradloom.nn.containers import ModuleDict, ModuleList, Sequential
+from gradloom.nn.containers import ModuleDict, ModuleList, Sequential, stack_modules
 from gradloom.nn.convolution import Conv1d, Conv2d, ConvTranspose2d, conv1d, conv_transpose2d
 from gradloom.nn.dense import Embedding, Flatten, Identity, Linear, embedding, linear
 from gradloom.nn.dropouts import Dropout, Dropout2d, dropout, dropout2d
@@ -22,6 +25,7 @@ from gradloom.nn.losses import (
 from gradloom.nn.normalization import (
     BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm, batch_norm, group_norm, layer_norm, rms_norm,
 )
+from gradloom.nn.recurrent import GRU, GRUCell, LSTM, LSTMCell, RNN, RNNCell
 from gradloom.nn.resampling import (
     AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, Upsample,
     adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, interpolate, max_pool1d,
@@ -30,19 +34,22 @@ from gradloom.ops.convolution import conv2d
 from gradloom.ops.elementary import sigmoid, tanh
 from gradloom.ops.pooling import max_pool2d
 
+if not TYPE_CHECKING:  # type checkers should still catch a wrong name
+    __getattr__ = _missing_in(__name__)
+
 __all__ = [
-    "ELU", "GELU", "GLU", "SELU", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d",
-    "BatchNorm1d", "BatchNorm2d", "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Dropout2d", "Embedding",
-    "Flatten", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity", "LayerNorm", "LeakyReLU",
-    "Linear", "LogSoftmax", "MaxPool1d", "MaxPool2d", "Mish", "Module", "ModuleDict", "ModuleList",
-    "MultiheadAttention", "PReLU", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
-    "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample", "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "batch_norm", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv_transpose2d", "cosine_similarity",
-    "cross_entropy", "dropout", "dropout2d", "elu", "embedding", "gelu", "glu", "group_norm", "hardsigmoid",
-    "hardswish", "hardtanh", "huber_loss", "init", "interpolate", "kl_div", "l1_loss", "layer_norm",
-    "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d", "mish", "mse_loss",
-    "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu", "relu6", "rms_norm",
+    "ELU", "GELU", "GLU", "GRU", "LSTM", "RNN", "SELU", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d",
+    "AvgPool2d", "BatchNorm1d", "BatchNorm2d", "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Dropout2d",
+    "Embedding", "Flatten", "GRUCell", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity",
+    "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool1d", "MaxPool2d", "Mish", "Module",
+    "ModuleDict", "ModuleList", "MultiheadAttention", "PReLU", "Parameter", "RMSNorm", "RNNCell", "ReLU",
+    "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer",
+    "Upsample", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "batch_norm",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv_transpose2d",
+    "cosine_similarity", "cross_entropy", "dropout", "dropout2d", "elu", "embedding", "gelu", "glu",
+    "group_norm", "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "init", "interpolate", "kl_div",
+    "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d",
+    "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu", "relu6", "rms_norm",
     "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
-    "tanh",
+    "stack_modules", "tanh",
 ]

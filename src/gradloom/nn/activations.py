@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from gradloom.core.convert import as_tensor, promote
+from gradloom.core.frames import per_frame
 from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
@@ -24,6 +25,7 @@ def deliver(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
     return input
 
 
+@per_frame
 def relu(input: TensorLike, inplace: bool = False) -> Tensor:
     """max(x, 0), with slope 0 at 0."""
     x = as_tensor(input)
@@ -36,6 +38,7 @@ def _shifted(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[
     return x - stable_shift(x, axis), axis
 
 
+@per_frame
 def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
     """exp(x) / sum(exp(x)) along an axis, given as PyTorch's `dim` or as `axis`."""
     shifted, axis = _shifted("softmax", input, dim, axis)
@@ -43,32 +46,38 @@ def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Ten
     return weights / weights.sum(axis, keepdims=True)
 
 
+@per_frame
 def log_softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
     shifted, axis = _shifted("log_softmax", input, dim, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 
+@per_frame
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     x = as_tensor(input)
     return deliver(where(x > 0, x, negative_slope * x), x, inplace)
 
 
+@per_frame
 def relu6(input: TensorLike, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6, inplace)
 
 
+@per_frame
 def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and alpha * (exp(x) - 1) elsewhere."""
     x = as_tensor(input)
     return deliver(where(x > 0, x, alpha * expm1(x)), x, inplace)
 
 
+@per_frame
 def selu(input: TensorLike, inplace: bool = False) -> Tensor:
     """`elu`, scaled to keep a standard normal's mean and variance (Klambauer et al., 2017)."""
     x = as_tensor(input)
     return deliver(1.0507009873554805 * elu(x, 1.6732632423543772), x, inplace)
 
 
+@per_frame
 def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     """`leaky_relu` with one slope, or one for each channel."""
     x, slopes = promote(input, weight)
@@ -79,39 +88,46 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     return where(x > 0, x, x * slopes.reshape((-1, *[1] * (x.ndim - 2)) if slopes.size != 1 else ()))
 
 
+@per_frame
 def hardtanh(input: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x held between the bounds, with slope 0 on them."""
     x = as_tensor(input)
     return deliver(where(x >= max_val, max_val, where(x <= min_val, min_val, x)), x, inplace)
 
 
+@per_frame
 def hardsigmoid(input: TensorLike, inplace: bool = False) -> Tensor:
     x = as_tensor(input)
     return deliver(relu6(x + 3) / 6, x, inplace)
 
 
+@per_frame
 def hardswish(input: TensorLike, inplace: bool = False) -> Tensor:
     x = as_tensor(input)
     return deliver(x * hardsigmoid(x), x, inplace)
 
 
+@per_frame
 def mish(input: TensorLike, inplace: bool = False) -> Tensor:
     x = as_tensor(input)
     return deliver(x * tanh(softplus(x)), x, inplace)
 
 
+@per_frame
 def glu(input: TensorLike, dim: int = -1) -> Tensor:
     """The first half along `dim`, gated by the sigmoid of the second."""
     values, gates = split(input, 2, dim)
     return values * sigmoid(gates)
 
 
+@per_frame
 def silu(input: TensorLike, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)."""
     x = as_tensor(input)
     return deliver(x * sigmoid(x), x, inplace)
 
 
+@per_frame
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     """x times the chance that a standard normal is below x."""
     (x,) = promote(input, floating=True)
@@ -122,11 +138,13 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 
+@per_frame
 def logsigmoid(input: TensorLike) -> Tensor:
     (x,) = promote(input, floating=True)
     return where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))
 
 
+@per_frame
 def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, or x where beta * x is above `threshold`."""
     (x,) = promote(input, floating=True)

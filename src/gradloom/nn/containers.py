@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from gradloom.core.module import Module
+from gradloom.core.module import Module, state_of, with_state
+from gradloom.ops.manipulation import stack
 
 
 class _Container(Module):
@@ -99,3 +100,14 @@ class ModuleDict(_Container):
 
     def __setitem__(self, name: str, module: Any) -> None:
         self._put(name, module)
+
+
+def stack_modules(modules: Sequence[Module]) -> Module:
+    """An ensemble for `gl.vmap`: the first module's copy, with the parameters and buffers of all stacked."""
+    states = [state_of(module) for module in modules]
+    if not states or any(state.keys() != states[0].keys() for state in states):
+        raise ValueError(
+            f"stack_modules: expected one or more modules that are built alike, got {[*map(list, states)]}"
+        )
+    stacked = (stack([state[name] for state in states]) for name in states[0])
+    return with_state(modules[0], states[0].values(), stacked)

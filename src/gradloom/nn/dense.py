@@ -8,6 +8,7 @@ from typing import Any
 from gradloom import random
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.frames import per_frame
 from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike, check_device
 from gradloom.ir import Shape
@@ -16,6 +17,7 @@ from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_indices, check_range_p, take_p
 
 
+@per_frame
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
     x, weight = promote(input, weight)
@@ -68,6 +70,7 @@ class Linear(Affine):
         return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
 
 
+@per_frame
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` at the indices `input`. The row at `padding_idx` gets no gradient."""
     table = as_tensor(weight)
@@ -116,6 +119,9 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: TensorLike) -> Tensor:
+        return per_frame(self._flattened)(input)
+
+    def _flattened(self, input: TensorLike) -> Tensor:
         x = as_tensor(input)
         start, stop = as_axis("Flatten", self.start_dim, x.ndim), as_axis("Flatten", self.end_dim, x.ndim) + 1
         if start >= stop:

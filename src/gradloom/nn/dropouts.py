@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradloom import random
 from gradloom.core.convert import as_tensor
+from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import deliver
@@ -17,6 +18,7 @@ def check_probability(name: str, what: str, p: float) -> None:
         raise ValueError(f"{name}: expected {what} from 0 to 1, got {p}")
 
 
+@per_frame
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and divide the others by 1 - p."""
     check_probability("dropout", "a probability p", p)
@@ -26,6 +28,7 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     return deliver(where(random.bernoulli(x.shape, p), 0, x / (1 - p)), x, inplace)
 
 
+@per_frame
 def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of (batch, channels, ...)."""
     x = as_tensor(input)

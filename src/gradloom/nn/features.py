@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import int64
 from gradloom.linalg import vector_norm
@@ -17,6 +18,7 @@ from gradloom.ops.manipulation import broadcast_together
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+@per_frame
 def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Widths come in pairs, from the last axis backwards. A negative one crops."""
     x, widths = as_tensor(input), integers(pad)
@@ -40,6 +42,7 @@ def class_mask(name: str, labels: Tensor, classes: int) -> Tensor:
     return bind(check_range_p, labels, low=0, high=classes, message=message)[..., None] == iota(classes)
 
 
+@per_frame
 def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     """Integers with a new last axis. Under `jit`, pass `num_classes`: it decides the shape."""
     labels = as_indices("one_hot", tensor)
@@ -48,6 +51,7 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     )
 
 
+@per_frame
 def normalize(input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Each vector along `dim` divided by its norm, or by `eps` if that is larger."""
     return as_tensor(input) / clip(vector_norm(input, axis=dim, keepdims=True, ord=p), eps)

@@ -1,16 +1,24 @@
 """Losses, with the arguments of `torch.nn.functional`."""
 
+import functools
+import inspect
+import math
 from collections.abc import Callable
+from typing import Any, cast
 
 from gradloom.core.convert import as_tensor, promote
+from gradloom.core.frames import Function
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.dropouts import check_probability
 from gradloom.nn.features import class_mask
 from gradloom.ops.elementary import exp, log, log1p
 from gradloom.ops.elementwise import where
-from gradloom.ops.gather import as_indices
+from gradloom.ops.gather import as_indices, refuse
 from gradloom.ops.manipulation import moveaxis
+from gradloom.sequence.packed import Packed, by_frame
+
+_LEAST_SPREAD = 9.999999960041972e-13  # PyTorch's: 1e-12 in float32
 
 
 def _reduce(name: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
@@ -23,6 +31,33 @@ def _reduce(name: str, losses: Tensor, reduction: str, count: Tensor | None = No
     raise ValueError(f"{name}: expected the reduction 'mean', 'sum' or 'none', got {reduction!r}")
 
 
+def _over_frames(loss: Function) -> Function:
+    """Let a loss take packed sequences. Their real frames are then its batch."""
+    signature = inspect.signature(loss)
+
+    @functools.wraps(loss)
+    def either(input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(input, Packed):
+            return loss(input, target, *args, **kwargs)
+        input.check_alike(loss.__name__, target)
+        call = signature.bind(input.rows, target.rows, *args, **kwargs)
+        call.apply_defaults()
+        given, reduction = call.arguments, call.arguments["reduction"]
+        if "ignore_index" in given and target.dtype.kind != "f":  # only the loss knows how labels weigh
+            real = by_frame(input.mask.reshape(-1), given["target"])
+            given["target"] = where(real, given["target"].astype(int), given["ignore_index"])
+            return input.map(lambda _: loss(**given)) if reduction == "none" else loss(**given)
+        losses = input.map(lambda _: loss(**given | {"reduction": "none"}))
+        if reduction == "none":
+            return losses
+        frames = input.mask.sum()
+        if reduction == "batchmean":
+            return losses.data.sum() / frames
+        return _reduce(loss.__name__, losses.data, reduction, frames * math.prod(losses.data.shape[2:]))
+
+    return cast(Function, either)
+
+
 def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
     prediction, target = promote(input, target, floating=True)
     if prediction.shape != target.shape:
@@ -33,18 +68,21 @@ def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
     return [prediction, target]
 
 
+@_over_frames
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared difference."""
     prediction, target = _paired("mse_loss", input, target)
     return _reduce("mse_loss", (prediction - target) ** 2, reduction)
 
 
+@_over_frames
 def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The absolute difference."""
     prediction, target = _paired("l1_loss", input, target)
     return _reduce("l1_loss", abs(prediction - target), reduction)
 
 
+@_over_frames
 def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared difference up to `delta`, and a straight line beyond."""
     prediction, target = _paired("huber_loss", input, target)
@@ -54,6 +92,7 @@ def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", d
     )
 
 
+@_over_frames
 def smooth_l1_loss(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
@@ -63,16 +102,29 @@ def smooth_l1_loss(
     return _reduce("smooth_l1_loss", where(error < beta, error**2 / (2 * beta), error - beta / 2), reduction)
 
 
+@_over_frames
 def binary_cross_entropy(
     input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """The cross-entropy of probabilities. As in PyTorch, each logarithm stops at -100."""
+    """The cross-entropy of probabilities. As in PyTorch, logarithms stop at -100 and slopes are finite."""
     name = "binary_cross_entropy"
     chance, target = _paired(name, input, target)
-    losses = -(target * log(chance).clip(-100) + (1 - target) * log1p(-chance).clip(-100))
+    for what, x in (("inputs", chance), ("targets", target)):
+        refuse(
+            (x < 0) | (x > 1),
+            f"{name}: expected {what} from 0 to 1, got {{}} outside; for logits, use {name}_with_logits",
+        )
+    # At the very ends the value is detached, and the slope is the one just inside them.
+    fixed = chance.detach()
+    spread = fixed * (1 - fixed)
+    edge = spread < _LEAST_SPREAD
+    p = where(edge, fixed, chance)
+    losses = -(target * log(p).clip(-100) + (1 - target) * log1p(-p).clip(-100))
+    losses = losses + where(edge, (chance - fixed) * (fixed - target) / _LEAST_SPREAD, 0)
     return _reduce(name, losses if weight is None else losses * as_tensor(weight, losses.dtype), reduction)
 
 
+@_over_frames
 def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
@@ -89,6 +141,7 @@ def binary_cross_entropy_with_logits(
     return _reduce(name, losses if weight is None else losses * as_tensor(weight, losses.dtype), reduction)
 
 
+@_over_frames
 def kl_div(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
@@ -101,6 +154,7 @@ def kl_div(
     return _reduce("kl_div", losses, reduction)
 
 
+@_over_frames
 def cross_entropy(
     input: TensorLike,
     target: TensorLike,
@@ -117,6 +171,7 @@ def cross_entropy(
     )
 
 
+@_over_frames
 def nll_loss(
     input: TensorLike,
     target: TensorLike,

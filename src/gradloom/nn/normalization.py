@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
+from gradloom.core.frames import per_frame
 from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.ops.arguments import integers
 from gradloom.ops.creation import ones, zeros
 from gradloom.ops.elementary import sqrt
+from gradloom.ops.gather import refuse
+from gradloom.sequence.packed import Packed, masked
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -51,7 +54,7 @@ def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> r
 
 
 def batch_norm(
-    input: TensorLike,
+    input: TensorLike | Packed,
     running_mean: TensorLike | None,
     running_var: TensorLike | None,
     weight: TensorLike | None = None,
@@ -59,10 +62,11 @@ def batch_norm(
     training: bool = False,
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
+) -> Any:
     """Standardise each channel. In training the batch's statistics serve, and move the running ones."""
-    name, (x,) = "batch_norm", promote(input, floating=True)
-    count = math.prod(x.shape[:1] + x.shape[2:])
+    name, packed = "batch_norm", input if isinstance(input, Packed) else None
+    (x,) = promote(input.rows if isinstance(input, Packed) else input, floating=True)
+    count: Any = math.prod(x.shape[:1] + x.shape[2:])
     if x.ndim < 2 or (training and count < 2):
         raise ValueError(
             f"{name}: expected (batch, channels, ...) with, in training, several values for each channel, "
@@ -72,13 +76,23 @@ def batch_norm(
     running = [_shaped(name, t, channels, trailing) for t in (running_mean, running_var) if t is not None]
     if len(running) != 2 and (running or not training):
         raise ValueError(f"{name}: expected both running statistics or, in training, neither")
-    mean, variance = _moments(x, [0, *range(2, x.ndim)]) if training else running
+    axes = [0, *range(2, x.ndim)]
+    if training and packed is not None:
+        real = packed.mask.reshape(-1)
+        count = (real.sum() * math.prod(x.shape[2:])).astype(x.dtype)
+        refuse(count < 2, f"{name}: expected several frames in training; use a larger batch, or call eval()")
+        mean = masked(real, x).sum(axes, keepdims=True) / count
+        variance = masked(real, (x - mean) ** 2).sum(axes, keepdims=True) / count
+    else:
+        mean, variance = _moments(x, axes) if training else running
     if training:
         for statistic, sample in zip(running, (mean, variance * (count / (count - 1))), strict=False):
             statistic += momentum * (sample[0].detach() - statistic)
-    return _affine(name, _standardised(x, mean, variance, eps), weight, bias, channels, trailing)
+    result = _affine(name, _standardised(x, mean, variance, eps), weight, bias, channels, trailing)
+    return result if packed is None else packed.map(lambda _: result)
 
 
+@per_frame
 def layer_norm(
     input: TensorLike,
     normalized_shape: int | Sequence[int],
@@ -92,6 +106,7 @@ def layer_norm(
     return _affine("layer_norm", _standardised(x, *_moments(x, axes), eps), weight, bias, x.shape[axes[0] :])
 
 
+@per_frame
 def rms_norm(
     input: TensorLike,
     normalized_shape: int | Sequence[int],
@@ -109,6 +124,7 @@ def rms_norm(
     )
 
 
+@per_frame
 def group_norm(
     input: TensorLike,
     num_groups: int,
@@ -162,12 +178,11 @@ class _BatchNorm(_Scaled):
         for name, tensor in first.items():
             self.register_buffer(name, tensor if track_running_stats else None)
 
-    def forward(self, input: TensorLike) -> Tensor:
-        if np.ndim(input) not in self._ranks:
+    def forward(self, input: TensorLike | Packed) -> Any:
+        shape = np.shape(input.rows if isinstance(input, Packed) else input)
+        if len(shape) not in self._ranks:
             ranks = " or ".join(map(str, self._ranks))
-            raise ValueError(
-                f"{type(self).__name__}: expected an input of {ranks} axes, got shape {np.shape(input)}"
-            )
+            raise ValueError(f"{type(self).__name__}: expected an input of {ranks} axes, got shape {shape}")
         batches, momentum = self.num_batches_tracked, self.momentum
         if momentum is None and batches is not None:
             momentum = 1 / (batches + 1).astype(self.running_mean.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant
+from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import integers
@@ -28,6 +29,7 @@ def _covered(slide: Slide, extent: int, padding: int) -> list[int]:
     return [min(start + slide.size, extent + padding) - max(start, -padding) for start in starts]
 
 
+@per_frame
 def avg_pool2d(
     input: TensorLike,
     kernel_size: int | Sequence[int],
@@ -91,6 +93,7 @@ def adaptive_avg_pool1d(input: TensorLike, output_size: int | Sequence[int]) -> 
     return adaptive_avg_pool2d(*_as_row("adaptive_avg_pool1d", input, (1, output_size)))[..., 0, :]
 
 
+@per_frame
 def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | None]) -> Tensor:
     """The means over a grid of `output_size` nearly equal cells. A size of None keeps the input's."""
     (x,) = promote(input, floating=True)
@@ -138,6 +141,7 @@ def _resized(x: Tensor, axis: int, size: int, step: float, linear: bool, align_c
     )
 
 
+@per_frame
 def interpolate(
     input: TensorLike,
     size: int | Sequence[int] | None = None,

@@ -4,6 +4,6 @@ from gradloom.core.dispatch import bind, bind_all
 from gradloom.ir import Kind, Primitive, Type
 from gradloom.ir.primitive import get, registry
 from gradloom.ops import rules
-from gradloom.ops.elementwise import pointwise
+from gradloom.ops.elementwise import apply, pointwise
 
-__all__ = ["Kind", "Primitive", "Type", "bind", "bind_all", "get", "pointwise", "registry", "rules"]
+__all__ = ["Kind", "Primitive", "Type", "apply", "bind", "bind_all", "get", "pointwise", "registry", "rules"]

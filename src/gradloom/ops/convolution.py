@@ -15,6 +15,7 @@ import numpy as np
 
 from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
+from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.primitive import Rule, registry
@@ -267,6 +268,7 @@ def conv_window(
     return rows, columns
 
 
+@per_frame
 def conv2d(
     input: TensorLike,
     weight: TensorLike,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core import tree
 from gradloom.core.convert import as_tensor, common_dtype, is_scalar
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method, check_device
@@ -124,9 +125,9 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | Non
 
 
 @behind_method
-def stop_gradient(x: TensorLike, /) -> Tensor:
-    """A copy of `x` that gradients do not pass through."""
-    return bind(stop_gradient_p, as_tensor(x))
+def stop_gradient(x: Any, /) -> Any:
+    """A copy of `x`, which may be any nesting, that gradients do not pass through."""
+    return tree.map(lambda leaf: bind(stop_gradient_p, as_tensor(leaf)), x)
 
 
 def full(shape: ShapeLike, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
@@ -182,6 +183,7 @@ def arange(
     check_device(device)
     if stop is None:
         start, stop = 0, start
+    start, stop, step = (x.item() if isinstance(x, Tensor | np.ndarray) else x for x in (start, stop, step))
     if step == 0:
         raise ValueError("arange: expected a step other than zero")
     if all(isinstance(x, int | np.integer) for x in (start, stop, step)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradloom.codegen import elementary
 from gradloom.codegen.elementary import from_c
+from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Primitive
 from gradloom.ir.primitive import Rule
@@ -26,7 +27,7 @@ def _unary(name: str, reference: Rule, scalar: Rule | None, slope: Rule, kinds: 
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The {name} of each element. Integers give float32."
-    return function
+    return per_frame(function)
 
 
 def _from_scipy(name: str) -> Rule:

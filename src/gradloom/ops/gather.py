@@ -49,6 +49,11 @@ check_range_p = Primitive(
 )
 
 
+def refuse(faults: Tensor, message: str) -> None:
+    """Raise ValueError, when the code runs, if any of `faults` is true. The message may hold their count."""
+    bind(check_range_p, faults.sum(), low=0, high=1, message=message, error=ValueError)
+
+
 def _take_type(table: Type, indices: Type) -> Type:
     return Type(_require_int64("take", indices).shape + table.shape[1:], table.dtype)
 
@@ -212,6 +217,10 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis:
     A vector of indices names whole slices, as in `take`. Indices with as many axes as `x` name single
     elements, as in `take_along_axis`.
     """
+    if np.ndim(axis):
+        raise TypeError(
+            "scatter_add: expected (x, indices, values, axis), got an array as the axis; put it last"
+        )
     name, (x, values) = "scatter_add", promote(x, values)
     axis = as_axis(name, axis, x.ndim)
     valid = checked(name, indices, axis, x.shape[axis])

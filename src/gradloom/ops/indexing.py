@@ -9,6 +9,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind, read_only, write
+from gradloom.core.errors import TracingError, user_line
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.core.tracing import state
 from gradloom.ir import Shape
@@ -71,6 +72,16 @@ def _spelled_out(items: list[Any], ndim: int) -> list[Any]:
     return [*items[:place], *[slice(None)] * (ndim - given), *items[place + 1 :]]
 
 
+def _span(extent: int, item: slice) -> range:
+    try:
+        return range(extent)[item] or range(0)
+    except TracingError:
+        raise TracingError(
+            f"indexing: a slice decides a shape, so its bounds cannot be traced tensors.{user_line()}\n"
+            "For n elements from a traced start, index with start + gl.arange(n)."
+        ) from None
+
+
 def _basic(x: Tensor, items: Sequence[Any]) -> Tensor:
     ranges: list[range] = []
     shape = []
@@ -80,7 +91,7 @@ def _basic(x: Tensor, items: Sequence[Any]) -> Tensor:
             continue
         extent = x.shape[len(ranges)]
         if isinstance(item, slice):
-            ranges.append(range(extent)[item] or range(0))
+            ranges.append(_span(extent, item))
             shape.append(len(ranges[-1]))
         elif not _is_integer(item):
             raise IndexError(f"indexing: expected integers, slices, arrays, None or ..., got {item!r}")

@@ -43,9 +43,11 @@ def ravel(x: TensorLike, /) -> Tensor:
 
 
 @behind_method
-def flatten(x: TensorLike, /) -> Tensor:
-    """A one-dimensional copy."""
-    return reshape(x, -1, copy=True)
+def flatten(x: TensorLike, /, start_dim: int = 0) -> Tensor:
+    """A copy with the axes from `start_dim` on joined into one."""
+    x = as_tensor(x)
+    start = as_axis("flatten", start_dim, max(x.ndim, 1))
+    return reshape(x, (*x.shape[:start], math.prod(x.shape[start:])), copy=True)
 
 
 @behind_method
@@ -180,7 +182,7 @@ concat_p = Primitive(
 
 
 @takes_axis
-def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[TensorLike], /, axis: int | None = 0) -> Tensor:
     """Join along an existing axis; with `axis=None`, join the flattened tensors."""
     parts = promote(*arrays)
     if not parts:
@@ -191,7 +193,7 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
 
 
 @takes_axis
-def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[TensorLike], /, axis: int = 0) -> Tensor:
     """Join along a new axis."""
     parts = promote(*arrays)
     if len({part.shape for part in parts}) != 1:

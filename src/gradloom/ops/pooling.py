@@ -7,6 +7,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind, bind_all
+from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.types import int8, int32
@@ -122,6 +123,7 @@ def pool_window(
     return tuple(map(_with_partial_window, window, shape[-2:])) if ceil_mode else window
 
 
+@per_frame
 def max_pool2d(
     input: TensorLike,
     kernel_size: int | Sequence[int],

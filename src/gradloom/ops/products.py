@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
@@ -120,8 +120,8 @@ def _numeric(name: str, *operands: TensorLike) -> list[Tensor]:
     return tensors
 
 
-def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
-    """Sums of products in NumPy's notation, such as "bij,bjk->bik". It chooses the order of the products."""
+def einsum(subscripts: str, /, *operands: TensorLike, optimize: Any = True) -> Tensor:
+    """Sums of products in NumPy's notation, such as "bij,bjk->bik". It always optimises their order."""
     return _contract_all(*_parse(subscripts, _numeric("einsum", *operands)))
 
 

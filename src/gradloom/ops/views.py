@@ -12,7 +12,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
 from gradloom.ir.primitive import registry
 from gradloom.ir.types import check_fits
-from gradloom.ops.rules import leading, linear, next_axes, zeros_of
+from gradloom.ops.rules import leading, linear, next_axes, no_slope, zeros_of
 
 
 def _batched_order(axes: Sequence[int], size: int) -> tuple[int, ...]:
@@ -160,6 +160,11 @@ arrange_p = Primitive(
     scalar=lambda x, order: x,
     derivative=lambda tangents, *_, order: tangents[0],
     batch=leading("arrange", order=_batched_order),
+)
+
+# Memory that updates are about to fill. The compiler gives it no kernel.
+unset_p = Primitive(
+    "unset", Kind.OPAQUE, shape=lambda type: type, reference=lambda type: np.zeros(*type), derivative=no_slope
 )
 
 # Its operand under a new name. With a `token` of its own, work on it is never merged with earlier work.

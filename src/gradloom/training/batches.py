@@ -10,6 +10,7 @@ from gradloom import random
 from gradloom.core import tree
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, DType
+from gradloom.sequence import Packed, pack
 
 
 def _is_number_list(node: Any) -> bool:
@@ -18,8 +19,32 @@ def _is_number_list(node: Any) -> bool:
     return isinstance(node, int | float | np.generic)
 
 
-def _as_arrays(node: Any) -> Any:
-    """The same nesting with NumPy arrays as its leaves. A list of numbers is one array."""
+class _Sequences:
+    """A list of sequences, which gives rows as an array does: a batch of them is packed."""
+
+    def __init__(self, sequences: list[Any]) -> None:
+        self._sequences, self.shape = [np.asarray(sequence) for sequence in sequences], (len(sequences),)
+
+    def __getitem__(self, rows: slice | Array) -> Packed:
+        return pack(
+            self._sequences[rows] if isinstance(rows, slice) else [self._sequences[row] for row in rows]
+        )
+
+
+def _holds_sequences(node: Any) -> bool:
+    if not isinstance(node, list) or not node:
+        return False
+    if all(isinstance(item, list) for item in node):  # lists of numbers, if all are as long, are one array
+        return len(set(map(len, node))) > 1 and any(map(_is_number_list, node))
+    return all(hasattr(item, "__array__") and np.ndim(item) for item in node)
+
+
+def _as_arrays(node: Any, is_batch: bool = False) -> Any:
+    """The same nesting with NumPy arrays, or sequences, as its leaves. A batch may be a list of its parts."""
+    if isinstance(node, Packed):
+        return node
+    if not is_batch and _holds_sequences(node):
+        return _Sequences(node)
     if _is_number_list(node):
         return np.asarray(node)
     if isinstance(node, dict):
@@ -33,13 +58,19 @@ def _as_arrays(node: Any) -> Any:
 
 
 def count_rows(batch: Any) -> int:
-    shapes = [leaf.shape for leaf in tree.leaves(batch)]
+    shapes = [(len(part),) if isinstance(part, Packed) else part.shape for part in tree.parts(batch)]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
         raise ValueError(
             f"expected inputs and targets with one row for each example, got the shapes {shapes}; "
             "their first sizes must be equal"
         )
     return int(shapes[0][0])
+
+
+def weight_of(batch: Any) -> int:
+    """How much a batch counts in a mean: its frames if its targets are packed, or else its rows."""
+    last = tree.parts(batch)[-1]
+    return int(last.lengths.sum()) if isinstance(last, Packed) else count_rows(batch)
 
 
 class Batches:
@@ -51,6 +82,11 @@ class Batches:
         self._dtype, self._shuffle = dtype, shuffle
         self._ready: Iterable[Any] | None = None
         if isinstance(data, tuple):
+            if any(isinstance(part, Packed) for part in tree.parts(data)):
+                raise TypeError(
+                    "expected a list of sequences to cut into batches, got a Packed; "
+                    "pass packed.unpack(), or a list of ready batches"
+                )
             if batch_size is None or operator.index(batch_size) < 1:
                 raise ValueError(f"expected a batch_size of at least 1, got {batch_size}")
             self._arrays, self._size = _as_arrays(data), batch_size
@@ -64,8 +100,12 @@ class Batches:
                 f"expected data as (inputs, targets) or an iterable of such, got {type(data).__name__}"
             )
 
-    def _converted(self, array: Array) -> Array:
-        return array.astype(self._dtype if array.dtype.kind == "f" else array.dtype, order="C", copy=False)
+    def _converted(self, leaf: Any) -> Any:
+        if isinstance(leaf, _Sequences):
+            return tree.map(self._converted, leaf[:])
+        if isinstance(leaf, Tensor):
+            return leaf.astype(self._dtype if leaf.dtype.kind == "f" else leaf.dtype, copy=False)
+        return leaf.astype(self._dtype if leaf.dtype.kind == "f" else leaf.dtype, order="C", copy=False)
 
     def __iter__(self) -> Iterator[Any]:
         if self._ready is not None:
@@ -75,10 +115,9 @@ class Batches:
                         f"expected each batch as (inputs, targets), got {type(batch).__name__}; "
                         "give whole arrays as a tuple, not as a list"
                     )
-                yield tree.map(self._converted, _as_arrays(batch))
+                yield tree.map(self._converted, _as_arrays(batch, is_batch=True))
             return
         order = np.asarray(random.permutation(self._rows)) if self._shuffle else None
-        leaves, structure = tree.flatten(self._arrays)
         for start in range(0, self._stop, self._size):
             rows = slice(start, start + self._size) if order is None else order[start : start + self._size]
-            yield tree.unflatten(structure, [self._converted(leaf[rows]) for leaf in leaves])
+            yield tree.map(self._converted, tree.map(operator.itemgetter(rows), self._arrays))

@@ -18,9 +18,11 @@ from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.types import float32
+from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import concat
 from gradloom.optim import Optimizer
-from gradloom.training.batches import Batches, count_rows
+from gradloom.sequence import Packed
+from gradloom.training.batches import Batches, count_rows, weight_of
 from gradloom.training.progress import Progress
 from gradloom.transforms.grad import value_and_grad
 from gradloom.transforms.jit import jit
@@ -33,8 +35,13 @@ class History(dict[str, list[float]]):
     """Each epoch's mean "loss" and metrics by name, and with validation the same behind "val_"."""
 
 
-def accuracy(logits: TensorLike, target: TensorLike) -> Tensor:
-    """The share of examples whose largest logit is the target's class. Negative classes are left out."""
+def accuracy(logits: TensorLike | Packed, target: Any) -> Tensor:
+    """The share of examples or frames whose largest logit is the target's class, if that is not negative."""
+    if isinstance(logits, Packed):
+        logits.check_alike("accuracy", target)
+        classes = target.data.argmax(2) if target.data.shape == logits.data.shape else target.data.astype(int)
+        target = where(logits.mask, classes, -1).reshape(-1)
+        logits = logits.rows
     if np.ndim(logits) < 2 or np.shape(logits)[1] < 2:
         raise ValueError(
             f"accuracy: expected logits of shape (batch, classes) for two or more classes, got "
@@ -44,7 +51,8 @@ def accuracy(logits: TensorLike, target: TensorLike) -> Tensor:
     classes = target.argmax(1) if target.shape == np.shape(logits) else target
     if classes.shape != predicted.shape:
         raise ValueError(f"accuracy: expected classes of shape {predicted.shape}, got {target.shape}")
-    return (predicted == classes).sum() / (classes >= 0).sum()
+    share: Tensor = (predicted == classes).sum() / (classes >= 0).sum()
+    return share
 
 
 def _named(metrics: Metrics) -> dict[str, Score]:
@@ -106,15 +114,15 @@ def _mode(model: Module, training: bool) -> Iterator[None]:
 
 
 def _running_means(step: Callable[[Any], Any], batches: Batches) -> Iterator[tuple[int, dict[str, float]]]:
-    """After each batch: the rows so far, and the mean scores. Batches count in proportion to their rows."""
+    """After each batch: the rows so far, and the mean scores. Larger batches count for more."""
     totals: dict[str, float] = defaultdict(float)
-    seen = 0
+    seen = weights = 0
     for batch in batches:
-        if rows := count_rows(batch):
+        if weight := weight_of(batch):
             for name, score in step(batch).items():
-                totals[name] += float(score) * rows
-            seen += rows
-            yield seen, {name: total / seen for name, total in totals.items()}
+                totals[name] += float(score) * weight
+            seen, weights = seen + count_rows(batch), weights + weight
+            yield seen, {name: total / weights for name, total in totals.items()}
     if not seen:
         hint = "; a generator is used up after one pass, so pass a list" if batches.count is None else ""
         raise ValueError(f"the data holds no examples{hint}")
@@ -159,7 +167,8 @@ def fit(
     """Train `model` in place, to minimise `loss(prediction, target)` or else `objective(model, batch)`.
 
     `data` and `validation` are `(inputs, targets)`, each any nesting of arrays, or iterables of such batches.
-    A tuple of inputs calls `model(*inputs)`, and floats take the model's dtype.
+    A tuple of inputs calls `model(*inputs)`, lists of sequences are packed, and floats take the model's
+    dtype.
     """
     if operator.index(epochs) < 0:
         raise ValueError(f"fit: expected zero or more epochs, got {epochs}")
@@ -211,12 +220,13 @@ def evaluate(
 
 
 def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
-    """The model's outputs for all rows of `inputs`, in evaluation mode."""
+    """The model's outputs for all rows of `inputs`, in evaluation mode. Packed ones come as lists."""
 
     @jit
     def step(batch: Any) -> Any:
         outputs, rows = _forward(model, batch[0]), count_rows(batch)
-        if wrong := [np.shape(x) for x in tree.leaves(outputs) if np.shape(x)[:1] != (rows,)]:
+        shapes = [np.shape(part) for part in tree.parts(outputs) if not isinstance(part, Packed)]
+        if wrong := [shape for shape in shapes if shape[:1] != (rows,)]:
             raise ValueError(
                 f"predict: expected outputs with one row for each of a batch's {rows} examples, got shape "
                 f"{wrong[0]}; keep the batch axis, or call the model yourself"
@@ -227,4 +237,16 @@ def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
         outputs = [step(batch) for batch in Batches((inputs,), batch_size, _float_dtype(model))] or [
             step((inputs,))
         ]
-    return tree.map(lambda *parts: concat(parts), *outputs)
+    return _joined(outputs)
+
+
+def _joined(batches: Sequence[Any]) -> Any:
+    first = batches[0]
+    if isinstance(first, Packed):
+        return [sequence for batch in batches for sequence in batch.unpack()]
+    if isinstance(first, dict):
+        return {key: _joined([batch[key] for batch in batches]) for key in first}
+    if isinstance(first, tuple | list):
+        parts = [_joined(column) for column in zip(*batches, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
+    return None if first is None else concat(batches)

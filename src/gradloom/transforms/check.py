@@ -36,8 +36,12 @@ def check_gradients(
             f"check_gradients: expected an order from 1 and modes among 'fwd' and 'rev', "
             f"got {order} and {modes}"
         )
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"check_gradients: expected a tuple of arguments, got {type(args).__name__}; write (x,)"
+        )
     rng, state = np.random.default_rng(0), random.get_state()
-    leaves, structure = tree.flatten(tuple(args))
+    leaves, structure = tree.flatten(tuple(args), with_fixed=False)
     wide = [copy.deepcopy(x).astype(float64) if isinstance(x, Module) else astype(x, float64) for x in leaves]
     point = tree.unflatten(structure, wide)
 
@@ -52,7 +56,8 @@ def check_gradients(
         if not abs(automatic - numerical) <= atol + rtol * abs(numerical):
             raise AssertionError(
                 f"check_gradients: in mode {mode!r} the slope along a random direction is {automatic:.9g}, "
-                f"but finite differences give {numerical:.9g}; check the rules, or move away from any kink"
+                f"but finite differences give {numerical:.9g}; check the rules, move away from "
+                "any kink, and pass as arguments any float32 tensors that the function differentiates"
             )
 
     direction = direction_like(point)

@@ -14,6 +14,7 @@ from gradloom.ops.batching import run_batched
 from gradloom.ops.rules import Tangents
 from gradloom.ops.views import alias_p
 from gradloom.transforms.autodiff import graph_jvp, graph_vjp
+from gradloom.transforms.wrapper import Transformed
 
 
 def _recompute(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Any:
@@ -64,10 +65,9 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It draws the same random numbers both times, and makes its writes once.
     """
+    return Transformed(function, _checkpointed)
 
-    @functools.wraps(function, updated=())
-    def recomputed(*args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(function, *args, **kwargs)
-        return _as_one_node(call) if state.order else call()
 
-    return recomputed
+def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    call = functools.partial(function, *args, **kwargs)
+    return _as_one_node(call) if state.order else call()

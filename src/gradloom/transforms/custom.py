@@ -140,7 +140,7 @@ class custom_vjp:
             returned = fwd(*passed)
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(f"custom_vjp: expected fwd of {self._name} to return (result, residuals)")
-        outputs, result_structure = tree.flatten(returned[0])
+        outputs, result_structure = tree.flatten(returned[0], with_fixed=False)
         values = [as_tensor(leaf)._value() for leaf in outputs]
         captured = [
             Tensor.of_value(value) for value in sloping(trace.nodes[start:], values)[1] if value not in given
@@ -186,6 +186,6 @@ class custom_vjp:
 
 def _renamed(argument: Any) -> Any:
     """Fresh names tell arguments from captures. With no higher derivative to take, NumPy may see them."""
-    leaves, structure = tree.flatten(argument)
+    leaves, structure = tree.flatten(argument, with_fixed=False)
     rename = Tensor.copy if state.order > 1 else Tensor.detach
     return tree.unflatten(structure, [rename(as_tensor(x)) if _is_array(x) else x for x in leaves])

@@ -35,7 +35,7 @@ class RecordedCall:
         passed, inputs = list(args), {}
         try:
             for position in dict.fromkeys(positions):
-                leaves, structure = tree.flatten(args[position])
+                leaves, structure = tree.flatten(args[position], with_fixed=False)
                 entered = [self._enter(leaf) for leaf in leaves]
                 passed[position] = tree.unflatten(structure, [leaf for leaf, _ in entered])
                 inputs[position] = tree.unflatten(structure, [value for _, value in entered])
@@ -57,6 +57,8 @@ class RecordedCall:
         """What the function receives for `leaf`, and its fresh value or, for a module, a dict of them."""
         if isinstance(leaf, Module):
             return leaf, {name: self._enter_parameter(name, p) for name, p in leaf.parameters().items()}
+        if isinstance(leaf, Parameter):
+            return leaf, self._enter_parameter(None, leaf)
         original = as_tensor(leaf)
         if original.dtype.kind != "f":
             raise TypeError(
@@ -67,10 +69,11 @@ class RecordedCall:
         self._arguments.append((original, Tensor.of_value(fresh), fresh))
         return self._arguments[-1][1], fresh
 
-    def _enter_parameter(self, name: str, parameter: Parameter) -> Value:
-        # A module is passed as itself, so its parameters are renamed where they are.
+    def _enter_parameter(self, name: str | None, parameter: Parameter) -> Value:
+        # A module or parameter is passed as itself and renamed where it is, so every use of it counts.
         storage, before = parameter._storage, parameter._value()
-        parameter.record_gradient_key(name)
+        if name is not None:
+            parameter.record_gradient_key(name)
         if storage not in self._parameters:
             self._parameters[storage] = before, self._trace.differentiate(before)
             self._trace.rebind(storage, self._parameters[storage][1])

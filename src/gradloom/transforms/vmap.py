@@ -17,6 +17,7 @@ from gradloom.ir import Type, Value
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.batching import as_batched, is_batched, run_batched
 from gradloom.ops.manipulation import moveaxis
+from gradloom.transforms.wrapper import Transformed
 
 _UNKNOWN = "which differs between the examples of gl.vmap"
 
@@ -29,41 +30,53 @@ def vmap(
     `in_axes` is the axis to slice, None for an argument that all examples share, or a nesting of these like
     the arguments. `out_axes` places the batch in the results. Each example draws its own random numbers.
     """
+    return Transformed(function, functools.partial(_mapped, in_axes, out_axes, axis_size))
 
-    @functools.wraps(function, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        with recording() as trace:
-            scope, leaves = Scope(trace, _UNKNOWN), tree.leaves((args, kwargs))
-            axes = tree.spread("vmap: in_axes", (in_axes, 0), (args, kwargs))
-            batches = [
-                _batch_first(x, axis) for x, axis in zip(leaves, axes, strict=True) if axis is not None
+
+def _mapped(
+    in_axes: Any,
+    out_axes: Any,
+    size: int | None,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
+    leaves = tree.leaves((args, kwargs), with_buffers=True)
+    axes = tree.spread("vmap: in_axes", (in_axes, 0), (args, kwargs), with_buffers=True)
+    mapped = [place for place, axis in enumerate(axes) if axis is not None]
+    with recording() as trace:
+        batches, scope = (
+            [_batch_first(leaves[place], axes[place]) for place in mapped],
+            Scope(trace, _UNKNOWN),
+        )
+        size = _common_size([len(batch) for batch in batches], size)
+        with scope.active():
+            examples = [scope.input(Type(batch.shape[1:], batch.dtype)) for batch in batches]
+            before, replaced = (
+                [example._value() for example in examples],
+                dict(zip(mapped, examples, strict=True)),
+            )
+            args, kwargs = tree.with_leaves(
+                (args, kwargs), [replaced.get(*pair) for pair in enumerate(leaves)]
+            )
+            result = function(*args, **kwargs)
+            outputs = [
+                as_tensor(x)._value() for x in tree.leaves(result, with_buffers=True) if _is_numeric(x)
             ]
-            size = _common_size([len(batch) for batch in batches], axis_size)
-            with scope.active():
-                examples = [scope.input(Type(batch.shape[1:], batch.dtype)) for batch in batches]
-                before, remaining = [example._value() for example in examples], iter(examples)
-                passed, named = tree.with_leaves(
-                    (args, kwargs),
-                    [x if a is None else next(remaining) for x, a in zip(leaves, axes, strict=True)],
-                )
-                result = function(*passed, **named)
-                outputs = [as_tensor(leaf)._value() for leaf in tree.leaves(result) if _is_numeric(leaf)]
-                after = [example._value() for example in examples]
-            written = [place for place, value in enumerate(after) if value is not before[place]]
-            closure = scope.close([*outputs, *(after[place] for place in written)])
-            results = _run(closure, batches, size)
-            for place, contents in zip(written, results[len(outputs) :], strict=True):
-                write(batches[place], as_batched(contents, after[place], size))
-            return _stacked(result, out_axes, list(zip(results, outputs, strict=False)), size)
-
-    return mapped
+            after = [example._value() for example in examples]
+        written = [place for place, value in enumerate(after) if value is not before[place]]
+        results = _run(scope.close([*outputs, *(after[place] for place in written)]), batches, size)
+        for place, contents in zip(written, results[len(outputs) :], strict=True):
+            write(batches[place], as_batched(contents, after[place], size))
+        return _stacked(result, out_axes, list(zip(results, outputs, strict=False)), size)
 
 
 def _batch_first(leaf: Any, axis: int) -> Tensor:
     if not _is_numeric(leaf) or not np.ndim(leaf):
         arrived = "a scalar" if _is_numeric(leaf) else type(leaf).__name__
         raise ValueError(
-            f"vmap: expected a tensor with an axis to map, got {arrived}; pass in_axes=None for it"
+            f"vmap: expected a tensor with an axis to map, got {arrived}; pass in_axes=None for it, "
+            "and make an ensemble with nn.stack_modules"
         )
     return moveaxis(leaf, as_axis("vmap", axis, np.ndim(leaf)), 0)
 
@@ -112,5 +125,5 @@ def _stacked(example: Any, out_axes: Any, results: Sequence[tuple[Tensor, Value]
             raise ValueError("vmap: with out_axes=None, expected a result that is the same for all examples")
         return result
 
-    axes = tree.spread("vmap: out_axes", out_axes, example)
-    return tree.with_leaves(example, list(map(placed, axes, tree.leaves(example))))
+    axes = tree.spread("vmap: out_axes", out_axes, example, with_buffers=True)
+    return tree.with_leaves(example, list(map(placed, axes, tree.leaves(example, with_buffers=True))))

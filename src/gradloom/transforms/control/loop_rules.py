@@ -45,6 +45,20 @@ def moving_inputs(body: Graph, carried: int, flags: Sequence[bool]) -> list[bool
     return [flag and is_inexact(value.type.dtype) for flag, value in zip(reached, body.inputs, strict=True)]
 
 
+def pulled_inputs(body: Graph, carried: int, wanted: Sequence[bool], cotangents: Tangents) -> list[bool]:
+    """The moving inputs that the `cotangents` of the loop's results reach."""
+    seeded = [cotangent is not None for cotangent in cotangents]
+    while True:
+        sources = set(sloping(body.nodes, itertools.compress(body.outputs, seeded))[1])
+        carries = [
+            flag or value in sources for flag, value in zip(seeded, body.inputs[:carried], strict=False)
+        ]
+        if carries == seeded[:carried]:
+            reached = [*carries, *(value in sources for value in body.inputs[carried:])]
+            return [a and b for a, b in zip(reached, moving_inputs(body, carried, wanted), strict=True)]
+        seeded[:carried] = carries
+
+
 def push_forward(
     primitive: Primitive,
     tangents: Tangents,

@@ -12,7 +12,7 @@ from gradloom.ir import Array, Graph, Kind, Node, Primitive, Type
 from gradloom.ir.graph import Lineage
 from gradloom.ops.rules import Tangents, or_zeros, placed, zeros_of
 from gradloom.transforms.control import loop_rules
-from gradloom.transforms.control.loop_rules import by_role, moving_inputs
+from gradloom.transforms.control.loop_rules import by_role, pulled_inputs
 from gradloom.transforms.control.reversal import reverse as reverse_trip
 
 
@@ -38,7 +38,12 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
     """One loop goes forward again and saves, and another goes back. The compiler merges the first two."""
     settings, operands = node.settings, [Tensor.of_value(value) for value in node.inputs]
     body, carried, sliced = settings["body"], settings["carried"], settings["sliced"]
-    moving, seeds = moving_inputs(body, carried, wanted), [c for c in cotangents[carried:] if c is not None]
+    moving, seeds = (
+        pulled_inputs(body, carried, wanted, cotangents),
+        [c for c in cotangents[carried:] if c is not None],
+    )
+    if not any(moving):
+        return [None] * len(operands)
     reversal = reverse_trip(body, carried, sliced, moving, [c is not None for c in cotangents[carried:]])
     again = settings | {"body": reversal.forward, "lineage": Lineage(settings["lineage"])}
     saved = bind_all(scan_p, *operands, **again)[len(body.outputs) :]

@@ -21,7 +21,7 @@ from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, plac
 from gradloom.transforms.autodiff import forward_from_pullback, graph_jvp, graph_vjp
 from gradloom.transforms.control import loop_rules
 from gradloom.transforms.control.cond_rules import cond_p
-from gradloom.transforms.control.loop_rules import by_role, moving_inputs, spread_over_trips
+from gradloom.transforms.control.loop_rules import by_role, pulled_inputs, spread_over_trips
 from gradloom.transforms.control.reversal import reverse
 
 # What a `while` stacks goes on a tape, and what it slices comes off one, last item first. In the graph, a
@@ -57,7 +57,12 @@ def _batch(batched: Sequence[bool], *operands: Tensor, **settings: Any) -> list[
 
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     body, carried = node.settings["body"], node.settings["carried"]
-    operands, moving = [Tensor.of_value(value) for value in node.inputs], moving_inputs(body, carried, wanted)
+    operands, moving = (
+        [Tensor.of_value(value) for value in node.inputs],
+        pulled_inputs(body, carried, wanted, cotangents),
+    )
+    if not any(moving):
+        return [None] * len(operands)
     forward, backward, captured = reverse(body, carried, 0, moving, [])
     seeds = itertools.compress(or_zeros(cotangents, operands[:carried]), moving)
     loop = closure_of(lambda *x: bind_all(while_p, *x, **node.settings), [x.type for x in operands]).graph

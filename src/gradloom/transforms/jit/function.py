@@ -11,6 +11,8 @@ from types import MethodType
 from typing import Any
 
 from gradloom.backends.cpu.llvm import lock
+from gradloom.core import tree
+from gradloom.core.frames import Framed
 from gradloom.core.tracing import state
 from gradloom.ir import Array
 from gradloom.ops.arguments import integers
@@ -19,6 +21,7 @@ from gradloom.transforms.jit.variant import Variant
 
 # Training and evaluation, each with a short last batch, need four. Twice that suggests a mistake.
 _COMPILATIONS_BEFORE_WARNING = 8
+_WITH_PACKED_SEQUENCES = 24  # whose rounded sizes come to several shapes
 
 
 class RecompileWarning(UserWarning):
@@ -32,7 +35,7 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], static: frozenset[int | str] = frozenset()) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.compilations = 0
+        self.compilations, self._warned = 0, False
         self._static = static
         self._variants: dict[Hashable, list[Variant]] = {}
 
@@ -66,7 +69,10 @@ class Jitted:
             latest = next(reversed(self._variants), None)
             self._variants[arguments.key] = [variant, *self._variants.get(arguments.key, ())]
             self.compilations += 1
-            warns = self.compilations == _COMPILATIONS_BEFORE_WARNING
+            packed = any(isinstance(part, Framed) for part in tree.parts((args, kwargs)))
+            limit = _WITH_PACKED_SEQUENCES if packed else _COMPILATIONS_BEFORE_WARNING
+            warns = self.compilations >= limit and not self._warned
+            self._warned |= warns
         if warns:
             warnings.warn(
                 f"{getattr(self, '__name__', 'a jitted function')} has been compiled {self.compilations} "

@@ -1,5 +1,6 @@
 """What every schedule shares: a kernel's calling convention, and its work at one point of the domain."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -9,8 +10,8 @@ from gradloom.backends.cpu.target import Target
 from gradloom.codegen import Builder, Expr, Index, Pointer
 from gradloom.compiler import Access, Kernel
 from gradloom.compiler.fusion import domain
-from gradloom.compiler.layouts import reads_in_step
-from gradloom.ir import Kind, Node, Value
+from gradloom.compiler.layouts import is_pointwise, reads_in_step
+from gradloom.ir import DType, Kind, Node, Primitive, Value
 from gradloom.ir.types import uint8
 
 # Enough chunks for a thread that falls behind to be helped, and few enough for each to stream well.
@@ -21,6 +22,21 @@ _LEAST_CHUNK_WORK = 2**17
 
 def strides_of(access: Access) -> Strides:
     return dict(enumerate(access.layout.strides))
+
+
+def _work(node: Node) -> int:
+    if not is_pointwise(node) or node.settings:
+        return 8 if node.primitive.kind is Kind.INDEXED else 1
+    return _instructions(node.primitive, tuple(value.type.dtype for value in node.inputs))
+
+
+@functools.cache
+def _instructions(primitive: Primitive, dtypes: tuple[DType, ...]) -> int:
+    assert primitive.scalar is not None
+    builder = Builder()
+    with builder.function("trial"):
+        primitive.scalar(*(builder.constant(1, dtype) for dtype in dtypes))
+    return max(1, builder.instructions)
 
 
 class KernelCode:
@@ -60,10 +76,10 @@ class KernelCode:
     def arguments(self) -> list[Access]:
         return [self._accesses[value] for value in self._in_memory]
 
-    @property
+    @functools.cached_property
     def work_per_point(self) -> int:
         """A rough count of vector instructions."""
-        return len(self.streams) + sum(8 if n.primitive.kind is Kind.INDEXED else 1 for n in self._body)
+        return len(self.streams) + sum(map(_work, self._body))
 
     def chunks_for(self, work: int) -> int:
         if self.threads == 1:

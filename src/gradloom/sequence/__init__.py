@@ -1,0 +1,9 @@
+"""Sequences of unequal length, packed so that several share one stream."""
+
+from gradloom.sequence.delays import future_value, history, past_value
+from gradloom.sequence.packed import Packed
+from gradloom.sequence.packing import pack
+from gradloom.sequence.recurrence import recur
+from gradloom.sequence.summaries import first, last, mean, sum
+
+__all__ = ["Packed", "first", "future_value", "history", "last", "mean", "pack", "past_value", "recur", "sum"]

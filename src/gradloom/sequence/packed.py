@@ -1,0 +1,181 @@
+"""Frames in a grid of steps and streams, and where each sequence lies in it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind
+from gradloom.core.frames import Framed
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import DType
+from gradloom.ops.creation import iota, zeros
+from gradloom.ops.elementwise import where
+from gradloom.ops.gather import refuse, take_p
+from gradloom.ops.patterns import pad
+
+
+def by_frame(flags: Tensor, frames: Tensor) -> Tensor:
+    """`flags`, ready to broadcast over the axes within a frame."""
+    return flags.reshape((*flags.shape, *[1] * (frames.ndim - flags.ndim)))
+
+
+def masked(flags: Tensor, frames: Tensor) -> Tensor:
+    return where(by_frame(flags, frames), frames, zeros((), frames.dtype))
+
+
+class Placement(NamedTuple):
+    """All of it is run-time data. In a window, a sequence may begin before step 0 and end after the last."""
+
+    ids: Tensor  # (steps, streams): the sequence of each frame, or -1 in a gap
+    stream: Tensor  # (sequences,)
+    begin: Tensor
+    end: Tensor
+
+    def per_frame(self, values: Tensor) -> Tensor:
+        """Each frame's row of `values`, which has one for each sequence. A gap gets any."""
+        return bind(take_p, values, self.ids)
+
+    def frames_before(self) -> Tensor:
+        return iota(len(self.ids))[:, None] - self.per_frame(self.begin)
+
+    def frames_after(self) -> Tensor:
+        return self.per_frame(self.end) - 1 - iota(len(self.ids))[:, None]
+
+    def visible(self) -> tuple[Tensor, Tensor]:
+        """Where each sequence begins and ends within these steps."""
+        return self.begin.clip(0, len(self.ids)), self.end.clip(0, len(self.ids))
+
+
+def _operator(apply: Callable[[Any, Any], Any]) -> tuple[Callable[..., Packed], Callable[..., Packed]]:
+    def plain(self: Packed, other: Any) -> Packed:
+        return self.map(apply, other) if isinstance(other, Packed) else self.map(lambda x: apply(x, other))
+
+    return plain, lambda self, other: self.map(lambda x: apply(other, x))
+
+
+class Packed(Framed):
+    """A batch of sequences. `data` is (steps, streams, ...), and zero in the gaps."""
+
+    __slots__ = ("data", "placement")
+    __array_ufunc__ = None  # so that `array + packed` comes here
+
+    def __init__(self, data: Tensor, placement: Placement) -> None:
+        self.data, self.placement = data, placement
+
+    @property
+    def mask(self) -> Tensor:
+        """(steps, streams): true at real frames."""
+        return self.placement.ids >= 0
+
+    @property
+    def lengths(self) -> Tensor:
+        """How many frames each sequence has here."""
+        begin, end = self.placement.visible()
+        return end - begin
+
+    @property
+    def steps(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def streams(self) -> int:
+        return self.data.shape[1]
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    @property
+    def rows(self) -> Tensor:
+        """A row for each frame and each gap. That of stream s at step t is number t * streams + s."""
+        return self.data.reshape((self.steps * self.streams, *self.data.shape[2:]))
+
+    def __len__(self) -> int:
+        return len(self.placement.begin)
+
+    def __repr__(self) -> str:
+        return f"Packed({len(self)} sequences in {self.data.type})"
+
+    def with_data(self, data: TensorLike) -> Packed:
+        """The same sequences with other frames, of any shape and dtype. The gaps are made zero."""
+        data = as_tensor(data)
+        if data.shape[:2] != self.data.shape[:2]:
+            raise ValueError(
+                f"with_data: expected {self.steps} steps and {self.streams} streams as the first axes, "
+                f"got shape {data.shape}"
+            )
+        return Packed(masked(self.mask, data), self.placement)
+
+    def map(self, function: Callable[..., Any], *others: Packed) -> Packed:
+        """The frames that `function` makes of these `rows`, and of those of `others` placed alike."""
+        for other in others:
+            self.check_alike("Packed.map", other)
+        rows = as_tensor(function(self.rows, *(other.rows for other in others)))
+        if rows.shape[:1] != (self.steps * self.streams,):
+            raise ValueError(
+                f"Packed.map: expected a row for each of {self.rows.shape}, got shape {rows.shape}"
+            )
+        rows = masked(self.mask.reshape(-1), rows)
+        return Packed(rows.reshape((self.steps, self.streams, *rows.shape[1:])), self.placement)
+
+    def check_alike(self, name: str, other: Any) -> None:
+        remedy = "pack sequences of the same lengths, with the same sizes"
+        if not isinstance(other, Packed) or (other.data.shape[:2], len(other)) != (
+            self.data.shape[:2],
+            len(self),
+        ):
+            arrived = other if isinstance(other, Packed) else type(other).__name__
+            raise ValueError(f"{name}: expected sequences placed like {self}, got {arrived}; {remedy}")
+        if other.placement.ids is not self.placement.ids:
+            differ = self.placement.ids != other.placement.ids
+            refuse(differ, f"{name}: expected sequences placed alike, got {{}} frames that differ; {remedy}")
+
+    def unpack(self) -> list[Tensor]:
+        """Each sequence's frames, in the given order."""
+        places = (
+            x._contents("unpack()").tolist() for x in (self.placement.stream, *self.placement.visible())
+        )
+        return [self.data[begin:end, stream].copy() for stream, begin, end in zip(*places, strict=True)]
+
+    def windows(self, steps: int) -> list[Packed]:
+        """Consecutive stretches of `steps`, for truncated backpropagation. A sequence keeps its stream."""
+        if operator.index(steps) < 1:
+            raise ValueError(f"windows: expected at least one step, got {steps}")
+        ids, stream, begin, end = self.placement
+        used = min(self.steps, end._contents("windows()").max(initial=0))
+        gaps = (0, max(0, used + -used % steps - self.steps))
+        data, ids = (
+            pad(x, [gaps, *[(0, 0)] * (x.ndim - 1)], constant_values=fill)
+            for x, fill in ((self.data, 0), (ids, -1))
+        )
+        return [
+            Packed(
+                data[start : start + steps],
+                Placement(ids[start : start + steps], stream, begin - start, end - start),
+            )
+            for start in range(0, used, steps)
+        ]
+
+    __add__, __radd__ = _operator(operator.add)
+    __sub__, __rsub__ = _operator(operator.sub)
+    __mul__, __rmul__ = _operator(operator.mul)
+    __truediv__, __rtruediv__ = _operator(operator.truediv)
+    __pow__, __matmul__ = _operator(operator.pow)[0], _operator(operator.matmul)[0]
+
+    def __neg__(self) -> Packed:
+        return self.map(operator.neg)
+
+
+def as_packed(name: str, packed: Any) -> Packed:
+    if not isinstance(packed, Packed):
+        raise TypeError(
+            f"{name}: expected a Packed, got {type(packed).__name__}; make one with gl.sequence.pack"
+        )
+    return packed
+
+
+tree.register(Packed, lambda p: ((p.data, p.placement), None), lambda _, parts: Packed(*parts), fixed=1)

@@ -1,0 +1,70 @@
+"""Running a cell over packed sequences."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor
+from gradloom.ops.creation import iota
+from gradloom.ops.elementwise import where
+from gradloom.ops.gather import refuse, take_p
+from gradloom.ops.manipulation import broadcast_to
+from gradloom.sequence.packed import Packed, as_packed, by_frame
+from gradloom.transforms.control import scan
+
+
+def recur(
+    step: Callable[[Any, Tensor], tuple[Any, Any]], init: Any, packed: Packed, reverse: bool = False
+) -> tuple[Any, Any]:
+    """`scan` each sequence from `init`, and give each one's last state and the packed ys.
+
+    `state, y = step(state, x)` sees a row for each stream. In `init`, a vector is every sequence's state, and
+    a tensor of more axes has a row for each sequence, or one for all. A sequence that continues from an
+    earlier window starts from its row, so pass on the states that the last call gave.
+    """
+    placement, steps = as_packed("recur", packed).placement, packed.steps
+    initial = tree.map(lambda leaf: _as_rows(leaf, len(packed)), init)
+    present, (begin, end) = packed.lengths > 0, placement.visible()
+    if reverse:
+        message = "recur: {} sequences go on after this window, so they cannot run backwards; pack them whole"
+        refuse(present & (placement.end > steps), message)
+    elif any(as_tensor(leaf).ndim < 2 or len(leaf) < len(packed) for leaf in tree.leaves(init)):
+        message = "recur: {} sequences continue from an earlier window; pass the states that it ended with"
+        refuse(present & (placement.begin < 0), message)
+    entry, exit = (end - 1, begin) if reverse else (begin, end - 1)
+    # Gaps start afresh too, so that nothing can grow without bound in them.
+    starts = (placement.per_frame(entry) == iota(steps)[:, None]) | ~packed.mask
+
+    def trip(state: Any, frame: tuple[Tensor, Tensor, Tensor]) -> tuple[Any, Any]:
+        x, fresh, ids = frame
+
+        def reset(old: Tensor, rows: Tensor) -> Tensor:
+            return where(by_frame(fresh, old), rows if len(rows) == 1 else bind(take_p, rows, ids), old)
+
+        returned = step(tree.map(reset, state, initial), x)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError(
+                f"recur: expected the step to return a pair (state, y), got {type(returned).__name__}"
+            )
+        return returned[0], returned
+
+    def final(rows: Tensor, states: Tensor) -> Tensor:
+        flat = states.reshape((steps * packed.streams, *states.shape[2:]))
+        reached = bind(take_p, flat, exit * packed.streams + placement.stream)
+        return where(by_frame(present, reached), reached, rows)
+
+    first = tree.map(lambda rows: broadcast_to(rows[:1].detach(), (packed.streams, *rows.shape[1:])), initial)
+    states, ys = scan(trip, first, (packed.data, starts, placement.ids), reverse=reverse)[1]
+    return tree.map(final, initial, states), tree.map(packed.with_data, ys)
+
+
+def _as_rows(leaf: Any, sequences: int) -> Tensor:
+    state = as_tensor(leaf)
+    if state.ndim > 1 and len(state) not in (1, sequences):
+        raise ValueError(
+            f"recur: expected an initial state with one row, or one for each of {sequences} sequences, "
+            f"got shape {state.shape}; for a matrix that all start from, pass matrix[None]"
+        )
+    return state if state.ndim > 1 else state[None]
