@@ -584,3 +584,13 @@ def test_a_tensor_that_gives_topk_its_k_is_followed():
     for k[...], expected in ((1, [3]), (3, [3, 2, 1]), (1, [3])):
         assert captured(gl.arange(4)).tolist() == passed(gl.arange(4), k).tolist() == expected
     assert captured.compilations == passed.compilations == 2
+
+
+def test_a_parameter_that_is_converted_and_back_is_still_the_one_written():
+    model = nn.Linear(1, 1)
+    model.bias = [0.0]
+    bump = gl.jit(lambda: model.bias.__iadd__(1))
+    bump()
+    model.astype(gl.float64).astype(gl.float32)
+    bump()
+    assert model.bias.item() == 2

@@ -157,7 +157,6 @@ FUNCTIONS = [
     ("kl_div", [ROWS, ROWS], {"reduction": "none", "log_target": True}),
     ("smooth_l1_loss", [ROWS, ROWS], {"beta": 2.5}),
     ("binary_cross_entropy", [SHARES, SHARES[::-1].copy()], {"weight": SHARES}),
-    ("binary_cross_entropy", [np.array([0.0, 0, 1, 1]), np.array([0.0, 1, 0, 1])], {}),
     ("nll_loss", [ROWS, np.array([5, 0, 2, 2, 1])], {"weight": SHARES[0], "ignore_index": 1}),
     ("pad", [IMAGES], {"pad": (2, -1, 0, 3, 1, 1), "value": 1.5}),
     ("pad", [IMAGES], {"pad": (2, 0, 1, 3), "mode": "replicate"}),
@@ -181,6 +180,14 @@ def test_one_hot_and_dropout_of_channels(mode):
     channels = np.asarray(mode(nn.Dropout2d(0.75))(gl.ones((9, 40, 2, 3)))).reshape(360, 6)
     assert {tuple(channel) for channel in channels} == {(0,) * 6, (4,) * 6}
     assert 0.8 < channels.mean() < 1.2
+
+
+def test_binary_cross_entropy_of_certainties_matches_pytorch(mode):
+    chances, targets = torch.tensor([0.0, 0, 1, 1], requires_grad=True), torch.tensor([0.0, 1, 0, 1])
+    expected = F.binary_cross_entropy(chances, targets)
+    value, slope = mode(gl.value_and_grad(nn.binary_cross_entropy))(chances.detach().numpy(), targets.numpy())
+    assert_close(value, expected.item())
+    assert_close(slope, torch.autograd.grad(expected, chances)[0].numpy())
 
 
 def test_a_target_of_zero_costs_nothing_in_kl_div(mode):

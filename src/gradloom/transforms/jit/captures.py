@@ -28,6 +28,11 @@ def _kind(value: Any) -> tuple[Any, ...]:
     return type(value), *signature(array_of(value))
 
 
+def _storage(value: Any) -> Any:
+    """A tensor keeps its identity when `Module.astype` gives it other memory."""
+    return getattr(value, "_storage", None)
+
+
 def _digest(array: Array) -> bytes:
     return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
 
@@ -64,7 +69,7 @@ class Captures:
         elif isinstance(value, np.ndarray) and self._fed_numpy(capture):
             self.guards += [*identical, source.guard(_kind), source._replace(announced=False).guard(_digest)]
         elif self._is_tied_to_its_memory(value, storage):
-            self.guards += [*identical, source.guard(_kind)]
+            self.guards += [*identical, source.guard(_kind), source.guard(_storage)]
         else:
             self.guards += [
                 source.guard(_kind),
