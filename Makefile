@@ -9,10 +9,10 @@ run: $(VENV)/.core
 	$(BIN)/gradloom train lenet $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
 
 test-all: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check src tests benchmarks examples

@@ -135,6 +135,11 @@ def check_batching(function, oracle, arrays):
                 assert_close(gradient, reference, 1e-11)
 
 
+def slow(*values):
+    """Parameters that `make test` leaves out."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def plan_of(function, *args):
     return Variant(function, Arguments(args, {})).plan()
 

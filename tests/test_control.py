@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -280,6 +281,64 @@ def test_the_carry_is_the_loops_own_and_python_numbers_take_its_dtype(mode):
     assert (ys.shape, total.dtype) == ((0, 2), gl.float64)
     assert mode(lambda: gl.while_loop(lambda x: x < 0, lambda x: x + one, 0.1))().item() == 0.1
     assert mode(lambda: gl.cond(True, lambda: 0, lambda: one))().dtype == gl.float64
+
+
+@pytest.mark.parametrize("start", [0, 0.0, 0.1])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_python_number_loses_nothing_before_it_meets_its_dtype(start, steps, mode):
+    last, ys = mode(lambda xs: gl.scan(lambda c, x: (c + x, c), start, xs))(np.zeros(steps))
+    assert (last.item(), ys.tolist(), ys.dtype) == (start, [start] * steps, gl.float64)
+    assert (
+        mode(lambda x: gl.while_loop(lambda c: c < 1, lambda c: c + x, start))(np.ones(())).item()
+        == 1 + start
+    )
+
+
+def test_under_vmap_a_branch_that_is_not_taken_brings_no_nan_into_a_product(mode):
+    def total(w, rows):
+        return gl.vmap(lambda a: gl.cond(a[0] > 0, lambda: gl.log(a) @ w, lambda: a @ w))(rows).sum()
+
+    assert_close(mode(gl.grad(total))(gl.ones((1, 1)), gl.asarray([[2.0], [-1]])), [[np.log(2) - 1]])
+
+
+def test_forward_mode_goes_through_a_solver_in_a_custom_rule_and_refuses_a_clip(mode):
+    def slope(rule):
+        half = gl.custom_vjp(lambda a: a / 2)
+        half.defvjp(lambda a: (half(a), None), lambda _, g: (rule(g),))
+        return mode(lambda a: gl.jvp(half, (a,), (a,))[1])(gl.ones(2))
+
+    def solve(g):
+        return gl.while_loop(lambda u: abs(2 * u - g).max() > 1e-6, lambda u: u + (g - 2 * u) / 4, g * 0)
+
+    assert_close(slope(solve), [0.5, 0.5])
+    with pytest.raises(ValueError, match="linear in the cotangent"):
+        slope(lambda g: g.clip(-0.1, 0.1))
+
+
+def test_an_eager_gradient_keeps_no_partial_cotangents():
+    weight = gl.ones((256, 256)) / 256
+    tracemalloc.start()
+    try:
+        gl.grad(lambda w: gl.scan(lambda h, _: (gl.tanh(h @ w), None), w[0], length=50)[0].sum())(weight)
+        assert tracemalloc.get_traced_memory()[1] < 12 * weight.size * 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_filling_a_carried_buffer_costs_a_row_on_each_trip_and_so_does_its_gradient():
+    def filled(h):
+        def put(table, i, h):
+            table[i] = h
+            return table
+
+        def body(state):
+            i, h, table = state
+            return i + 1, gl.sin(h), gl.cond(i % 2 == 0, put, lambda table, *_: table, table, i, h)
+
+        return gl.while_loop(lambda state: state[0] < 1000, body, (0, h, gl.zeros((1000, 4))))[2].sum()
+
+    _, *inner = plan_of(gl.value_and_grad(filled), gl.ones(4)).with_nested()
+    assert max(np.prod(kernel.domain) for plan in inner for kernel in plan.kernels) <= 4
 
 
 def test_branches_may_write_overlapping_views(mode):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import gradloom as gl
 from gradloom import nn
 from gradloom.backends.cpu.kernels import generate
-from harness import assert_close, plan_of, run_python
+from harness import assert_close, plan_of, run_python, slow
 
 PRODUCTS = [
     (2, 2, 2),
@@ -155,7 +155,7 @@ ONE_OPERAND = ["sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf", "
 ONE_OPERAND += [a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, *slow(np.float64)])
 @pytest.mark.parametrize("name", [*ONE_OPERAND, "hypot", "atan2"])
 def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
     info = np.finfo(dtype)

@@ -8,7 +8,7 @@ from torch.nn.utils import rnn as torch_rnn
 import gradloom as gl
 from gradloom import nn, optim, sequence
 from gradloom.sequence import pack
-from harness import assert_close
+from harness import assert_close, slow
 
 LENGTHS = (5, 2, 0, 7, 1, 3)
 
@@ -58,6 +58,29 @@ def test_summaries(mode, rng):
     )
     rules = [lambda x: x[0], lambda x: x[-1], lambda x: x.sum(0), lambda x: x.mean(0)]
     same(found, [np.array([rule(x) if len(x) else np.zeros(3) for x in given]) for rule in rules])
+
+
+def test_work_along_each_sequence_equals_that_on_it_alone(mode, rng):
+    given = [x.round() for x in sequences(rng, 3)]  # with ties
+
+    def packed(xs):
+        p = pack(xs, streams=2)
+        summed = p.with_padded(p.padded(8).cumsum(1))
+        product = sequence.recur(lambda _, x: (None, x["a"] * x["b"]), None, {"a": p, "b": p + 1})[1]
+        return (
+            sequence.softmax(p) * sequence.spread(p, sequence.max(p)) + summed * (p != 0) + product[..., :1]
+        ).unpack()
+
+    def alone(xs):
+        return [
+            nn.softmax(x, 0) * x.max(0) + x.cumsum(0) * (x != 0) + (x * (x + 1))[:, :1] if len(x) else x
+            for x in xs
+        ]
+
+    def with_gradient(function):
+        return gl.grad(lambda xs: (gl.sin(gl.concat(ys := function(xs))).sum(), ys), has_aux=True)
+
+    same(mode(with_gradient(packed))(given), with_gradient(alone)(given))
 
 
 def delayed_alone(x, delay, initial, backwards):
@@ -154,7 +177,7 @@ def check_with_torch(ours, theirs, run_ours, run_theirs, inputs, mode):
     )
 
 
-@pytest.mark.parametrize("form", ["padded", "unbatched", "packed", "packed from zeros"])
+@pytest.mark.parametrize("form", ["packed", *slow("padded", "unbatched", "packed from zeros")])
 @pytest.mark.parametrize("name", RECURRENT)
 def test_recurrent_layers_match_pytorch(name, form, mode, rng):
     ours, theirs = twins(RECURRENT[name])
@@ -298,6 +321,9 @@ def test_fit_evaluate_and_predict_pack_lists_of_sequences(rng):
         (lambda p: pack([gl.ones((1, 2)), gl.ones((1, 3))]), "frames have one shape"),
         (lambda p: pack([]), "one or more"),
         (lambda p: p.with_data(gl.ones(3)), "as the first axes"),
+        (lambda p: nn.softmax(p, 0), "runs over all sequences"),
+        (lambda p: gl.scan(lambda c, x: (c, x), 0, p), "recur"),
+        (lambda p: p.padded(1), "longer than 1"),
         (lambda p: gl.sum(p), "packed.map"),
         (lambda p: nn.mse_loss(p, p.data), "placed like"),
         (lambda p: pack([[1], [2, 3]], 1) + pack([[1, 2], [3]], 1), "1 frames that differ"),
@@ -306,7 +332,10 @@ def test_fit_evaluate_and_predict_pack_lists_of_sequences(rng):
         (lambda p: sequence.future_value(p), "look past this window"),
         (lambda p: nn.GRU(3, 2)(p), "continue from an earlier window"),
         (lambda p: nn.GRU(3, 2, bidirectional=True)(p, gl.ones((2, 1, 2))), "cannot run backwards"),
-        (lambda p: nn.LSTM(3, 2)(p, gl.ones((1, 1, 2))), r"state of shape \(1, 1, 2\) and \(1, 1, 2\)"),
+        (
+            lambda p: nn.LSTM(3, 2)(p, gl.ones((1, 1, 2))),
+            r"pair \(h, c\) of shapes \(1, 1, 2\) and \(1, 1, 2\)",
+        ),
         (lambda p: nn.RNN(4, 2)(p.data), "last size is 4"),
         (lambda p: sequence.recur(lambda h, x: (h, x), gl.ones((5, 2)), p), "one for each of 1 sequences"),
     ],

@@ -72,3 +72,34 @@ def _restricted(node: Node, kept: list[bool]) -> Node:
     return Node(node.primitive, inputs, settings, tuple(itertools.compress(node.outputs, kept))).with_graphs(
         restrict
     )
+
+
+def without_copies(node: Node) -> tuple[Node, list[Value]]:
+    """The `cond` with each result once, and carrying any that a branch passes on; and the former results."""
+    graphs, (*operands, index) = node.graphs, node.inputs
+    columns = list(zip(*(graph.outputs for graph in graphs), strict=True))
+    sources = dict(enumerate(range(node.settings["carried"])))  # for each carried result, its operand
+    for place, column in enumerate(columns):
+        passed = [g.inputs.index(value) for g, value in zip(graphs, column, strict=True) if value in g.inputs]
+        if (
+            passed
+            and place not in sources
+            and columns.index(column) == place
+            and passed[0] not in sources.values()
+        ):
+            sources[place] = passed[0]
+    results = [
+        *sources,
+        *(p for p, column in enumerate(columns) if p not in sources and columns.index(column) == p),
+    ]
+    inputs = [*sources.values(), *(place for place in range(len(operands)) if place not in sources.values())]
+    branches = tuple(
+        Graph([g.inputs[p] for p in inputs], g.nodes, [g.outputs[p] for p in results]) for g in graphs
+    )
+    new = Node.create(
+        node.primitive,
+        [*(operands[p] for p in inputs), index],
+        {"branches": branches, "carried": len(sources)},
+    )
+    found = dict(zip(results, new.outputs, strict=True))
+    return new, [found.get(place) or found[columns.index(column)] for place, column in enumerate(columns)]

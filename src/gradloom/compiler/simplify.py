@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.compiler.motion import optimise_loop
-from gradloom.compiler.pruning import merge_repeated_loops, prune
+from gradloom.compiler.pruning import merge_repeated_loops, prune, without_copies
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
@@ -82,7 +82,10 @@ class _Simplifier(Trace):
                 return tuple(results)
             if self._enters_graphs and "body" in node.settings:
                 return tuple(optimise_loop(node, simplify))
-            node = node.with_graphs(simplify) if self._enters_graphs else node
+            if self._enters_graphs:
+                node, results = without_copies(node.with_graphs(simplify))
+                self.record(node)
+                return tuple(results)
         for rewrite in (*_BY_KIND.get(primitive.kind, ()), *_BY_NAME.get(primitive.name, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return (replacement,)

@@ -45,7 +45,8 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
     elif isinstance(data, Framed):
         raise TypeError(
             f"expected a tensor, got {data}; apply a function to its frames with packed.map(function), "
-            "or get a row for each sequence from gl.sequence.last, mean or sum"
+            "or get a row for each sequence from gl.sequence.last, mean or sum. "
+            "gl.fit packs every list of arrays, so stack those that are not sequences"
         )
     else:
         return _from_python(data, dtype)
@@ -53,11 +54,19 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
 
 
 def _from_python(data: Any, dtype: DType | None) -> Tensor:
+    if isinstance(data, tuple) and data and isinstance(data[0], Framed):
+        raise TypeError(
+            "expected a tensor, got a tuple; a recurrent layer gives (output, state), so take its [0]"
+        )
     if isinstance(data, np.generic) and state.trace is not None:
         state.trace.notice_scalar(data)
     with np.errstate(over="ignore"):
         try:
             array = np.array(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
+        except ValueError as error:
+            if not isinstance(data, list | tuple):
+                raise
+            raise ValueError(f"{error} Sequences of unequal length go in gl.sequence.pack.") from None
         except OverflowError as error:
             raise OverflowError(f"{error}; convert the tensor to a wider dtype with astype()") from None
         if data is None or array.dtype.kind in "OSU":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -26,6 +27,12 @@ def per_frame(function: Function) -> Function:
     @functools.wraps(function)
     def either(*args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Framed):
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+            if any(given.get(key) == 0 for key in ("dim", "axis", "start_dim")):
+                raise ValueError(
+                    f"{function.__name__}: axis 0 of packed frames runs over all sequences; "
+                    "use the last axis or, along time, the functions of gl.sequence"
+                )
             return args[0].map(lambda rows: function(rows, *args[1:], **kwargs))
         return function(*args, **kwargs)
 

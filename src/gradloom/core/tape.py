@@ -21,6 +21,10 @@ class Tape(Trace):
         self._outlived = outlived
         self._held: weakref.WeakSet[Storage] = weakref.WeakSet()
 
+    def forget(self, start: int) -> None:
+        self._differentiated.difference_update(value for node in self.nodes[start:] for value in node.outputs)
+        del self.nodes[start:]
+
     def hold(self, value: Value) -> Storage:
         storage = super().hold(value)
         self._held.add(storage)

@@ -135,6 +135,9 @@ class Trace:
             self._differentiated.update(value for value in node.outputs if is_inexact(value.type.dtype))
         self.nodes.append(node)
 
+    def forget(self, start: int) -> None:
+        """Hear that the nodes from `start` on will be neither differentiated nor compiled."""
+
     def notice(self, holder: Any, name: str, assigned: bool) -> None:
         """Hear that an attribute of a module or optimiser is being read or assigned."""
 

@@ -146,6 +146,15 @@ def parts(tree: Any) -> list[Any]:
     return [part for child in container.split(tree)[0] for part in parts(child)]
 
 
+def with_parts(tree: Any, replacements: Iterator[Any]) -> Any:
+    """A tree like `tree`, with the next of `replacements` for each of its `parts`."""
+    container = _container(type(tree))
+    if container is None or container.fixed:
+        return next(replacements)
+    children, extra = container.split(tree)
+    return container.join(extra, [with_parts(child, replacements) for child in children])
+
+
 def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
     """A tree like `tree` with other leaves, buffers among them. A module is copied only if one differs."""
     remaining, (found, structure) = iter(replacements), flatten(tree, with_fixed=False)

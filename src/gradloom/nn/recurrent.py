@@ -107,8 +107,9 @@ class _Recurrent(Module):
             as_tensor(x, like.dtype) for x in (given if isinstance(given, tuple | list) else [given])
         )
         if [part.shape for part in parts] != shapes:
+            kind = "a pair (h, c) of shapes" if shapes[1:] else "a state of shape"
             raise ValueError(
-                f"{type(self).__name__}: expected a state of shape {' and '.join(map(str, shapes))}, got "
+                f"{type(self).__name__}: expected {kind} {' and '.join(map(str, shapes))}, got "
                 f"{' and '.join(str(part.shape) for part in parts)}; pass None to start from zeros"
             )
         return parts

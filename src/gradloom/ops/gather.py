@@ -120,7 +120,11 @@ def assign_in_order(array: Array, indices: Sequence[Array], rows: Array) -> None
 
 def _transpose_scatter(cotangent: Tensor, table: Any, indices: Tensor, rows: Any) -> list[Tensor | None]:
     turns = reshape(iota(indices.size), indices.shape)
-    last = bind(take_p, bind(scatter_p, zeros_of(Type(table.shape[:1], int64)), indices, turns), indices)
+    if indices.size**2 <= len(cotangent):  # comparing all pairs is then cheaper than a table of turns
+        same = indices[..., None] == reshape(indices, -1)
+        last = where(same, iota(indices.size), -1).max(-1) if indices.size else turns
+    else:
+        last = bind(take_p, bind(scatter_p, zeros_of(Type(table.shape[:1], int64)), indices, turns), indices)
     lasted = reshape(last == turns, (*indices.shape, *[1] * (cotangent.ndim - 1)))
     by_rows = where(lasted, bind(take_p, cotangent, indices), 0)
     return [bind(scatter_p, cotangent, indices, zeros_of(rows)), None, by_rows]

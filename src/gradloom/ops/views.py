@@ -135,8 +135,9 @@ def _update_slice(x: Array, update: Array, *, ranges: Sequence[range]) -> Array:
 
 
 def _transpose_update_slice(cotangent: Tensor, x: Any, update: Any, *, ranges: Sequence[range]) -> list[Any]:
+    survives = isinstance(x, Type) and update.size < x.size
     return [
-        bind(update_slice_p, cotangent, zeros_of(update), ranges=ranges) if isinstance(x, Type) else None,
+        bind(update_slice_p, cotangent, zeros_of(update), ranges=ranges) if survives else None,
         bind(slice_p, cotangent, ranges=ranges),
     ]
 

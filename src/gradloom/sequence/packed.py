@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
@@ -141,6 +141,25 @@ class Packed(Framed):
         )
         return [self.data[begin:end, stream].copy() for stream, begin, end in zip(*places, strict=True)]
 
+    def padded(self, length: int | None = None, fill: float = 0) -> Tensor:
+        """(sequences, length, ...), with `fill` after each. The length defaults to `steps`, which all fit."""
+        length, lengths = self.steps if length is None else length, self.lengths
+        refuse(lengths > length, f"padded: {{}} sequences are longer than {length}; pass a larger length")
+        steps = self.placement.visible()[0][:, None] + iota(length)
+        frames = bind(take_p, self.rows, steps * self.streams + self.placement.stream[:, None])
+        return where(by_frame(iota(length) < lengths[:, None], frames), frames, as_tensor(fill, self.dtype))
+
+    def with_padded(self, padded: TensorLike) -> Packed:
+        """The same sequences, with their frames from the start of the rows of (sequences, length, ...)."""
+        padded = as_tensor(padded)
+        if padded.ndim < 2 or len(padded) != len(self):
+            raise ValueError(f"with_padded: expected shape ({len(self)}, length, ...), got {padded.shape}")
+        length, placement = padded.shape[1], self.placement
+        refuse(self.lengths > length, f"with_padded: {{}} sequences are longer than its {length} frames")
+        places = iota(self.steps)[:, None] - placement.per_frame(placement.visible()[0])
+        rows = padded.reshape((len(self) * length, *padded.shape[2:]))
+        return self.with_data(bind(take_p, rows, placement.ids * length + places))
+
     def windows(self, steps: int) -> list[Packed]:
         """Consecutive stretches of `steps`, for truncated backpropagation. A sequence keeps its stream."""
         if operator.index(steps) < 1:
@@ -165,6 +184,27 @@ class Packed(Framed):
     __mul__, __rmul__ = _operator(operator.mul)
     __truediv__, __rtruediv__ = _operator(operator.truediv)
     __pow__, __matmul__ = _operator(operator.pow)[0], _operator(operator.matmul)[0]
+    __eq__, __ne__ = _operator(operator.eq)[0], _operator(operator.ne)[0]  # type: ignore[assignment]
+    __lt__, __gt__ = _operator(operator.lt)
+    __le__, __ge__ = _operator(operator.le)
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Packed has no truth value; use its data's any() or all(), or len()")
+
+    def __getitem__(self, index: Any) -> Packed:
+        """Index each frame, as in `packed[..., :2]`."""
+        if not (isinstance(index, tuple) and index and index[0] is Ellipsis):
+            raise TypeError(
+                "expected an index within frames, as in packed[..., :2]; for sequences, use unpack()"
+            )
+        return self.map(lambda rows: rows[:, *index])
+
+    if not TYPE_CHECKING:  # type checkers should still catch a wrong name
+
+        def __getattr__(self, name):
+            remedy = f"; use its data, or packed.map(lambda rows: rows.{name}(...))" * hasattr(Tensor, name)
+            raise AttributeError(f"a Packed has no attribute {name!r}{remedy}")
 
     def __neg__(self) -> Packed:
         return self.map(operator.neg)
@@ -173,7 +213,8 @@ class Packed(Framed):
 def as_packed(name: str, packed: Any) -> Packed:
     if not isinstance(packed, Packed):
         raise TypeError(
-            f"{name}: expected a Packed, got {type(packed).__name__}; make one with gl.sequence.pack"
+            f"{name}: expected a Packed, got {type(packed).__name__}; make one with gl.sequence.pack. "
+            "To gl.fit and gl.predict, number lists of equal length are one array, so pass a list of arrays"
         )
     return packed
 

@@ -11,20 +11,24 @@ from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, take_p
 from gradloom.ops.manipulation import broadcast_to
-from gradloom.sequence.packed import Packed, as_packed, by_frame
+from gradloom.sequence.packed import as_packed, by_frame
 from gradloom.transforms.control import scan
 
 
 def recur(
-    step: Callable[[Any, Tensor], tuple[Any, Any]], init: Any, packed: Packed, reverse: bool = False
+    step: Callable[[Any, Any], tuple[Any, Any]], init: Any, packed: Any, reverse: bool = False
 ) -> tuple[Any, Any]:
     """`scan` each sequence from `init`, and give each one's last state and the packed ys.
 
-    `state, y = step(state, x)` sees a row for each stream. In `init`, a vector is every sequence's state, and
+    `state, y = step(state, x)` sees a row for each stream, of `packed` or of each in a nesting of them.
+    In `init`, a vector is every sequence's state, and
     a tensor of more axes has a row for each sequence, or one for all. A sequence that continues from an
     earlier window starts from its row, so pass on the states that the last call gave.
     """
+    inputs, (packed, *others) = packed, tree.parts(packed) or [None]
     placement, steps = as_packed("recur", packed).placement, packed.steps
+    for other in others:
+        packed.check_alike("recur", other)
     initial = tree.map(lambda leaf: _as_rows(leaf, len(packed)), init)
     present, (begin, end) = packed.lengths > 0, placement.visible()
     if reverse:
@@ -37,13 +41,13 @@ def recur(
     # Gaps start afresh too, so that nothing can grow without bound in them.
     starts = (placement.per_frame(entry) == iota(steps)[:, None]) | ~packed.mask
 
-    def trip(state: Any, frame: tuple[Tensor, Tensor, Tensor]) -> tuple[Any, Any]:
+    def trip(state: Any, frame: tuple[list[Tensor], Tensor, Tensor]) -> tuple[Any, Any]:
         x, fresh, ids = frame
 
         def reset(old: Tensor, rows: Tensor) -> Tensor:
             return where(by_frame(fresh, old), rows if len(rows) == 1 else bind(take_p, rows, ids), old)
 
-        returned = step(tree.map(reset, state, initial), x)
+        returned = step(tree.map(reset, state, initial), tree.with_parts(inputs, iter(x)))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise TypeError(
                 f"recur: expected the step to return a pair (state, y), got {type(returned).__name__}"
@@ -56,7 +60,9 @@ def recur(
         return where(by_frame(present, reached), reached, rows)
 
     first = tree.map(lambda rows: broadcast_to(rows[:1].detach(), (packed.streams, *rows.shape[1:])), initial)
-    states, ys = scan(trip, first, (packed.data, starts, placement.ids), reverse=reverse)[1]
+    states, ys = scan(
+        trip, first, ([part.data for part in (packed, *others)], starts, placement.ids), reverse=reverse
+    )[1]
     return tree.map(final, initial, states), tree.map(packed.with_data, ys)
 
 

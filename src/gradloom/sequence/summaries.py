@@ -1,12 +1,17 @@
-"""One frame for each sequence, in their given order. A sequence with no frames gives zeros."""
+"""One row for each sequence, in their given order, and back. A sequence with no frames gives zeros."""
 
-from gradloom.core.convert import promote
+from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
-from gradloom.core.tensor import Tensor
+from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import accumulator_dtype, total_dtype
-from gradloom.ops.creation import zeros
+from gradloom.ops.arithmetic import maximum
+from gradloom.ops.creation import stop_gradient, zeros
+from gradloom.ops.elementary import exp
+from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add_p, take_p
+from gradloom.ops.logic import isnan
 from gradloom.sequence.packed import Packed, as_packed, by_frame, masked
+from gradloom.sequence.recurrence import recur
 
 
 def _frames_at(packed: Packed, steps: Tensor) -> Tensor:
@@ -33,3 +38,38 @@ def sum(packed: Packed) -> Tensor:
 def mean(packed: Packed) -> Tensor:
     (totals,) = promote(sum(as_packed("mean", packed)), floating=True)
     return totals / by_frame(packed.lengths.clip(1), totals)
+
+
+def spread(packed: Packed, rows: TensorLike) -> Packed:
+    """Sequences like `packed` in which every frame is its own sequence's row."""
+    rows = as_tensor(rows)
+    if rows.shape[:1] != (len(as_packed("spread", packed)),):
+        raise ValueError(
+            f"spread: expected a row for each of {len(packed)} sequences, got shape {rows.shape}"
+        )
+    return packed.with_data(packed.placement.per_frame(rows))
+
+
+def _largest(packed: Packed) -> Tensor:
+    def step(best: Tensor, x: Tensor) -> tuple[Tensor, None]:
+        return maximum(best, x), None
+
+    frames = stop_gradient(packed)
+    # With an axis of their own, even scalar frames make a row for each sequence.
+    largest: Tensor = recur(step, first(frames)[:, None], frames.map(lambda rows: rows[:, None]))[0]
+    return largest[:, 0]
+
+
+def max(packed: Packed) -> Tensor:
+    """Ties share the gradient."""
+    largest = _largest(as_packed("max", packed))
+    if packed.dtype.kind != "f":
+        return largest
+    winners = packed.map(lambda x, best: (x == best) | isnan(x), spread(packed, largest))
+    return sum(packed.map(lambda x, wins: where(wins, x, 0), winners)) / sum(winners).clip(1)
+
+
+def softmax(packed: Packed) -> Packed:
+    """Along each sequence, as attention over its frames needs."""
+    weights = (packed - spread(packed, _largest(as_packed("softmax", packed)))).map(exp)
+    return weights / spread(packed, sum(weights))

@@ -237,16 +237,11 @@ def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
         outputs = [step(batch) for batch in Batches((inputs,), batch_size, _float_dtype(model))] or [
             step((inputs,))
         ]
-    return _joined(outputs)
+    columns = zip(*map(tree.parts, outputs), strict=True)
+    return tree.with_parts(outputs[0], map(_joined, columns))
 
 
 def _joined(batches: Sequence[Any]) -> Any:
-    first = batches[0]
-    if isinstance(first, Packed):
+    if isinstance(batches[0], Packed):
         return [sequence for batch in batches for sequence in batch.unpack()]
-    if isinstance(first, dict):
-        return {key: _joined([batch[key] for batch in batches]) for key in first}
-    if isinstance(first, tuple | list):
-        parts = [_joined(column) for column in zip(*batches, strict=True)]
-        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
-    return None if first is None else concat(batches)
+    return concat(batches)

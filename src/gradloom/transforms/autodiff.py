@@ -7,9 +7,9 @@ from typing import Any
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, active_trace, differentiating
-from gradloom.ir import Graph, Node, Primitive, Value
+from gradloom.ir import Graph, Node, Value
 from gradloom.ir.types import is_inexact
-from gradloom.ops.rules import Tangents, no_slope, zeros_of
+from gradloom.ops.rules import Tangents, no_slope
 
 
 def sloping(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], list[Value]]:
@@ -34,9 +34,16 @@ def push_forward(
 
 
 def pull_back(
-    trace: Trace, nodes: Sequence[Node], inputs: Sequence[Value], seeds: Sequence[tuple[Value, Value]]
+    trace: Trace,
+    nodes: Sequence[Node],
+    inputs: Sequence[Value],
+    seeds: Sequence[tuple[Value, Value]],
+    is_last: bool = False,
 ) -> dict[Value, Value]:
-    """The inputs' cotangents, from `seeds`, pairs of an output and its cotangent. A missing one is zero."""
+    """The inputs' cotangents, from `seeds`, pairs of an output and its cotangent. A missing one is zero.
+
+    If it `is_last`, no derivative will be taken of it, so a tape need not keep the partial cotangents.
+    """
     unknowns = {value: Value(value.type) for value in inputs}
     outer = trace.tangents, trace.linear_nodes
     trace.tangents, trace.linear_nodes = set(unknowns.values()), []
@@ -51,8 +58,12 @@ def pull_back(
     for output, seed in seeds:
         if output in tangents:
             _accumulate(pulled, tangents[output], Tensor.of_value(seed))
-    for node in reversed(linear_nodes):
+    start = len(trace.nodes)
+    while linear_nodes:
+        node = linear_nodes.pop()
         (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, pulled)
+        if is_last:
+            trace.forget(start)
     return {value: pulled[unknown] for value, unknown in unknowns.items() if unknown in pulled}
 
 
@@ -92,24 +103,20 @@ def graph_vjp(
     return results, _looked_up(inputs, found)
 
 
-def forward_from_pullback(
-    primitive: Primitive, tangents: Tangents, operands: Sequence[Tensor], settings: dict[str, Any]
-) -> Tangents:
-    """A pullback is linear in the cotangents, so its own gradient is the forward rule."""
-    assert primitive.pullback is not None
-    trace, node = active_trace(), Node.create(primitive, [x._value() for x in operands], settings)
-    zeros = [zeros_of(value.type)._value() for value in node.outputs]
-    seeds = {zero: trace.differentiate(zero) for zero in zeros if is_inexact(zero.type.dtype)}
-    start = len(trace.nodes)
+def forward_from_pullback(node: Node, tangents: Tangents, at: Sequence[Tensor]) -> tuple[Tangents, Tangents]:
+    """A pullback is linear in the cotangents, so its own gradient, `at` any, is the forward rule.
+
+    It gives the results' tangents, and what the pullback itself gave.
+    """
+    assert node.primitive.pullback is not None
+    trace, points = active_trace(), [x._value() for x in at]
+    seeds = [trace.differentiate(point) if is_inexact(point.type.dtype) else point for point in points]
+    moving, start = {seed: seed for seed in seeds if is_inexact(seed.type.dtype)}, len(trace.nodes)
     with differentiating():
-        parts = primitive.pullback(node, _looked_up(zeros, seeds), [x is not None for x in tangents])
-    pairs = [
-        (a._value(), b._value())
-        for a, b in zip(parts, tangents, strict=True)
-        if a is not None and b is not None
-    ]
-    found = pull_back(trace, trace.nodes[start:], list(seeds.values()), pairs)
-    return _looked_up([seeds.get(zero, zero) for zero in zeros], found)
+        parts = node.primitive.pullback(node, _looked_up(seeds, moving), [x is not None for x in tangents])
+    both = zip(parts, tangents, strict=True)
+    pairs = [(part._value(), x._value()) for part, x in both if part is not None and x is not None]
+    return _looked_up(seeds, pull_back(trace, trace.nodes[start:], list(moving), pairs)), parts
 
 
 def _set_aside(node: Node, tangents: dict[Value, Value]) -> None:
@@ -127,6 +134,8 @@ def _pull_through(node: Node, linear: set[Value], pulled: dict[Value, Value]) ->
     if not pulled.keys().isdisjoint(node.outputs):
         wanted = [value in linear for value in node.inputs]
         parts = node.primitive.pullback(node.settings["node"], _looked_up(node.outputs, pulled), wanted)
+        for value in node.outputs:
+            pulled.pop(value, None)
         _distribute(node, parts, linear, pulled)
 
 

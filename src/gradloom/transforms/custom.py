@@ -19,6 +19,9 @@ from gradloom.core.tracing import active_trace, differentiating, state
 from gradloom.ir import Kind, Node, Primitive
 from gradloom.ir.types import is_inexact
 from gradloom.ops.arguments import integers
+from gradloom.ops.creation import iota
+from gradloom.ops.elementary import sin
+from gradloom.ops.gather import refuse
 from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
 from gradloom.transforms.autodiff import forward_from_pullback, sloping
 from gradloom.transforms.vmap import vmap
@@ -56,6 +59,26 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> list
     return [*[None] * len(results), *found, *[None] * (len(residuals) + len(captured))]
 
 
+def _push_forward(tangents: Tangents, _: Any, *operands: Tensor, rule: _Rule) -> Tangents:
+    """The rule is transposed at a cotangent with no pattern: at zero, a solver in it would take no step."""
+    node = Node.create(custom_vjp_p, [x._value() for x in operands], {"rule": rule})
+    at = [(1 + sin(iota(x.size) + 1) / 2).astype(x.dtype).reshape(x.shape) for x in rule.parts(operands)[0]]
+    found, parts = forward_from_pullback(node, tangents, at)
+    # For a linear rule, pulling back and pushing forward give the same product.
+    sides = [(at, found), (parts, tangents)]
+    terms = [
+        [(a * b).detach() for a, b in zip(*side, strict=True) if a is not None and b is not None]
+        for side in sides
+    ]
+    pushed, pulled = (as_tensor(sum(x.sum() for x in side)) for side in terms)
+    size = sum(abs(x).sum() for side in terms for x in side)
+    message = (
+        f"custom_vjp: forward mode needs a rule that is linear in the cotangent, and that of {rule} is not"
+    )
+    refuse(abs(pushed - pulled) > 1e-3 * size, message)
+    return found
+
+
 def _batch(batched: Sequence[bool], *operands: Tensor, rule: _Rule) -> list[Tensor]:
     size, count = batch_size(batched, operands), rule.counts[0]
     _, by_argument, by_residual, _ = rule.parts(batched)
@@ -82,9 +105,7 @@ custom_vjp_p: Primitive = Primitive(
     shape=_results,
     reference=_results,
     expand=_results,
-    derivative=lambda tangents, _, *operands, **settings: forward_from_pullback(
-        custom_vjp_p, tangents, operands, settings
-    ),
+    derivative=_push_forward,
     pullback=_pull_back,
     batch=_batch,
 )

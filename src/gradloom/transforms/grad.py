@@ -10,7 +10,7 @@ from gradloom.core import tree
 from gradloom.core.module import Parameter
 from gradloom.core.tape import Tape, recording
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Trace, escaped
+from gradloom.core.tracing import Trace, escaped, state
 from gradloom.ops.arguments import integers
 from gradloom.transforms.autodiff import pull_back, push_forward
 from gradloom.transforms.recorded import RecordedCall, derivatives_like
@@ -31,7 +31,8 @@ def _check_scalar(result: Any) -> None:
 
 def _cotangents(trace: Trace, call: RecordedCall, cotangent: Any) -> Any:
     seeds = call.paired("cotangent", call.outputs, cotangent)
-    return derivatives_like(call.inputs, pull_back(trace, call.nodes, tree.leaves(call.inputs), seeds))
+    found = pull_back(trace, call.nodes, tree.leaves(call.inputs), seeds, is_last=not state.order)
+    return derivatives_like(call.inputs, found)
 
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:

@@ -32,6 +32,9 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
 def _choose(
     name: str, index: Tensor, branches: Mapping[str, Callable[..., Any]], operands: Sequence[Any]
 ) -> Any:
+    if not all(map(callable, branches.values())):
+        raise TypeError(f"{name}: expected functions as the branches; to choose between values, use gl.where")
+
     def call(label: str) -> Nesting:
         return Nesting(name, f"the result of {label}", branches[label](*operands))
 

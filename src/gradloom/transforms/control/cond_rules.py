@@ -18,6 +18,8 @@ from gradloom.ops.gather import take_p
 from gradloom.ops.rules import Tangents, batch_size, or_zeros, placed, repeated, zeros_of
 from gradloom.transforms.autodiff import graph_jvp, graph_vjp
 
+_HARMLESS = (Kind.VIEW, Kind.POINTWISE, Kind.REDUCE, Kind.UPDATE)
+
 
 def with_common_inputs(
     first: Sequence[Value], closures: Sequence[Closure]
@@ -114,8 +116,8 @@ def _for_chosen(
 
     if not size:
         return skip()
-    # The other examples could index out of range or loop for ever, so a chosen one stands in for them.
-    risky = any(node.has_effect or node.graphs for node in branch.nodes)
+    # The others could index out of range, loop for ever or feed NaN to a product, so a chosen one stands in.
+    risky = any(node.has_effect or node.primitive.kind not in _HARMLESS for node in branch.nodes)
     return _choose(chosen.any().astype(int64), [skip, run_safely]) if risky else run(inputs)
 
 

@@ -5,8 +5,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from gradloom.core import tree
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.errors import TracingError
+from gradloom.core.frames import Framed
 from gradloom.core.scope import Scope, inline
 from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
@@ -33,6 +37,14 @@ class _Carry:
 
     def initial(self) -> list[Tensor]:
         return [x.copy() for x in self.nesting.tensors()]
+
+    def settle(self, trip: Callable[[], Any], if_rounded: bool = False) -> None:
+        """Trace trips until the Python numbers have their dtypes: always, or if float32 would change one."""
+        numbers = [x for x in self.nesting.leaves.values() if isinstance(x, float)]
+        while not if_rounded or any(abs(x) < 1e38 and float(np.float32(x)) != x for x in numbers):
+            with contextlib.suppress(_Widened):
+                rehearse(trip)
+                return
 
     def widened(self, initial: Sequence[Tensor]) -> list[Tensor]:
         """The initial carry, with its Python numbers in the dtypes that they turned out to need."""
@@ -62,6 +74,10 @@ def scan(
 
     Without `xs`, it takes `length` steps. With `reverse`, it starts from the end; the ys keep their places.
     """
+    if any(isinstance(part, Framed) for part in tree.parts(xs)):
+        raise TypeError(
+            "scan: expected tensors to slice, got a Packed; run a step over it with gl.sequence.recur"
+        )
     carry, sequence = _Carry("scan", init), Nesting("scan", "xs", xs)
     length, rows, outputs = _length(sequence, length), sequence.tensors(), list[Nesting]()
 
@@ -80,9 +96,20 @@ def scan(
         return following, [x.copy() for x in y.tensors(outputs[0])]
 
     if length and runs_in_python():
-        state, steps, rows = carry.initial(), [], [x.copy() for x in rows]
+
+        def rehearsal() -> Any:
+            return trip(carry.initial(), [x[0].copy() for x in rows])
+
+        carry.settle(rehearsal, if_rounded=True)
+        state = first = carry.initial()
+        steps, rows = list[list[Tensor]](), [x.copy() for x in rows]
         for place in range(length)[:: -1 if reverse else 1]:
             state, ys = trip(state, [x[place] for x in rows], traced=False)
+            if not steps and [x.dtype for x in state] != [x.dtype for x in first]:
+                early = outputs.pop()  # these ys came from numbers that were not yet of their dtype
+                carry.settle(rehearsal)
+                outputs[:] = outputs or [early]
+                ys = [y.astype(type.dtype) for y, type in zip(ys, outputs[0].types.values(), strict=True)]
             steps.append(ys)
         stacked = [stack(column[::-1] if reverse else column) for column in zip(*steps, strict=True)]
         return carry.nesting.rebuilt(state), outputs[0].rebuilt(stacked)
@@ -107,7 +134,8 @@ def _length(xs: Nesting, given: int | None) -> int:
         shapes = [type.shape for type in xs.types.values()]
         raise ValueError(
             f"scan: expected xs that share their first axis, or a length, got the shapes {shapes} "
-            f"and length={given}; let the step capture what it does not slice"
+            f"and length={given}; make a list one tensor with gl.asarray, "
+            "and let the step capture what it does not slice"
         )
     return lengths.pop()[0]
 
@@ -119,7 +147,9 @@ def while_loop(
 
     If the test still holds after `max_steps` trips, it raises RuntimeError.
     """
-    carry, limit = _Carry("while_loop", init), None if max_steps is None else operator.index(max_steps)
+    carry, limit = _Carry("while_loop", init), None if max_steps is None else int(max_steps)
+    if limit is not None and (limit != max_steps or limit < 0):
+        raise ValueError(f"while_loop: expected max_steps as a whole number of zero or more, got {max_steps}")
     message = (
         f"while_loop: reached max_steps={limit} and the test still holds; "
         "raise max_steps, or check that the loop converges"
@@ -144,6 +174,7 @@ def while_loop(
 
     if not runs_in_python():
         return carry.nesting.rebuilt(_record(while_p, carry, start(), [], trip)[0][2:])
+    carry.settle(lambda: trip(start()), if_rounded=True)
     state = start()
     if not state[0]:
         rehearse(lambda: trip([x.copy() for x in state], traced=False))

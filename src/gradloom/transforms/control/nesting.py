@@ -40,11 +40,14 @@ def rehearse(function: Callable[[], Any]) -> Any:
 
 
 def scalar_flag(name: str, what: str, value: Any, kinds: str = "biuf") -> Tensor:
+    if value is None or callable(value):
+        raise TypeError(f"{name}: expected {what}, got {value}")
     flag = as_tensor(value)
     if flag.size != 1 or flag.dtype.kind not in kinds:
-        raise TypeError(
-            f"{name}: expected {what}, got {flag.type}; reduce it first, with any(), all() or sum()"
+        remedy = (
+            "convert it with astype()" if flag.size == 1 else "reduce it first, with any(), all() or sum()"
         )
+        raise TypeError(f"{name}: expected {what}, got {flag.type}; {remedy}")
     return flag.reshape(()) if flag.ndim else flag
 
 
@@ -58,7 +61,7 @@ class Nesting:
             if not (is_scalar(leaf) or isinstance(leaf, Tensor | np.ndarray)):
                 raise TypeError(
                     f"{name}: expected tensors and numbers in {what}, got {type(leaf).__name__}{_at(path)}; "
-                    "let the function capture it instead"
+                    "convert it with gl.asarray, or let the function capture it"
                 )
         self.types = {path: Type(np.shape(leaf), result_type(leaf)) for path, leaf in self.leaves.items()}
 

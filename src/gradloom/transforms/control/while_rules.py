@@ -147,6 +147,11 @@ def _pull_back_gradient(node: Node, cotangents: Tangents, wanted: Sequence[bool]
     return [*found[: len(operands)], *by_seed, *[None] * len(captured)]
 
 
+def _push_forward_gradient(tangents: Tangents, _: Any, *operands: Tensor, **settings: Any) -> Tangents:
+    node = Node.create(while_vjp_p, [x._value() for x in operands], settings)
+    return forward_from_pullback(node, tangents, [zeros_of(value.type) for value in node.outputs])[0]
+
+
 def _batch_gradient(
     batched: Sequence[bool], *tensors: Tensor, loop: Graph, moving: Sequence[bool], **_: Graph
 ) -> list[Tensor]:
@@ -170,9 +175,7 @@ while_vjp_p: Primitive = Primitive(
     shape=lambda *types, moving, **_: list(itertools.compress(types, moving)),
     reference=_gradient,
     expand=_expand_gradient,
-    derivative=lambda tangents, _, *operands, **settings: forward_from_pullback(
-        while_vjp_p, tangents, operands, settings
-    ),
+    derivative=_push_forward_gradient,
     pullback=_pull_back_gradient,
     batch=_batch_gradient,
 )
