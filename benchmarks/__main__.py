@@ -111,8 +111,19 @@ def memory_row():
     return row("memory", peaks, 2**-20, "MiB", 1.5)
 
 
+def wiring_row():
+    """It has no peer, so the ratio is to the minute that it may take."""
+    import gradloom as gl
+
+    gl.seed(0)
+    started = time.perf_counter()
+    edges = gl.spatial.Network(784, 10, cells=100_000).weight.nnz
+    print(f"wiring: {edges:,} edges")
+    return row("wiring", {OURS: time.perf_counter() - started, "the limit": 60}, 1, "s", 1)
+
+
 def main():
-    known = [*WORKLOADS, "start", "memory"]
+    known = [*WORKLOADS, "start", "memory", "wiring"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
     chosen = parser.parse_args().workloads or known
@@ -125,6 +136,7 @@ def main():
     ]
     rows += start_rows() if "start" in chosen else []
     rows += [memory_row()] if "memory" in chosen else []
+    rows += [wiring_row()] if "wiring" in chosen else []
     print("\n| Workload | Gradloom | Best peer | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n")
 
 

@@ -17,6 +17,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "lenet": Workload(1.7, ("torch", "torch:channels-last", "torch:compiled", "jax")),
     "mlp": Workload(2.5, ("torch", "jax")),
+    "statespace": Workload(4.0, ("torch",)),
     "lstm": Workload(3.0, ("torch", "torch:packed", "jax")),
     "while": Workload(5.0, ("torch", "jax")),
     "reset": Workload(1.0, ("torch",)),
@@ -42,6 +43,18 @@ def _classifier(layers, batch_shape, batches):
         np.random.default_rng(0).integers(10, size=(batches, batch_shape[0])),
     )
     return weights, inputs, list(labels)
+
+
+NEURONS, STATESPACE_STEPS = 10_000, 8
+
+
+def statespace_inputs():
+    """Values, columns and row pointers; the bias and the activation's five parameters; inputs and targets."""
+    rng = np.random.default_rng(0)
+    columns = np.array([np.sort(rng.choice(NEURONS, 32, replace=False)) for _ in range(NEURONS)], np.int32)
+    weight = normal(columns.size) / 5, columns.ravel(), np.arange(NEURONS + 1, dtype=np.int32) * 32
+    starts = np.array([[0], [2.1], [0.5], [0], [2.1], [-1]], np.float32)
+    return weight, starts + normal(6, NEURONS) / 20, normal(64, 100), normal(64, 10)
 
 
 def lstm_inputs():

@@ -136,3 +136,15 @@ def test_the_default_run_reaches_95_percent(train, tmp_path):
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist package")
 def test_two_epochs_of_fashion_mnist_reach_87_and_a_half_percent(train, tmp_path):
     assert accuracy_after(train, tmp_path, "--data", FASHION, "--epochs", 2) >= 0.875
+
+
+def test_a_state_space_network_is_built_trained_and_saved(folder, monkeypatch):
+    out = folder / "run"
+    arguments = ["train", "statespace", "--data", folder, "--cells", 300, "--epochs", 60, "--out", out]
+    monkeypatch.setattr(sys, "argv", ["gradloom", *map(str, arguments)])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    network = gl.spatial.Network(1, 1, 2)
+    network.load_state_dict(gl.load(out / "weights.safetensors"))
+    assert network(PIXELS.reshape(6, -1) / 255).argmax(1).tolist() == list(range(6))
+    assert json.loads((out / "metrics.json").read_text())["test_accuracy"] == 1

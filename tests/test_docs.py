@@ -95,3 +95,19 @@ def test_the_fixed_points_two_gradients_agree():
     printed = run_python((ROOT / "examples" / "fixed_point.py").read_text("utf-8"))
     largest, difference = map(float, re.findall(r"largest \w+ ([\d.e-]+)", printed))
     assert difference < 1e-9 * largest
+
+
+@pytest.mark.slow
+def test_transfer_starts_ahead_of_training_from_scratch():
+    printed = run_python((ROOT / "examples" / "transfer.py").read_text("utf-8"))
+    _, transferred, fresh = (
+        list(map(float, re.findall(r"([\d.]+)%", line))) for line in printed.splitlines()[1:]
+    )
+    assert transferred[0] > fresh[0] > 50
+
+
+@pytest.mark.slow
+def test_the_graph_helps_the_graph_network():
+    printed = run_python((ROOT / "examples" / "graph_network.py").read_text("utf-8"))
+    without, with_graph = map(float, re.findall(r"([\d.]+)%", printed))
+    assert with_graph > without + 3 > 50

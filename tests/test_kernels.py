@@ -176,6 +176,17 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
     np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_logsigmoid_and_sigmoid_are_within_four_ulp(dtype, rng):
+    x = np.concat([rng.uniform(-bound, bound, 100_000) for bound in (0.01, 2, 80)]).astype(dtype)
+    exact = -np.logaddexp(0, -x.astype(np.longdouble))
+    for function, expected in ((nn.logsigmoid, exact), (nn.sigmoid, np.exp(exact))):
+        errors = np.abs(np.asarray(gl.jit(function)(x)) - expected) / np.spacing(
+            np.abs(expected).astype(dtype)
+        )
+        assert errors.max() <= 4
+
+
 @pytest.mark.parametrize("seed", seeds(8, 60))
 def test_topk_matches_a_stable_sort(seed, rng):
     pick = random.Random(seed).choice

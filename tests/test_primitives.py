@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 import torch.nn.functional as F
 
@@ -248,6 +249,12 @@ CASES = {
         lambda x: gl.while_loop(lambda y: y.max() > 0.1, lambda y: y * x, x),
         lambda x: x ** np.ceil(np.log(0.1) / np.log(x.max())),
         (positive(19) / 4,),
+    ),
+    "log1p_exp": like_torch("logsigmoid", real(7, 19) * 9),
+    "sparse product": (
+        lambda values, x: gl.sparse.CSR(values, [2, 0, 0, 3, 1], [0, 3, 3, 5], (3, 4)) @ x,
+        lambda values, x: scipy.sparse.csr_array((values, [2, 0, 0, 3, 1], [0, 3, 3, 5])) @ x,
+        (real(5), real(4, 19)),
     ),
     "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
     "custom_vjp": (cube, lambda x: x**3, (real(19),)),

@@ -3,6 +3,8 @@ import itertools
 import gradloom as gl
 from benchmarks.workloads import (
     LENET_SETTINGS,
+    NEURONS,
+    STATESPACE_STEPS,
     THREADS,
     WHILE_TOLERANCE,
     columns_inputs,
@@ -11,6 +13,7 @@ from benchmarks.workloads import (
     mlp_inputs,
     normal,
     reset_inputs,
+    statespace_inputs,
     topk_inputs,
     while_inputs,
 )
@@ -41,6 +44,15 @@ def lenet(dropout=0.5):
 def mlp():
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     return _training(model, optim.Adam(model), *mlp_inputs())
+
+
+def statespace():
+    weight, by_neuron, x, y = statespace_inputs()
+    model = nn.SparseStateSpace(gl.sparse.CSR(*weight, (NEURONS, NEURONS)), 100, 10, STATESPACE_STEPS)
+    for parameter, contents in zip(list(model.parameters().values())[1:], by_neuron, strict=True):
+        parameter[...] = contents
+    gradients = gl.jit(gl.grad(lambda model, x, y: nn.mse_loss(model(x), y)))
+    return lambda: tuple(gradients(model, x, y).values())
 
 
 def lstm():

@@ -1,11 +1,16 @@
 import itertools
+import warnings
 from collections import OrderedDict
 
+import numpy as np
+import scipy.sparse
 import torch
 from torch import nn
 
 from benchmarks.workloads import (
     LENET_SETTINGS,
+    NEURONS,
+    STATESPACE_STEPS,
     THREADS,
     WHILE_TOLERANCE,
     columns_inputs,
@@ -15,6 +20,7 @@ from benchmarks.workloads import (
     normal,
     padded,
     reset_inputs,
+    statespace_inputs,
     topk_inputs,
     while_inputs,
 )
@@ -63,6 +69,43 @@ def mlp():
     return _training(
         model, torch.optim.Adam(model.parameters(), fused=True), weights, torch.tensor(inputs), labels
     )
+
+
+def statespace():
+    """The sparse product has a backward pass of its own, on a transpose whose pattern is worked out once."""
+    warnings.filterwarnings("ignore", "Sparse")
+    (values, columns, pointers), by_neuron, x, y = statespace_inputs()
+    flipped = scipy.sparse.csr_array((np.arange(len(values)), columns, pointers)).T.tocsr()
+    pointers, columns, order, *transposed = map(
+        torch.tensor, (pointers, columns, flipped.data, flipped.indptr, flipped.indices)
+    )
+    values, *by_neuron = (
+        torch.tensor(array, requires_grad=True) for array in (values, *by_neuron[..., None])
+    )
+    x, y = torch.tensor(x.T.copy()), torch.tensor(y.T.copy())
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values, state, matrices):
+            context.state, context.matrices = state, matrices
+            return matrices[0] @ state
+
+        @staticmethod
+        def backward(context, cotangent):
+            matrix, transpose = context.matrices
+            by_value = torch.sparse.sampled_addmm(matrix, cotangent, context.state.T, beta=0).values()
+            return by_value, transpose @ cotangent, None
+
+    def gradients():
+        parts = (pointers, columns, values.detach()), (*transposed, values.detach()[order])
+        matrices = [torch.sparse_csr_tensor(*part, (NEURONS, NEURONS)) for part in parts]
+        (bias, a, b, c, d, e), state, softplus = by_neuron, torch.zeros(NEURONS, 64), nn.functional.softplus
+        for _ in range(STATESPACE_STEPS):
+            z = Product.apply(values, torch.cat([x, state[len(x) :]]), matrices) + bias
+            state = softplus(a * (z + b) - c.abs() * z * z) - softplus(d * (z - b)) + e
+        return torch.autograd.grad(nn.functional.mse_loss(state[-len(y) :], y), [values, *by_neuron])
+
+    return gradients
 
 
 def lstm(variant=""):

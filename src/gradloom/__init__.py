@@ -5,7 +5,7 @@
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
-from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence
+from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse, spatial
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
 from gradloom.core.errors import TracingError, missing_in as _missing_in
@@ -88,9 +88,9 @@ __all__ = [
     "permute_dims", "pi", "positive", "pow", "predict", "prod", "random", "ravel", "real", "reciprocal",
     "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add",
     "searchsorted", "seed", "sequence", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh",
-    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tree",
-    "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
-    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap", "where",
-    "while_loop", "zeros", "zeros_like",
+    "sort", "sparse", "spatial", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
+    "subtract", "sum", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
+    "topk", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp",
+    "vmap", "where", "while_loop", "zeros", "zeros_like",
 ]

@@ -11,12 +11,13 @@ from typing import Annotated
 
 import typer
 
-from gradloom import nn, random
+from gradloom import nn, optim, random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.datasets import load_mnist
 from gradloom.formats.files import write_atomically
 from gradloom.formats.weights import save
 from gradloom.models import LeNet
+from gradloom.spatial import Network
 from gradloom.training import accuracy, fit
 from gradloom.version import __version__
 
@@ -27,6 +28,18 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 class Model(StrEnum):
     lenet = "lenet"
+    statespace = "statespace"
+
+
+def _build(
+    model: Model, features: int, cells: int, lr: float | None
+) -> tuple[str, nn.Module, optim.Optimizer]:
+    if model is Model.lenet:
+        lenet = LeNet()
+        return "LeNet", lenet, lenet.optimizer(0.01 if lr is None else lr)
+    network = Network(features, 10, cells)
+    title = f"a state-space network of {network.hidden:,} hidden neurons"
+    return title, network, optim.Adam(network, 0.003 if lr is None else lr)
 
 
 def _show_version(asked: bool) -> None:
@@ -56,7 +69,9 @@ def train(
     ] = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the training images.")] = 8,
     batch_size: Annotated[int, typer.Option(min=1, help="Images in each step.")] = 64,
-    lr: Annotated[float, typer.Option(min=0, help="The learning rate.")] = 0.01,
+    lr: Annotated[
+        float | None, typer.Option(min=0, help="The learning rate.", show_default="0.01; statespace 0.003")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Fixes the first weights, the shuffling and dropout.")] = 0,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Threads to train on.", show_default="all cores")
@@ -65,22 +80,27 @@ def train(
         Path | None, typer.Option(help=f"A folder for {_METRICS_FILE} and {_WEIGHTS_FILE}.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in --out.")] = False,
+    cells: Annotated[
+        int, typer.Option(min=2, help="For statespace: cells to place, half of them neurons.")
+    ] = 2000,
 ) -> None:
     """Train a network, and report its accuracy on held-out images."""
-    if not math.isfinite(lr):
+    if lr is not None and not math.isfinite(lr):
         raise ValueError(f"--lr: expected a finite number, got {lr}")
     if threads is not None:
         set_num_threads(threads)
     training, test = load_mnist(data)
     if out is not None:
         _prepare_folder(out, overwrite)
+    if model is Model.statespace:
+        training, test = ((images.reshape(len(images), -1), labels) for images, labels in (training, test))
     random.seed(seed)
-    network = LeNet()
-    optimizer = network.optimizer(lr)
+    title, network, optimizer = _build(model, training[0][0].size, cells, lr)
+    lr = optimizer.lr
     size = sum(parameter.size for parameter in network.parameters().values())
     threads = get_num_threads()
     print(
-        f"Training LeNet ({size:,} parameters) on {len(training[1]):,} images, "
+        f"Training {title} ({size:,} parameters) on {len(training[1]):,} images, "
         f"compiled for {threads} thread{'s' * (threads > 1)}",
         flush=True,
     )
@@ -111,6 +131,7 @@ def train(
                 "lr": lr,
                 "seed": seed,
                 "threads": threads,
+                **({"cells": cells} if model is Model.statespace else {}),
             },
             "history": history,
         }

@@ -17,6 +17,7 @@ from gradloom.ir.types import float64
 _LN2 = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
 _EXP_TERMS = {4: 7, 8: 13}
 _LOG_TERMS = {4: 4, 8: 10}
+_WIDE_LOG_TERMS = {4: 6, 8: 16}
 _SINE_TERMS = {4: 5, 8: 8}
 # π/2 in parts. The first two are short enough for exact products with any count of turns below the limit.
 _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
@@ -141,6 +142,14 @@ def log1p(x: Expr) -> Expr:
     rounded = x + 1.0
     lost = ((rounded > 0.0) & (rounded < math.inf)).select((x - (rounded - 1.0)) / rounded, 0.0)
     return (log(rounded) + lost).intrinsic("copysign", x)
+
+
+def log1p_exp(x: Expr) -> Expr:
+    """log(1 + exp(x)). With t = exp(-|x|) at most 1, log(1 + t) = 2 atanh(t / (2 + t)) needs no reduction."""
+    small = exp(-abs(x))
+    s = small / (small + 2.0)
+    series = _polynomial(s * s, [1 / (2 * k + 3) for k in range(_WIDE_LOG_TERMS[x.dtype.itemsize])])
+    return x.at_least(0.0) + (s * s * series).multiply_add(2.0 * s, small - s * small)
 
 
 def logaddexp(a: Expr, b: Expr) -> Expr:

@@ -32,18 +32,24 @@ def domain(node: Node) -> Shape:
 
 def _yields_elements(node: Node) -> bool:
     """Whether each result element is ready, in a register, at some point of the loops."""
-    return is_pointwise(node) or node.primitive.kind in (Kind.INDEXED, Kind.CONTRACT, Kind.REDUCE)
+    return is_pointwise(node) or node.primitive.kind in (
+        Kind.INDEXED,
+        Kind.CONTRACT,
+        Kind.SPARSE,
+        Kind.REDUCE,
+    )
 
 
 def _can_share_loops(nodes: Sequence[Node]) -> bool:
     kinds = Counter(node.primitive.kind for node in nodes)
-    if kinds[Kind.CONTRACT] + kinds[Kind.REDUCE] > 1:
+    products = kinds[Kind.CONTRACT] + kinds[Kind.SPARSE]
+    if products + kinds[Kind.REDUCE] > 1:
         return False
     terms = next((domain(node) for node in nodes if node.primitive.kind is Kind.REDUCE), None)
     after_reduction = [node for node in nodes if terms not in (None, domain(node))]
     if any(node.primitive.kind is Kind.INDEXED for node in after_reduction):
         return False
-    if kinds[Kind.CONTRACT] and any(node.primitive.scalar_axes for node in nodes):
+    if products and any(node.primitive.scalar_axes for node in nodes):
         return False
     return len(nodes) <= _MOST_NODES or nodes[-1].primitive.kind is Kind.REDUCE
 

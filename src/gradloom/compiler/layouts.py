@@ -157,6 +157,9 @@ class _Chooser:
                 order = self._wanted[new].order if new in self._wanted else fallback
                 inputs[position] = self._copy(inputs[position], order, contents=new not in self._fills)
         for position, value in enumerate(inputs):
+            strides = self.places[value].layout.strides
+            if node.primitive.kind is Kind.SPARSE and strides[1:] not in ((), (0,), (1,)):
+                value = inputs[position] = self._copy(value)  # each row is read many times, as vectors
             if self.places[value].base is None and not reads_in_step(node, position):
                 inputs[position] = self._copy(value)
         node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)

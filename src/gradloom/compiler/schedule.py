@@ -21,7 +21,9 @@ def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
             math.prod(group.domain) == 1 and not group.nodes[0].graphs
         ):  # scalars cost nothing to keep, and must not hold others back
             return -1
-        sums = [node for node in group.nodes if node.primitive.kind in (Kind.CONTRACT, Kind.REDUCE)]
+        sums = [
+            node for node in group.nodes if node.primitive.kind in (Kind.CONTRACT, Kind.SPARSE, Kind.REDUCE)
+        ]
         return positions[(sums or group.nodes)[-1]]
 
     followers = defaultdict(list)

@@ -281,6 +281,7 @@ _BY_KIND: dict[Kind, Sequence[Rewrite]] = {
     Kind.INDEXED: [_of_nothing],
     Kind.REDUCE: [_of_nothing, _reduce_single_elements],
     Kind.CONTRACT: [_of_nothing],
+    Kind.SPARSE: [_of_nothing],
     Kind.UPDATE: [_of_nothing],
     Kind.SCATTER: [_of_nothing],
 }

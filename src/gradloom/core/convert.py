@@ -42,6 +42,11 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
             tensor = Tensor.of_array(native(np.asarray(data)))
         else:
             tensor = Tensor.of_storage(state.trace.adopt(data), type)
+    elif hasattr(data, "to_scipy") or hasattr(data, "tocsr"):
+        raise TypeError(
+            f"expected a dense tensor, got {data.__class__.__name__}; multiply a gl.sparse.csr with @, "
+            "or work on its values"
+        )
     elif isinstance(data, Framed):
         raise TypeError(
             f"expected a tensor, got {data}; apply a function to its frames with packed.map(function), "

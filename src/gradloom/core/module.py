@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -10,9 +11,17 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
+from gradloom.core.errors import TracingError, user_line
 from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.core.tracing import state
 from gradloom.core.watched import Watched, clock
+from gradloom.ir import Shape, Type
 from gradloom.ir.types import as_dtype
+
+
+def check_untraced() -> None:
+    if state.trace is not None:
+        raise TracingError(f"a change of structure cannot be traced; make it between calls.{user_line()}")
 
 
 class Buffer(Tensor):
@@ -23,11 +32,25 @@ class Buffer(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self)
 
+    def rearrange(self, contents: TensorLike, sources: TensorLike | None = None) -> None:
+        """Take contents of any shape. `sources` has the former place of each row, or -1 for a new one."""
+        check_untraced()
+        self._become(as_tensor(contents, self.dtype).copy())
+        clock.tick()
+
 
 class Parameter(Buffer):
     """A tensor that is trained. It starts as a copy of `data`."""
 
-    __slots__ = ("_requires_grad", "gradient_keys")
+    __slots__ = ("_requires_grad", "followers", "gradient_keys")
+
+    def __new__(cls, data: Any = None, requires_grad: bool = True) -> Any:
+        # A sparse matrix gives a module whose values are the parameter.
+        return (
+            data.__as_parameter__(requires_grad)
+            if hasattr(type(data), "__as_parameter__")
+            else super().__new__(cls)
+        )
 
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
         super().__init__(data)
@@ -39,6 +62,12 @@ class Parameter(Buffer):
         self._requires_grad = requires_grad
         # The keys that its gradient has had, the latest last, for optimisers to go by.
         self.gradient_keys: dict[str, None] = {}
+        self.followers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # their state
+
+    def rearrange(self, contents: TensorLike, sources: TensorLike | None = None) -> None:
+        super().rearrange(contents)
+        for follower in self.followers.values():
+            follower.rearrange(np.full(len(self), -1) if sources is None else np.asarray(sources))
 
     @property
     def requires_grad(self) -> bool:
@@ -61,6 +90,14 @@ class Parameter(Buffer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self, self.requires_grad)
+
+
+class Reshaping(NamedTuple):
+    """What a module must change to take a state dict of another structure."""
+
+    shapes: dict[Buffer, Shape]
+    attributes: list[tuple[Module, str, Any]]
+    covers_members: bool = False
 
 
 class KeyMismatch(NamedTuple):
@@ -122,28 +159,63 @@ class Module(Watched):
     def _state(self) -> dict[str, Buffer]:
         return {name: member for name, member in self._members() if isinstance(member, Buffer)}
 
+    def _extra_state(self) -> dict[str, Tensor]:
+        """What describes its structure. It is saved, and only `_reshaping` reads it."""
+        return {}
+
+    def _reshaping(self, state: Mapping[str, Any]) -> Reshaping | None:
+        """Check its own part of a state dict, and change nothing yet."""
+        return None
+
+    def _prefixed(self) -> list[tuple[str, Module]]:
+        return [("", self), *((f"{name}.", x) for name, x in self._members() if isinstance(x, Module))]
+
+    def _structure(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: x for prefix, part in self._prefixed() for name, x in part._extra_state().items()
+        }
+
     def state_dict(self) -> dict[str, Tensor]:
-        """A snapshot of all parameters and buffers."""
-        return {name: tensor.copy() for name, tensor in self._state().items()}
+        """A snapshot of all parameters and buffers, and of the structure of sparse ones."""
+        return {name: tensor.copy() for name, tensor in {**self._state(), **self._structure()}.items()}
+
+    def _reshapings(self, state: Mapping[str, Any]) -> Iterator[Reshaping]:
+        covered: tuple[str, ...] = ()
+        for prefix, part in self._prefixed():
+            if part._extra_state() and not prefix.startswith(covered):
+                own = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+                if change := part._reshaping(own):
+                    covered += (prefix,) * change.covers_members
+                    yield change
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> KeyMismatch:
         """Copy `state` into the parameters and buffers. On an error, nothing has changed."""
-        own = self._state()
+        own, structure = self._state(), self._structure()
         loaded = {id(tensor) for name, tensor in own.items() if name in state}
         missing = [name for name, tensor in own.items() if id(tensor) not in loaded]
-        unexpected = [name for name in state if name not in own]
+        missing += [name for name in structure if name not in state]
+        unexpected = [name for name in state if name not in own and name not in structure]
         if strict and (missing or unexpected):
             raise ValueError(
                 f"load_state_dict: the names differ from {type(self).__name__}'s: missing {missing}, "
                 f"unexpected {unexpected}; pass strict=False to load those that match"
             )
+        changes = list(self._reshapings(state))
+        shapes = {id(tensor): shape for change in changes for tensor, shape in change.shapes.items()}
         updates = [
-            (tensor, _fitted(f"load_state_dict: {name}", tensor, state[name]).copy())
-            for name, tensor in own.items()
+            (
+                x,
+                _fitted(
+                    f"load_state_dict: {name}", Type(shapes.get(id(x), x.shape), x.dtype), state[name]
+                ).copy(),
+            )
+            for name, x in own.items()
             if name in state
         ]
         for tensor, update in updates:
-            write(tensor, update)
+            (type(tensor).rearrange if id(tensor) in shapes else write)(tensor, update)
+        for assignment in (assignment for change in changes for assignment in change.attributes):
+            setattr(*assignment)
         return KeyMismatch(missing, unexpected)
 
     def train(self, mode: bool = True) -> Self:
@@ -215,7 +287,7 @@ def members_of(container: Any, prefix: str = "", path: tuple[int, ...] = ()) -> 
             yield from members_of(item, f"{prefix}{key}.", (*path, id(item)))
 
 
-def _fitted(name: str, target: Tensor, value: Any) -> Tensor:
+def _fitted(name: str, target: Tensor | Type, value: Any) -> Tensor:
     """`value` ready to be written into `target`."""
     foreign = hasattr(value, "__array__") and not isinstance(value, Tensor | np.ndarray)
     source = as_tensor(np.asarray(value) if foreign else value, target.dtype)

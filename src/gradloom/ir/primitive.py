@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     INDEXED = enum.auto()  # each element from places that the operation computes
     REDUCE = enum.auto()  # combines elements along axes
     CONTRACT = enum.auto()  # sums products of two operands
+    SPARSE = enum.auto()  # the same, where a sparse pattern says which products
     UPDATE = enum.auto()  # the first operand with a slice replaced by the second
     SCATTER = enum.auto()  # the first operand with rows changed at run-time indices
     CONTROL = enum.auto()  # runs graphs of its own: a branch or a loop
@@ -60,7 +61,8 @@ class Primitive:
     # INDEXED: result axes whose places are worked out one at a time, so no vector may run along them.
     scalar_axes: tuple[int, ...] = ()
     # (batched, *operands) -> the results for a whole batch, along their first axis. `batched` tells which
-    # operands have that axis. Pointwise ops and reductions need none, and others without one are looped over.
+    # operands have that axis. Pointwise ops and reductions need none, and others without one are looped over,
+    # as they are where it gives None.
     batch: Rule | None = None
     # (node, cotangents, wanted) -> a cotangent or None for each operand. Where an op holds a function of its
     # own, reverse mode calls this, in place of transposing `derivative`.

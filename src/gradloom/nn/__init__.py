@@ -20,7 +20,7 @@ from gradloom.nn.dropouts import Dropout, Dropout2d, dropout, dropout2d
 from gradloom.nn.features import cosine_similarity, normalize, one_hot, pad
 from gradloom.nn.losses import (
     binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, l1_loss,
-    mse_loss, nll_loss, smooth_l1_loss,
+    mse_loss, nll_loss, rmse_loss, smooth_l1_loss,
 )
 from gradloom.nn.normalization import (
     BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm, batch_norm, group_norm, layer_norm, rms_norm,
@@ -30,6 +30,7 @@ from gradloom.nn.resampling import (
     AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, Upsample,
     adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, interpolate, max_pool1d,
 )
+from gradloom.nn.sparse import SparseLinear, SparseStateSpace, UniversalActivation
 from gradloom.ops.convolution import conv2d
 from gradloom.ops.elementary import sigmoid, tanh
 from gradloom.ops.pooling import max_pool2d
@@ -43,13 +44,14 @@ __all__ = [
     "Embedding", "Flatten", "GRUCell", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity",
     "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MaxPool1d", "MaxPool2d", "Mish", "Module",
     "ModuleDict", "ModuleList", "MultiheadAttention", "PReLU", "Parameter", "RMSNorm", "RNNCell", "ReLU",
-    "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer",
-    "Upsample", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "batch_norm",
-    "binary_cross_entropy", "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv_transpose2d",
-    "cosine_similarity", "cross_entropy", "dropout", "dropout2d", "elu", "embedding", "gelu", "glu",
-    "group_norm", "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "init", "interpolate", "kl_div",
-    "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d",
-    "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu", "relu6", "rms_norm",
+    "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "SparseLinear", "SparseStateSpace",
+    "Tanh", "TransformerEncoderLayer", "UniversalActivation", "Upsample", "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "batch_norm", "binary_cross_entropy",
+    "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv_transpose2d", "cosine_similarity",
+    "cross_entropy", "dropout", "dropout2d", "elu", "embedding", "gelu", "glu", "group_norm", "hardsigmoid",
+    "hardswish", "hardtanh", "huber_loss", "init", "interpolate", "kl_div", "l1_loss", "layer_norm",
+    "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d", "mish", "mse_loss",
+    "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu", "relu6", "rms_norm", "rmse_loss",
     "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
     "stack_modules", "tanh",
 ]

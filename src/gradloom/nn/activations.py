@@ -11,7 +11,7 @@ from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.creation import full
-from gradloom.ops.elementary import erf, exp, expm1, log, log1p, sigmoid, tanh
+from gradloom.ops.elementary import erf, exp, expm1, log, log1p_exp, sigmoid, tanh
 from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import split
 from gradloom.ops.reduction import stable_shift
@@ -140,15 +140,14 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
 
 @per_frame
 def logsigmoid(input: TensorLike) -> Tensor:
-    (x,) = promote(input, floating=True)
-    return where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))
+    return -log1p_exp(-promote(input, floating=True)[0])
 
 
 @per_frame
 def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, or x where beta * x is above `threshold`."""
     (x,) = promote(input, floating=True)
-    return where(beta * x > threshold, x, -logsigmoid(-beta * x) / beta)
+    return where(beta * x > threshold, x, log1p_exp(beta * x) / beta)
 
 
 class _MayWriteInput(Module):

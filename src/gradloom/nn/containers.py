@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from gradloom.core.module import Module, state_of, with_state
 from gradloom.ops.manipulation import stack
 
@@ -109,5 +111,10 @@ def stack_modules(modules: Sequence[Module]) -> Module:
         raise ValueError(
             f"stack_modules: expected one or more modules that are built alike, got {[*map(list, states)]}"
         )
+    shared = modules[0]._structure()
+    if any(
+        not np.array_equal(x, shared[name]) for module in modules for name, x in module._structure().items()
+    ):
+        raise ValueError("stack_modules: expected sparse weights with one pattern, got several")
     stacked = (stack([state[name] for state in states]) for name in states[0])
     return with_state(modules[0], states[0].values(), stacked)

@@ -12,7 +12,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.dropouts import check_probability
 from gradloom.nn.features import class_mask
-from gradloom.ops.elementary import exp, log, log1p
+from gradloom.ops.elementary import exp, log, log1p, sqrt
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_indices, refuse
 from gradloom.ops.manipulation import moveaxis
@@ -73,6 +73,12 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") 
     """The squared difference."""
     prediction, target = _paired("mse_loss", input, target)
     return _reduce("mse_loss", (prediction - target) ** 2, reduction)
+
+
+def rmse_loss(input: TensorLike, target: TensorLike) -> Tensor:
+    """The root of `mse_loss`. It is a norm, so its slope at 0 is 0."""
+    square = mse_loss(input, target)
+    return where(square == 0, 0, sqrt(square))
 
 
 @_over_frames

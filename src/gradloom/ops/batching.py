@@ -35,8 +35,7 @@ def _batch(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     batched = [is_batched(x, value) for x, value in zip(operands, node.inputs, strict=True)]
     if not any(batched):
         return bind_all(primitive, *operands, **settings)
-    if primitive.batch is not None:
-        found = primitive.batch(batched, *operands, **settings)
+    if primitive.batch is not None and (found := primitive.batch(batched, *operands, **settings)) is not None:
         return found if isinstance(found, list) else [found]
     if primitive.kind is Kind.POINTWISE:
         return bind_all(primitive, *all_batched(batched, operands), **settings)

@@ -79,6 +79,9 @@ acosh: Unary = _unary("acosh", np.acosh, elementary.acosh, lambda _, x: 1 / _roo
 atanh: Unary = _unary("atanh", np.atanh, elementary.atanh, lambda _, x: 1 / ((1 - x) * (1 + x)))
 
 sigmoid: Unary = _unary("sigmoid", _sigmoid, elementary.sigmoid, lambda y, x: y * (1 - y), "f")
+log1p_exp: Unary = _unary(
+    "log1p_exp", lambda x: np.logaddexp(x, 0), elementary.log1p_exp, lambda _, x: sigmoid(x), "f"
+)
 erf: Unary = _unary("erf", _from_scipy("erf"), elementary.erf, lambda _, x: _bell(x), "f")
 erfc: Unary = _unary("erfc", _from_scipy("erfc"), from_c("erfc"), lambda _, x: -_bell(x), "f")
 erfinv: Unary = _unary("erfinv", _from_scipy("erfinv"), None, lambda y, x: 1 / _bell(y), "f")

@@ -54,12 +54,14 @@ def linear(name: str) -> Rule:
 
 
 def bilinear(name: str) -> Rule:
-    """The product rule, for an op that is linear in each of its two operands."""
+    """The product rule, for an op that is linear in each of its first two operands."""
 
-    def derivative(tangents: Tangents, result: Tensor, a: Tensor, b: Tensor, **settings: Any) -> Any:
+    def derivative(
+        tangents: Tangents, result: Tensor, a: Tensor, b: Tensor, *rest: Tensor, **settings: Any
+    ) -> Any:
         pairs = [(tangents[0], b), (a, tangents[1])]
         return total(
-            bind(registry[name], x, y, **settings) for x, y in pairs if x is not None and y is not None
+            bind(registry[name], x, y, *rest, **settings) for x, y in pairs if x is not None and y is not None
         )
 
     return derivative

@@ -11,7 +11,7 @@ from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
-from gradloom.ir import Type
+from gradloom.ir import Array, Type
 from gradloom.ir.types import int64
 from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
 
@@ -21,6 +21,7 @@ class State(dict[str, Tensor]):
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
+        self.follow()
 
     def type_of(self, key: str) -> Type:
         return Type((), int64) if key == "step" else self.parameter.type
@@ -28,8 +29,17 @@ class State(dict[str, Tensor]):
     def __missing__(self, key: str) -> Tensor:
         return self.setdefault(key, Tensor.of_array(np.zeros(*self.type_of(key))))
 
-    def follow_dtype(self) -> None:
-        """Catch up with `Module.astype`."""
+    def rearrange(self, sources: Array) -> None:
+        """What is remembered about an element moves with it, and a new element starts from zero."""
+        for key in self.keys() - {"step"}:
+            moved, old = np.zeros(self.parameter.shape, self[key].dtype), sources >= 0
+            moved[old] = self[key]._array()[sources[old]]
+            self[key] = Tensor.of_array(moved)
+
+    def follow(self) -> None:
+        """Catch up with `Module.astype`, and hear of changes of structure from now on."""
+        if isinstance(self.parameter, Parameter):
+            self.parameter.followers[id(self)] = self
         for key, tensor in self.items():
             if tensor.type != self.type_of(key):
                 tensor.dtype = self.parameter.dtype
@@ -101,7 +111,7 @@ class Optimizer(Watched):
             for name, parameter in group.params.items():
                 if name in gradients:
                     state = self._states[name]
-                    state.follow_dtype()
+                    state.follow()
                     parameter -= self.update(parameter, gradients[name], state, rate, group)
                     state["step"] += 1
         self._steps[...] += 1
@@ -128,6 +138,12 @@ class Optimizer(Watched):
                     f"got {gradient.shape}"
                 )
         return found
+
+    def reset(self) -> None:
+        """Forget the running statistics, as after rewiring. A schedule keeps its place."""
+        for state in self._states.values():
+            for tensor in state.values():
+                tensor[...] = 0
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the state and of the groups' numeric settings, which `gl.save` can write."""
@@ -171,9 +187,8 @@ class Optimizer(Watched):
 
         self._steps[...] = snapshot["steps"]
         for state in self._states.values():
-            state.follow_dtype()
-            for tensor in state.values():
-                tensor[...] = 0
+            state.follow()
+        self.reset()
         for (name, key), value in loaded.items():
             self._states[name][key][...] = value
         for index, settings in groups.items():

@@ -63,7 +63,10 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Steps by the gradient's running mean over its running root mean square, both corrected for bias."""
+    """Steps by the gradient's running mean over its running root mean square, both corrected for bias.
+
+    With `constant_correction`, the divisors stay those of the first step, as in RayBNN.
+    """
 
     def __init__(
         self,
@@ -75,10 +78,12 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        constant_correction: bool = False,
     ) -> None:
         super().__init__(
             params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
         )
+        self.constant_correction = constant_correction
 
     def check(self, group: Any) -> None:
         super().check(group)
@@ -97,7 +102,7 @@ class Adam(Optimizer):
         if group.amsgrad:
             state["max_exp_avg_sq"][...] = maximum(state["max_exp_avg_sq"], square)
             square = state["max_exp_avg_sq"]
-        step = (state["step"] + 1).astype(rate.dtype)
+        step = (state["step"] * (not self.constant_correction) + 1).astype(rate.dtype)
         size = (rate / (1 - first**step)).astype(direction.dtype)
         correction = (1 / sqrt(1 - second**step)).astype(direction.dtype)
         change: Tensor = size * mean / (sqrt(square) * correction + group.eps)

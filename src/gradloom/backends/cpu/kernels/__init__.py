@@ -7,6 +7,7 @@ from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_sca
 from gradloom.backends.cpu.kernels.product import emit_product
 from gradloom.backends.cpu.kernels.ranking import MOST_RANKED, emit_ranking
 from gradloom.backends.cpu.kernels.reduction import emit_reduction
+from gradloom.backends.cpu.kernels.sparse import emit_sparse_product, emit_sparse_sample
 from gradloom.backends.cpu.target import Target
 from gradloom.compiler import Kernel
 from gradloom.ir import Kind, Node
@@ -16,6 +17,8 @@ __all__ = ["KernelCode", "generate"]
 
 _OWN_SCHEDULES = {
     "argsort": emit_ranking,
+    "sparse_product": emit_sparse_product,
+    "sparse_sample": emit_sparse_sample,
     "cumulative_sum": emit_cumulative,
     "cumulative_prod": emit_cumulative,
 }
@@ -45,8 +48,8 @@ def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
         emit_reduction(code, reduction)
     elif scatter := kernel.node_of(Kind.SCATTER):
         emit_scatter(code, scatter)
-    elif opaque := kernel.node_of(Kind.OPAQUE):
-        _OWN_SCHEDULES[opaque.primitive.name](code, opaque)
+    elif special := kernel.node_of(Kind.OPAQUE) or kernel.node_of(Kind.SPARSE):
+        _OWN_SCHEDULES[special.primitive.name](code, special)
     else:
         emit_elementwise(code)
     return code

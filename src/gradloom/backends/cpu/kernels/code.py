@@ -131,9 +131,9 @@ class KernelCode:
             elif primitive.kind is Kind.INDEXED:
                 results = indexed.EMITTERS[primitive.name](node, point, *map(self.memory, node.inputs))
                 values.update(zip(node.outputs, results, strict=True))
-            elif primitive.kind is not Kind.CONTRACT:
+            elif primitive.kind not in (Kind.CONTRACT, Kind.SPARSE):
                 values[node.output] = operand(node.inputs[-1])
-            if primitive.kind not in (Kind.REDUCE, Kind.CONTRACT):
+            if primitive.kind not in (Kind.REDUCE, Kind.CONTRACT, Kind.SPARSE):
                 stored += [value for value in node.outputs if value in self.kernel.writes]
         # Stores come last, because a result may overwrite an operand in place.
         for value in stored:

@@ -1,7 +1,7 @@
 """Reductions, with the elementwise work that feeds them and that follows them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
@@ -176,12 +176,18 @@ class _Reduction:
                             partial.value = self.combine(partial.value, self._term(moved))
                     for key, total in running.items():
                         total.value = self.combine(total.value, partials[key].value.astype(self.dtype))
-            folded = ([self._fold(running[row, n].value) for n in widths] for row in range(outer.lanes))
-            yield outer, builder.vector([functools.reduce(self.combine, parts) for parts in folded])
+            parts = ([running[row, n].value for n in widths] for row in range(outer.lanes))
+            yield outer, builder.vector([fold(vectors, self.combine) for vectors in parts])
 
-    def _fold(self, vector: Expr) -> Expr:
+
+def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """All lanes of all the vectors, combined."""
+
+    def halved(vector: Expr) -> Expr:
         if vector.lanes == 1:
             return vector
         half = vector.lanes // 2
-        folded = self._fold(self.combine(vector.part(0, half), vector.part(half, half)))
-        return self.combine(folded, vector.lane(2 * half)) if vector.lanes % 2 else folded
+        folded = halved(combine(vector.part(0, half), vector.part(half, half)))
+        return combine(folded, vector.lane(2 * half)) if vector.lanes % 2 else folded
+
+    return functools.reduce(combine, map(halved, vectors))

@@ -1,0 +1,90 @@
+"""Sparse products, with elementwise work fused onto their results.
+
+Patterns are checked when they are made, but they are run-time data, so every index is clamped all the same.
+"""
+
+from gradloom.backends.cpu.kernels.code import KernelCode
+from gradloom.backends.cpu.kernels.loops import Blocks, Dim, Point, Span, ceil_div, loops, vector_loops, whole
+from gradloom.backends.cpu.kernels.reduction import fold
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
+from gradloom.codegen import Expr, Index, Pointer
+from gradloom.ir import Node, Value
+from gradloom.ir.types import int64, uint64
+
+_SUMMED_VECTORS = 8  # enough to hide an addition's latency, with registers to spare
+_ENTRIES_AHEAD = 6  # rows are read at random, so they are asked for this early
+_ENTRIES_TOGETHER = 4
+
+
+def _index(code: KernelCode, vector: Value, place: Index, limit: int) -> Expr:
+    pointer, strides = code.memory(vector)
+    return (pointer + place * strides[0]).load().astype(uint64).at_most(limit).astype(int64)
+
+
+def _row(code: KernelCode, matrix: Value, vector: Value, entry: Index) -> Pointer:
+    """The row of `matrix` that `vector` names for an entry."""
+    pointer, strides = code.memory(matrix)
+    return pointer + _index(code, vector, entry, matrix.type.shape[0] - 1) * strides[0]
+
+
+def _prefetch(code: KernelCode, matrix: Value, vector: Value, entry: Index, first: Index, count: int) -> None:
+    row = _row(code, matrix, vector, code.builder.minimum(entry + _ENTRIES_AHEAD, vector.type.size - 1))
+    for column in range(0, count, LINE_BYTES // matrix.type.dtype.itemsize):
+        (row + first + column).prefetch()
+
+
+def emit_sparse_product(code: KernelCode, node: Node) -> None:
+    """A stretch of a row is summed in registers, and then goes through the fused nodes a vector at a time."""
+    builder, (values, x, indptr, indices, *_), (rows, columns) = (
+        code.builder,
+        node.inputs,
+        node.output.type.shape,
+    )
+    entries, dtype = values.type.size, x.type.dtype
+    lanes = code.target.lanes(dtype)
+    chunks = code.chunks_for((2 * entries + rows * code.work_per_point) * columns + 8 * entries)
+    blocks = Blocks([Dim(0, rows)], ceil_div(rows, chunks))
+    with code.phase(blocks.count) as (chunk, scratch):
+        (weights, weight_strides), step, sums = code.memory(values), code.memory(x)[1][1], scratch.of(dtype)
+        for row in loops(builder, blocks.spans(builder, chunk)):
+            first, stop = (_index(code, indptr, row.coordinates[0] + n, entries) for n in (0, 1))
+            for stretch in vector_loops(builder, whole([Dim(1, columns)]), _SUMMED_VECTORS * lanes, row):
+                start, total = (
+                    stretch.coordinates[1],
+                    builder.variable(builder.constant(0, dtype, stretch.lanes)),
+                )
+                for entry in builder.range(first, stop):
+                    _prefetch(code, x, indices, entry, start * step, stretch.lanes)
+                    term = (_row(code, x, indices, entry) + start * step).load(stretch.lanes, step)
+                    total.value = term.multiply_add((weights + entry * weight_strides[0]).load(), total.value)
+                sums.store(total.value)
+                for part in vector_loops(builder, [Span(Dim(1, stretch.lanes), 0, stretch.lanes)], 2 * lanes):
+                    point = Point({**row.coordinates, 1: start + part.coordinates[1]}, 1, part.lanes)
+                    code.compute(point, {node.output: (sums + part.coordinates[1]).load(part.lanes)})
+
+
+def emit_sparse_sample(code: KernelCode, node: Node) -> None:
+    """Each entry is a dot product of two rows. A few are taken together, so that their reads overlap."""
+    builder, (a, b, _, indices, rows, *_) = code.builder, node.inputs
+    entries, depth, dtype = indices.type.size, Dim(1, a.type.shape[1]), a.type.dtype
+    lanes = 2 * code.target.lanes(dtype)
+    chunks = code.chunks_for(entries * (3 * depth.extent + 16 + code.work_per_point))
+    blocks = Blocks([Dim(0, entries)], ceil_div(entries, chunks), _ENTRIES_TOGETHER)
+    widths = sorted({min(lanes, depth.extent), depth.extent % lanes} - {0})
+    with code.phase(blocks.count) as (chunk, _):
+        for point in vector_loops(builder, blocks.spans(builder, chunk), _ENTRIES_TOGETHER):
+            group = [point.coordinates[0] + lane for lane in range(point.lanes)]
+            pairs = [(_row(code, a, rows, entry), _row(code, b, indices, entry)) for entry in group]
+            totals = [{n: builder.variable(builder.constant(0, dtype, n)) for n in widths} for _ in group]
+            for entry in group:
+                _prefetch(code, b, indices, entry, 0, min(depth.extent, _SUMMED_VECTORS * lanes // 2))
+            steps = [code.memory(operand)[1][1] for operand in (a, b)]
+            for part in vector_loops(builder, whole([depth]), lanes):
+                for pair, total in zip(pairs, totals, strict=True):
+                    left, right = (
+                        (row + part.coordinates[1] * s).load(part.lanes, s)
+                        for row, s in zip(pair, steps, strict=True)
+                    )
+                    total[part.lanes].value = left.multiply_add(right, total[part.lanes].value)
+            dots = [fold([part.value for part in total.values()], Expr.__add__) for total in totals]
+            code.compute(point, {node.output: builder.vector(dots)})

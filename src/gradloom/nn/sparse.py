@@ -1,0 +1,180 @@
+"""Layers with sparse weights, and state-space networks after RayBNN (Yuen and colleagues, 2024)."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom import random
+from gradloom.core.convert import promote
+from gradloom.core.dispatch import bind, constant
+from gradloom.core.frames import per_frame
+from gradloom.core.module import Module, Parameter
+from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.ir.types import check_fits
+from gradloom.ops.arguments import as_axis, as_shape, integers
+from gradloom.ops.creation import full, zeros
+from gradloom.ops.elementary import log1p_exp
+from gradloom.ops.elementwise import where
+from gradloom.ops.gather import take_p
+from gradloom.ops.manipulation import concat
+from gradloom.sparse import CSR, SparseParameter
+from gradloom.transforms.control import scan
+
+_TANH_SLOPE = 2.12616013
+_STARTS = {"identity": (1, 0, 0, -1, 0), "tanh": (_TANH_SLOPE, 1 / _TANH_SLOPE, 0, _TANH_SLOPE, -1)}
+
+
+class SparseLinear(Module):
+    """`Linear` with a sparse weight: a given one, or one in which each output has random inputs."""
+
+    def __init__(
+        self,
+        in_features: int | CSR,
+        out_features: int | None = None,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: Any = None,
+        *,
+        density: float = 0.1,
+    ) -> None:
+        check_device(device)
+        if isinstance(in_features, CSR) != (out_features is None) or not 0 < density <= 1:
+            raise ValueError(
+                "SparseLinear: expected a CSR of shape (outputs, inputs), or else both sizes and a density "
+                f"above 0 and up to 1, got {in_features}, {out_features} and {density}"
+            )
+        given = (
+            in_features
+            if isinstance(in_features, CSR)
+            else _random_weight((out_features, in_features), density, dtype)
+        )
+        self.weight = SparseParameter(given)
+        self.out_features, self.in_features = given.shape
+        bound = (given.nnz / self.out_features) ** -0.5 if given.nnz else 0.0
+        self.bias = Parameter(random.uniform(self.out_features, -bound, bound, given.dtype)) if bias else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return per_frame(self._apply)(input)
+
+    def _apply(self, input: TensorLike) -> Tensor:
+        (x,) = promote(input)
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(
+                f"SparseLinear: expected an input whose last size is {self.in_features}, got shape {x.shape}"
+            )
+        y = (self.weight @ x.reshape(-1, self.in_features).T).T.reshape((*x.shape[:-1], self.out_features))
+        return y.copy() if self.bias is None else y + self.bias
+
+
+def _random_weight(sizes: Any, density: float, dtype: Any) -> CSR:
+    outputs, inputs = as_shape("SparseLinear", sizes)
+    count = min(inputs, max(1, round(density * inputs)))
+    check_fits(64 * count * outputs, "SparseLinear")
+    rng = np.random.default_rng(int(random.randint((), 2**63 - 1)))
+    columns = np.array([np.sort(rng.choice(inputs, count, replace=False)) for _ in range(outputs)], int)
+    bound = max(count, 1) ** -0.5
+    values = random.uniform(count * outputs, -bound, bound, dtype)
+    return CSR(values, columns.ravel(), np.arange(outputs + 1) * count, (outputs, inputs))
+
+
+class UniversalActivation(Module):
+    """softplus(a(z + b) - |c|z²) - softplus(d(z - b)) + e, with five parameters for each neuron.
+
+    It starts as the "identity" or close to "tanh". The slope of |c| at 0 is +1, so that c can leave zero.
+    """
+
+    def __init__(
+        self, num_features: int, init: str = "identity", device: str | None = None, dtype: Any = None
+    ) -> None:
+        if init not in _STARTS:
+            raise ValueError(f"UniversalActivation: expected init among {list(_STARTS)}, got {init!r}")
+        self.a, self.b, self.c, self.d, self.e = (
+            Parameter(full(num_features, float(start), dtype, device=device)) for start in _STARTS[init]
+        )
+
+    def forward(self, input: TensorLike, axis: int = -1) -> Tensor:
+        """The neurons lie along `axis`."""
+        return per_frame(self._apply)(input, axis)
+
+    def _apply(self, input: TensorLike, axis: int) -> Tensor:
+        z = promote(input, self.a)[0]
+        axis = as_axis("UniversalActivation", axis, z.ndim)
+        if z.shape[axis] != len(self.a):
+            raise ValueError(
+                f"UniversalActivation: expected {len(self.a)} neurons along axis {axis}, got shape {z.shape}"
+            )
+        own = self.a, self.b, where(self.c < 0, -self.c, self.c), self.d, self.e
+        a, b, c, d, e = (x.reshape(len(x), *[1] * (z.ndim - 1 - axis)) for x in own)
+        return log1p_exp(a * (z + b) - c * (z * z)) - log1p_exp(d * (z - b)) + e
+
+
+class SparseStateSpace(Module):
+    """Neurons that all update together. `weight[i, j]` weighs the edge from j to i, and cycles are allowed.
+
+    At each step the first `inputs` neurons take a frame, and every neuron becomes activation(weight @ state +
+    bias). A prediction is read after `steps` steps, from the last `outputs` neurons or a list of them.
+    """
+
+    def __init__(
+        self, weight: CSR, inputs: int, outputs: int | Sequence[int], steps: int, init: str = "identity"
+    ) -> None:
+        if not isinstance(weight, CSR):
+            raise TypeError(
+                f"SparseStateSpace: expected a CSR, got {type(weight).__name__}; use gl.sparse.csr"
+            )
+        neurons, listed = weight.shape[0], np.ndim(outputs) > 0
+        self.inputs, self.steps = operator.index(inputs), operator.index(steps)
+        chosen = integers(outputs)
+        self.outputs: Any = chosen if listed else chosen[0]
+        fits = all(0 <= n < neurons for n in chosen) if listed else 1 <= chosen[0] <= neurons
+        if weight.shape[1] != neurons or not 1 <= self.inputs <= neurons or not fits or self.steps < 1:
+            raise ValueError(
+                "SparseStateSpace: expected a square weight, inputs and outputs among its neurons, and a "
+                f"step or more, got shape {weight.shape}, {inputs} inputs, {outputs} outputs, {steps} steps"
+            )
+        self.weight = SparseParameter(weight)
+        self.bias = Parameter(zeros(neurons, weight.dtype))
+        self.activation = UniversalActivation(neurons, init, dtype=weight.dtype)
+
+    def forward(self, input: TensorLike, states: bool = False) -> Any:
+        """(batch, inputs), which is repeated, to (batch, outputs); or (time, batch, inputs) to the like.
+
+        With `states`, it also gives every neuron before and after its activation, as (step, batch, neurons).
+        """
+        x = promote(input, self.bias)[0]
+        if x.ndim not in (2, 3) or x.shape[-1] != self.inputs:
+            raise ValueError(
+                f"SparseStateSpace: expected (batch, {self.inputs}) or (time, batch, {self.inputs}), "
+                f"got shape {x.shape}; flatten each example"
+            )
+        frames, repeated = x.mT, x.ndim == 2  # with the batch last, a neuron's values lie together
+
+        def step(state: Tensor, frame: Tensor | None) -> tuple[Tensor, Any]:
+            state[: self.inputs] = frames if frame is None else frame
+            before = self.weight @ state + self.bias[:, None]
+            after = self.activation(before, axis=0)
+            return after, (None if repeated else self._read(after), (before, after) if states else ())
+
+        start = zeros((len(self.bias), x.shape[-2]), x.dtype)
+        if repeated:
+            last, (_, kept) = scan(step, start, length=self.steps)
+            output = self._read(last)
+        else:
+            read, kept = scan(
+                step, start, concat([frames, zeros((self.steps - 1, *frames.shape[1:]), x.dtype)])
+            )[1]
+            output = read[self.steps - 1 :]
+        results = [part.mT.copy() for part in (output, *kept)]
+        return tuple(results) if states else results[0]
+
+    def _read(self, state: Tensor) -> Tensor:
+        if isinstance(self.outputs, int):
+            return state[-self.outputs :]
+        return bind(take_p, state, constant(np.array(self.outputs, int)))
+
+    def extra_repr(self) -> str:
+        return f"inputs={self.inputs}, outputs={self.outputs}, steps={self.steps}"

@@ -1,0 +1,101 @@
+"""The two sparse primitives. Each is a transpose of the other, so all derivatives cost as the entries do.
+
+After its two numeric operands, each takes the eight index vectors of a `Pattern`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor
+from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.types import int64
+from gradloom.ops.gather import take_p
+from gradloom.ops.manipulation import moveaxis
+from gradloom.ops.rules import bilinear
+
+_CACHED_ELEMENTS = 2**16
+
+
+class Pattern(NamedTuple):
+    """Where a matrix's entries are, row by row, and the same for its transpose."""
+
+    indptr: Tensor
+    indices: Tensor  # each entry's column
+    rows: Tensor
+    order: Tensor  # for each entry of the transpose, the entry that it is
+    other_indptr: Tensor
+    other_indices: Tensor
+    other_rows: Tensor
+    other_order: Tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
+        return self  # it is read-only, and must stay so
+
+    def transposed(self, values: Tensor) -> tuple[Tensor, Pattern]:
+        return bind(take_p, values, self.order.astype(int64)), Pattern(*self[4:], *self[:4])
+
+
+def product(values: Tensor, pattern: Pattern, x: Tensor) -> Tensor:
+    return bind(sparse_product_p, values, x, *pattern)
+
+
+def _product(values: Array, x: Array, indptr: Array, indices: Array, *_: Array) -> Any:
+    from scipy import sparse
+
+    return sparse.csr_array((values, indices, indptr), shape=(len(indptr) - 1, len(x))) @ x
+
+
+def _transpose_product(cotangent: Tensor, values: Any, x: Any, *pattern: Tensor) -> list[Tensor | None]:
+    if isinstance(values, Type):
+        return [bind(sparse_sample_p, cotangent, x, *pattern), *[None] * 9]
+    return [None, product(*Pattern(*pattern).transposed(values), cotangent), *[None] * 8]
+
+
+def _batch_product(batched: Sequence[bool], values: Tensor, x: Tensor, *pattern: Tensor) -> Tensor | None:
+    if batched[0] or any(batched[2:]):
+        return None
+    size, rows, columns = x.shape
+    result = bind(sparse_product_p, values, moveaxis(x, 0, 1).reshape(rows, size * columns), *pattern)
+    return moveaxis(result.reshape(len(result), size, columns), 1, 0)
+
+
+# The sparse matrix times a dense one.
+sparse_product_p: Primitive = Primitive(
+    "sparse_product",
+    Kind.SPARSE,
+    shape=lambda values, x, indptr, *_: Type((indptr.size - 1, x.shape[1]), x.dtype),
+    reference=_product,
+    derivative=bilinear("sparse_product"),
+    transpose=_transpose_product,
+    batch=_batch_product,
+)
+
+
+def _sample(a: Array, b: Array, indptr: Array, indices: Array, rows: Array, *_: Array) -> Array:
+    result, step = np.empty(len(rows), a.dtype), max(1, _CACHED_ELEMENTS // max(a.shape[1], 1))
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        result[part] = (a[rows[part]] * b[indices[part]]).sum(1)
+    return result
+
+
+def _transpose_sample(cotangent: Tensor, a: Any, b: Any, *pattern: Tensor) -> list[Tensor | None]:
+    if isinstance(a, Type):
+        return [product(cotangent, Pattern(*pattern), b), *[None] * 9]
+    return [None, product(*Pattern(*pattern).transposed(cotangent), a), *[None] * 8]
+
+
+# a @ b.T, at the pattern's entries alone.
+sparse_sample_p: Primitive = Primitive(
+    "sparse_sample",
+    Kind.SPARSE,
+    shape=lambda a, b, indptr, indices, *_: Type(indices.shape, a.dtype),
+    reference=_sample,
+    derivative=bilinear("sparse_sample"),
+    transpose=_transpose_sample,
+)

@@ -1,0 +1,5 @@
+"""Sparse matrices that train like any other parameter, and are never made dense."""
+
+from gradloom.sparse.matrix import CSR, SparseParameter, csr
+
+__all__ = ["CSR", "SparseParameter", "csr"]

@@ -1,0 +1,196 @@
+"""Matrices in compressed sparse row form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind, constant
+from gradloom.core.module import Module, Parameter, Reshaping
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import DType
+from gradloom.ir.types import int64
+from gradloom.ops.creation import asarray, zeros
+from gradloom.ops.gather import scatter_add_p, take_p
+from gradloom.ops.manipulation import moveaxis
+from gradloom.ops.selection import nonzero
+from gradloom.ops.sparse import Pattern, product
+from gradloom.sparse.patterns import checked_pattern, index_vector, matrix_shape, pointers
+
+
+class CSR:
+    """Row i has `values[indptr[i]:indptr[i + 1]]`, in the columns that `indices` has there.
+
+    As in SciPy, columns may be in any order, and repeated entries add up. The indices are run-time data.
+    """
+
+    __array_ufunc__ = None  # so that `array @ matrix` comes here
+
+    values: Tensor
+    shape: tuple[int, int]
+    pattern: Pattern
+
+    def __init__(self, values: TensorLike, indices: Any, indptr: Any, shape: tuple[int, int]) -> None:
+        self.values, self.shape = _vector(values), matrix_shape(shape)
+        self.pattern = checked_pattern(indices, indptr, self.shape, self.values.size)
+
+    @staticmethod
+    def from_coo(values: TensorLike, rows: Any, columns: Any, shape: tuple[int, int]) -> CSR:
+        """From each entry's value, row and column, in any order. Those of one row keep their order."""
+        values, shape = _vector(values), matrix_shape(shape)
+        rows, columns = index_vector("rows", rows, shape[0]), index_vector("columns", columns, shape[1])
+        if not len(values) == len(rows) == len(columns):
+            raise ValueError(
+                f"CSR: the lengths disagree: got {len(values)} values, {len(rows)} rows "
+                f"and {len(columns)} columns"
+            )
+        order = np.argsort(rows, stable=True)
+        return CSR(bind(take_p, values, constant(order)), columns[order], pointers(rows, shape[0]), shape)
+
+    @property
+    def indices(self) -> Tensor:
+        return self.pattern.indices
+
+    @property
+    def indptr(self) -> Tensor:
+        return self.pattern.indptr
+
+    @property
+    def rows(self) -> Tensor:
+        """Each entry's row."""
+        return self.pattern.rows
+
+    @property
+    def nnz(self) -> int:
+        return self.pattern.indices.size
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def T(self) -> CSR:
+        return _assembled(self.shape[::-1], [*self.pattern.transposed(self.values)])
+
+    def with_values(self, values: TensorLike) -> CSR:
+        """The same entries with other values, in which it is differentiable."""
+        values = _vector(values)
+        if len(values) != self.nnz:
+            raise ValueError(
+                f"with_values: expected a value for each of {self.nnz} entries, got {len(values)}"
+            )
+        return _assembled(self.shape, [values, self.pattern])
+
+    def to_dense(self) -> Tensor:
+        places = self.rows.astype(int64) * self.shape[1] + self.indices
+        return bind(scatter_add_p, zeros(math.prod(self.shape), self.dtype), places, self.values).reshape(
+            self.shape
+        )
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array` with its own copy of the entries."""
+        from scipy import sparse
+
+        return sparse.csr_array(
+            tuple(map(np.array, (self.values, self.indices, self.indptr))), shape=self.shape
+        )
+
+    def __matmul__(self, other: TensorLike) -> Tensor:
+        x = self._operand(other, 1, -2)
+        values, x = promote(self.values, moveaxis(x, -min(x.ndim, 2), 0))
+        result = product(values, self.pattern, x.reshape(len(x), math.prod(x.shape[1:])))
+        return moveaxis(result.reshape((self.shape[0], *x.shape[1:])), 0, -min(x.ndim, 2)).copy()
+
+    def __rmatmul__(self, other: TensorLike) -> Tensor:
+        x = self._operand(other, 0, -1)
+        columns = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).T
+        return (self.T @ columns).T.reshape((*x.shape[:-1], self.shape[1]), copy=True)
+
+    def _operand(self, other: Any, own_axis: int, axis: int) -> Tensor:
+        if isinstance(other, CSR):
+            raise TypeError(
+                "matmul: expected one dense operand, got two sparse ones; multiply them with SciPy"
+            )
+        x = as_tensor(other)
+        if not x.ndim or x.shape[max(axis, -x.ndim)] != self.shape[own_axis]:
+            shapes = (self.shape, x.shape) if own_axis else (x.shape, self.shape)
+            raise ValueError(
+                f"matmul: expected shapes (..., n, k) and (..., k, m), got {shapes[0]} and {shapes[1]}; "
+                "transpose or reshape one operand so that the inner sizes agree"
+            )
+        return x
+
+    def __as_parameter__(self, requires_grad: bool) -> SparseParameter:
+        return SparseParameter(self, requires_grad)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.shape[0]}×{self.shape[1]}, {self.nnz} entries of {self.dtype})"
+
+
+def _vector(values: TensorLike) -> Tensor:
+    (vector,) = promote(asarray(values), floating=True)
+    if vector.ndim != 1:
+        raise ValueError(f"CSR: expected the values as a vector, got shape {vector.shape}")
+    return vector
+
+
+def _assembled(shape: Any, parts: list[Any]) -> CSR:
+    matrix = object.__new__(CSR)
+    matrix.shape, (matrix.values, matrix.pattern) = shape, parts
+    return matrix
+
+
+tree.register(CSR, lambda matrix: ((matrix.values, matrix.pattern), matrix.shape), _assembled, fixed=1)
+
+
+def csr(matrix: Any) -> CSR:
+    """A copy of a SciPy matrix of any format, or of the elements of a dense one that are not zero."""
+    if isinstance(matrix, CSR):
+        return matrix.with_values(matrix.values.copy())
+    if hasattr(matrix, "tocsr"):
+        own = matrix.tocsr()
+        return CSR(own.data.copy(), own.indices, own.indptr, own.shape)
+    dense = asarray(matrix)
+    shape, (rows, columns) = (
+        matrix_shape(dense.shape),
+        nonzero(matrix if isinstance(matrix, np.ndarray) else dense),
+    )
+    return CSR.from_coo(dense[rows, columns], rows, columns, shape)
+
+
+class SparseParameter(CSR, Module):
+    """What `nn.Parameter(matrix)` gives. Its `values` are trained, and its pattern is saved with them."""
+
+    values: Parameter
+
+    def __init__(self, matrix: CSR, requires_grad: bool = True) -> None:
+        self.values = Parameter(matrix.values, requires_grad)
+        self.shape, self.pattern = matrix.shape, matrix.pattern
+
+    def restructure(self, matrix: CSR, sources: TensorLike) -> None:
+        """Become `matrix`. `sources` has the former number of each entry, or -1, for optimisers to follow."""
+        self.values.rearrange(matrix.values, sources)
+        self.shape, self.pattern = matrix.shape, matrix.pattern
+
+    def _extra_state(self) -> dict[str, Tensor]:
+        return {"indices": self.indices, "indptr": self.indptr}
+
+    def _reshaping(self, state: Mapping[str, Any], shape: tuple[int, int] | None = None) -> Reshaping | None:
+        if not state.keys() & {"indices", "indptr"}:
+            return None
+        if not state.keys() >= {"values", "indices", "indptr"}:
+            raise ValueError(
+                f"load_state_dict: a sparse weight needs values, indices and indptr, got {list(state)}"
+            )
+        loaded = CSR(np.asarray(state["values"]), state["indices"], state["indptr"], shape or self.shape)
+        pairs = zip((loaded.indices, loaded.indptr), self._extra_state().values(), strict=True)
+        if loaded.shape == self.shape and all(np.array_equal(*pair) for pair in pairs):
+            return None
+        return Reshaping(
+            {self.values: (loaded.nnz,)}, [(self, "shape", loaded.shape), (self, "pattern", loaded.pattern)]
+        )

@@ -1,0 +1,151 @@
+"""Sparse matrices and layers, against SciPy and dense matrices."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import gradloom as gl
+from gradloom import nn, optim
+from gradloom.sparse import CSR, csr
+from harness import assert_close, plan_of
+
+
+def untidy(rng, rows, columns, entries):
+    """With unsorted columns, repeated entries and empty rows."""
+    indptr = np.sort(np.concat([[0, entries], rng.integers(0, entries + 1, rows - 1)]))
+    parts = rng.normal(size=entries), rng.integers(0, columns, entries), indptr
+    return CSR(*parts, (rows, columns)), scipy.sparse.csr_array(parts, (rows, columns)).toarray()
+
+
+def test_every_way_in_and_out_means_what_it_does_in_scipy(rng):
+    matrix, dense = untidy(rng, 7, 4, 30)
+    order = rng.permutation(30)
+    triples = (np.asarray(part)[order] for part in (matrix.values, matrix.rows, matrix.indices))
+    sources = dense, gl.asarray(dense), matrix, scipy.sparse.coo_matrix(dense), matrix.to_scipy().tocsc()
+    for made in (matrix, matrix.T.T, CSR.from_coo(*triples, (7, 4)), *map(csr, sources)):
+        assert_close(made.to_dense(), dense, 1e-14)
+        assert_close(made.T.to_scipy().toarray(), dense.T, 1e-14)
+    assert (csr(dense).nnz, csr([[0, 2]]).dtype) == (np.count_nonzero(dense), gl.float32)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 3), (2, 5, 3), (5, 0)])
+@pytest.mark.parametrize("entries", [0, 17])
+def test_products_from_either_side(shape, entries, mode, rng):
+    (matrix, dense), x = untidy(rng, 4, 5, entries), rng.normal(size=shape)
+    turned = x.mT if x.ndim > 1 else x
+    for ours, expected in zip(
+        mode(lambda m: (m @ x, turned @ m.T))(matrix), (dense @ x, turned @ dense.T), strict=True
+    ):
+        assert_close(ours, expected, 1e-14)
+
+
+@pytest.mark.parametrize(("columns", "dtype"), [(1, np.float64), (67, np.float32), (150, np.float64)])
+def test_large_products_and_gradients_on_threads(columns, dtype, target, rng):
+    (matrix, dense), x = untidy(rng, 700, 500, 20_001), rng.normal(size=(columns, 500)).T
+    back = np.cos(dense @ x)
+    expected = (back @ x.T)[matrix.rows.numpy(), matrix.indices.numpy()], dense.T @ back
+    gradients = gl.jit(gl.grad(lambda m, x: gl.sin(m @ x).sum(), (0, 1)))
+    by_matrix, by_x = gradients(matrix.with_values(matrix.values.astype(dtype)), x.astype(dtype))
+    assert_close(by_matrix.values, expected[0], 200 * np.finfo(dtype).eps)
+    assert_close(by_x, expected[1], 200 * np.finfo(dtype).eps)
+
+
+def test_higher_derivatives_and_per_sample_gradients(mode, rng):
+    (matrix, _), x = untidy(rng, 4, 4, 9), rng.normal(size=(3, 4))
+    gl.check_gradients(lambda m, x: gl.tanh(x @ m) @ m.T, (matrix, x), order=3 if mode(abs) is abs else 1)
+    slope = gl.grad(lambda values, row: gl.sin(matrix.with_values(values) @ row).sum())
+    assert_close(
+        mode(gl.vmap(slope, (None, 0)))(matrix.values, x), [slope(matrix.values, row) for row in x], 1e-13
+    )
+
+
+def test_indices_are_run_time_data(rng):
+    apply, x = gl.jit(lambda matrix, x: matrix @ x), rng.normal(size=(5, 2))
+    for _ in range(3):
+        matrix, dense = untidy(rng, 4, 5, 9)
+        assert_close(apply(matrix, x), dense @ x, 1e-14)
+    assert apply.compilations == 1
+
+
+def test_a_matrix_is_a_constant_until_it_is_made_a_parameter(mode, rng):
+    model, (matrix, dense) = nn.Module(), untidy(rng, 3, 3, 5)
+    model.adjacency, model.weight = matrix, nn.Parameter(matrix)
+    optimizer, x = optim.SGD(model, lr=1.0), rng.normal(size=3)
+    mode(lambda: optimizer.step(gl.grad(lambda m: (m.weight @ (m.adjacency @ x)).sum())(model)))()
+    assert list(model.parameters()) == ["weight.values"]
+    assert_close(matrix.values - model.weight.values, (dense @ x)[matrix.indices.numpy()], 1e-14)
+
+
+def test_sparse_linear_is_linear_and_loads_another_structure(mode, rng, tmp_path):
+    layer, other, x = (
+        nn.SparseLinear(20, 6, density=0.3),
+        nn.SparseLinear(20, 6),
+        gl.random.normal((2, 3, 20)),
+    )
+    assert_close(mode(layer)(x), x @ layer.weight.to_dense().T + layer.bias)
+    run, optimizer = mode(other), optim.Adam(other)
+    step = mode(lambda: optimizer.step(gl.grad(lambda m: m(x).sum())(other)))
+    step(), run(x)
+    gl.save(layer.state_dict(), tmp_path / "layer")
+    other.load_state_dict(gl.load(tmp_path / "layer"))
+    assert (other.weight.nnz, run(x).tolist()) == (36, mode(copy.deepcopy(layer))(x).tolist())
+    step()
+    assert (other.weight.values != layer.weight.values).all()
+
+
+def test_a_damaged_structure_is_refused_and_nothing_is_loaded():
+    layer = nn.SparseLinear(5, 2)
+    before = gl.tree.map(gl.Tensor.tolist, layer.state_dict())
+    for change in ({"weight.indices": np.array([0, 5])}, {"weight.values": np.ones(9)}, {"bias": np.ones(9)}):
+        with pytest.raises(ValueError, match=r"CSR|load_state_dict"):
+            layer.load_state_dict(nn.SparseLinear(5, 2).state_dict() | change)
+    assert gl.tree.map(gl.Tensor.tolist, layer.state_dict()) == before
+
+
+@pytest.mark.parametrize(
+    ("indices", "indptr", "message"),
+    [
+        ([0, 1, 2], [0, 3, 2], "row pointers decrease, from 3 to 2 at row 1"),
+        ([0, 3, 2], [0, 1, 3], "entry 1 of the column indices is 3, out of range"),
+        ([0, -1, 2], [0, 1, 3], "is -1, out of range"),
+        ([0, 1], [0, 1, 3], "lengths disagree"),
+        ([0, 1, 2], [0, 3], "lengths disagree"),
+        ([0, 1, 2], [1, 2, 3], "from 0 to 3"),
+        ([0, 1, 2], [0, 2, 9], "from 0 to 3"),
+        ([0.0, 1, 2], [0, 1, 3], "vector of integers"),
+    ],
+)
+def test_a_malformed_matrix_is_refused(indices, indptr, message, mode):
+    with pytest.raises(ValueError, match=message):
+        mode(lambda values: CSR(values, indices, indptr, (2, 3)))(gl.ones(3))
+
+
+def test_checked_indices_cannot_be_changed_afterwards():
+    indices = np.array([0, 1], np.int32)
+    matrix = CSR([1.0, 2.0], indices, [0, 2], (1, 2))
+    indices[1] = 10**9
+    assert (matrix @ gl.ones(2)).item() == 3
+    with pytest.raises(ValueError, match="read-only"):
+        copy.deepcopy(matrix).indices[0] = 7
+
+
+def test_memory_grows_with_the_neurons_and_never_with_their_square(rng):
+    def sizes(neurons):
+        parts = (
+            np.ones(8 * neurons, np.float32),
+            rng.integers(neurons, size=8 * neurons),
+            np.arange(neurons + 1) * 8,
+        )
+        tracemalloc.start()
+        try:
+            model = nn.SparseStateSpace(CSR(*parts, (neurons, neurons)), 5, 2, 3)
+            gradient = gl.grad(lambda m: m(gl.ones((4, 5))).sum())
+            gradient(model)
+            return np.array([tracemalloc.get_traced_memory()[1], plan_of(gradient, model).arena_bytes])
+        finally:
+            tracemalloc.stop()
+
+    assert (sizes(50_000) / sizes(5_000)).max() < 11
