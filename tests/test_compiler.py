@@ -1,6 +1,7 @@
 """What the passes achieve: fusion, layouts, updates in place and the reuse of memory."""
 
 import numpy as np
+import pytest
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -45,6 +46,18 @@ def test_simplifying_removes_repeated_dead_and_empty_work():
 def test_an_elementwise_chain_and_its_reduction_are_one_kernel():
     (kernel,) = plan_of(lambda x, y: (gl.exp(x.T) * y[::2] + 1).sum(0), gl.ones((5, 7)), gl.ones(10)).kernels
     assert names(kernel) == ["exp", "multiply", "add", "sum"]
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_sums_of_related_terms_share_one_kernel(axis, rng):
+    def sums(x):
+        y = gl.tanh(x)
+        return y.sum(axis), (y * x).sum(axis) + (y * y).sum(axis)
+
+    x = rng.normal(size=(1300, 1100))
+    assert len(plan_of(sums, x).kernels) == 1
+    for ours, expected in zip(gl.jit(sums)(x), sums(x), strict=True):
+        assert_close(ours, expected, 1e-12)
 
 
 def test_bias_and_activation_fuse_onto_a_product():

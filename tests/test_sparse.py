@@ -123,6 +123,24 @@ def test_a_malformed_matrix_is_refused(indices, indptr, message, mode):
         mode(lambda values: CSR(values, indices, indptr, (2, 3)))(gl.ones(3))
 
 
+def test_matrices_of_different_patterns_are_not_paired(mode):
+    same, other, x = csr(np.eye(2)), csr(1 - np.eye(2)), np.array([1.0, 2])
+    slope = mode(lambda a, b: gl.jvp(lambda m: m @ x, (a,), (b,))[1])
+    assert slope(same, 3 * csr(np.eye(2))).tolist() == [3, 6]
+    with pytest.raises(ValueError, match="2 entries that differ"):
+        slope(same, other)
+    with pytest.raises(ValueError, match="a value for each of 2 entries"):
+        mode(lambda m: m @ x)(gl.tree.map(lambda values: values[:1], same))
+
+
+def test_assigning_to_a_sparse_parameter_writes_it():
+    layer = nn.SparseLinear(csr([[0.0, 4]]))
+    layer.weight = layer.weight * 0.5
+    assert layer.parameters()["weight.values"].tolist() == [2]
+    with pytest.raises(ValueError, match=r"shape \(1, 3\), got \(1, 2\)"):
+        nn.SparseLinear(3, 1).load_state_dict(layer.state_dict())
+
+
 def test_checked_indices_cannot_be_changed_afterwards():
     indices = np.array([0, 1], np.int32)
     matrix = CSR([1.0, 2.0], indices, [0, 2], (1, 2))

@@ -1,6 +1,8 @@
 """Placing and wiring cells, and changing networks while they train."""
 
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -110,6 +112,28 @@ def test_what_was_learned_and_the_optimisers_state_survive_a_change(change, mode
     other, x = spatial.Network(2, 2, 10), gl.ones((1, network.inputs))
     other.load_state_dict(gl.load(tmp_path / "network"))
     assert other(x).tolist() == network(x).tolist()
+
+
+def test_a_copied_optimiser_follows_its_own_network():
+    network, x = spatial.Network(4, 2, 80), gl.random.normal((8, 4))
+    pairs = [(network, optim.Adam(network))]
+
+    def train(network, optimizer):
+        optimizer.step(gl.grad(lambda m: (m(x) ** 2).sum())(network))
+
+    train(*pairs[0])
+    pairs += [copy.deepcopy(pairs[0]), pickle.loads(pickle.dumps(pairs[0]))]
+    for pair in pairs:
+        gl.seed(2)
+        pair[0].grow(20)
+        train(*pair)
+    assert len({str(network(x).tolist()) for network, _ in pairs}) == 1
+
+
+@pytest.mark.parametrize(("cells", "steps"), [(50, 4), (200, 12), (2000, 16)])
+def test_every_input_reaches_the_outputs(cells, steps):
+    network = spatial.Network(8, 2, cells, steps, dtype=gl.float64)
+    assert gl.grad(lambda x: network(x).sum())(gl.ones((1, 8), gl.float64)).all()
 
 
 def test_pruning_takes_the_weakest_and_rewiring_adds_only_weaker():

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from gradloom.compiler.layouts import PlacedGraph, is_pointwise
 from gradloom.ir import Kind, Node, Shape, Value
 
-# Beyond this, registers spill and LLVM slows down more than a pass over memory costs.
-_MOST_NODES = 96
+# Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
+_MOST_NODES, _MOST_REDUCTIONS = 96, 8
 
 
 @dataclass(eq=False)
@@ -43,7 +43,13 @@ def _yields_elements(node: Node) -> bool:
 def _can_share_loops(nodes: Sequence[Node]) -> bool:
     kinds = Counter(node.primitive.kind for node in nodes)
     products = kinds[Kind.CONTRACT] + kinds[Kind.SPARSE]
-    if products + kinds[Kind.REDUCE] > 1:
+    # Reductions of one kind share their loops, as the gradients of several parameters of one layer do.
+    reductions = {
+        (n.primitive, domain(n), n.settings["axes"], n.output.type)
+        for n in nodes
+        if n.primitive.kind is Kind.REDUCE
+    }
+    if products + len(reductions) > 1 or kinds[Kind.REDUCE] > _MOST_REDUCTIONS:
         return False
     terms = next((domain(node) for node in nodes if node.primitive.kind is Kind.REDUCE), None)
     after_reduction = [node for node in nodes if terms not in (None, domain(node))]

@@ -45,7 +45,7 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
     elif hasattr(data, "to_scipy") or hasattr(data, "tocsr"):
         raise TypeError(
             f"expected a dense tensor, got {data.__class__.__name__}; multiply a gl.sparse.csr with @, "
-            "or work on its values"
+            "work on its values, or save it in a module as nn.Parameter(matrix, requires_grad=False)"
         )
     elif isinstance(data, Framed):
         raise TypeError(

@@ -121,11 +121,15 @@ class Module(Watched):
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        current = self.__dict__.get(name)
+        current: Any = self.__dict__.get(name)
         # Assigning a Parameter rebinds, which is how weights are tied; None and modules replace.
         if isinstance(current, Buffer) and not (value is None or isinstance(value, Parameter | Module)):
             if value is not current:
                 write(current, _fitted(f"{type(self).__name__}.{name}", current, value))
+        elif hasattr(type(current), "__assign__") and not (
+            value is None or isinstance(value, Parameter | Module)
+        ):
+            current.__assign__(value)  # a sparse parameter
         else:
             super().__setattr__(name, value)
 
@@ -213,7 +217,7 @@ class Module(Watched):
             if name in state
         ]
         for tensor, update in updates:
-            (type(tensor).rearrange if id(tensor) in shapes else write)(tensor, update)
+            (write if update.shape == tensor.shape else type(tensor).rearrange)(tensor, update)
         for assignment in (assignment for change in changes for assignment in change.attributes):
             setattr(*assignment)
         return KeyMismatch(missing, unexpected)

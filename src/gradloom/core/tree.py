@@ -19,6 +19,7 @@ class _Container(NamedTuple):
     split: Callable[[Any], tuple[Iterable[Any], Any]]
     join: Callable[[Any, list[Any]], Any]
     fixed: int = 0
+    check: Callable[[Any, Any], None] | None = None
 
 
 class _Fixed:
@@ -48,12 +49,14 @@ def register(
     split: Callable[[Any], tuple[Iterable[Any], Hashable]],
     join: Callable[[Any, list[Any]], Any],
     fixed: int = 0,
+    check: Callable[[Any, Any], None] | None = None,
 ) -> None:
     """Make `kind` a nesting: `split(node)` gives `(children, extra)`, and `join(extra, children)` a node.
 
     The last `fixed` children, such as indices, are run-time data that is neither mapped nor differentiated.
+    Before two nodes are mapped together, `check(node, other)` may raise if those differ.
     """
-    _containers[kind] = _Container(split, join, fixed)
+    _containers[kind] = _Container(split, join, fixed, check)
 
 
 def _container(kind: type) -> _Container | None:
@@ -190,11 +193,14 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     children = _children(tree)
     if children is None:
         return function(tree, *others)
+    container = _container(type(tree))
+    for other in others:
+        if container and container.check and type(other) is type(tree):
+            container.check(tree, other)
     matching = [_matching(children, other) for other in others]
     mapped = [map(function, child, *(other[key] for other in matching)) for key, child in children.items()]
     if isinstance(tree, Module):
         return with_state(tree, children.values(), iter([Tensor(x) for x in mapped]))
-    container = _container(type(tree))
     assert container is not None
     every, extra = container.split(tree)
     return container.join(extra, [*mapped, *list(every)[len(mapped) :]])

@@ -44,8 +44,8 @@ class SparseLinear(Module):
         check_device(device)
         if isinstance(in_features, CSR) != (out_features is None) or not 0 < density <= 1:
             raise ValueError(
-                "SparseLinear: expected a CSR of shape (outputs, inputs), or else both sizes and a density "
-                f"above 0 and up to 1, got {in_features}, {out_features} and {density}"
+                "SparseLinear: expected a gl.sparse.csr of shape (outputs, inputs), or else both sizes and a "
+                f"density above 0 and up to 1, got {type(in_features).__name__}, {out_features} and {density}"
             )
         given = (
             in_features
@@ -109,7 +109,7 @@ class UniversalActivation(Module):
             )
         own = self.a, self.b, where(self.c < 0, -self.c, self.c), self.d, self.e
         a, b, c, d, e = (x.reshape(len(x), *[1] * (z.ndim - 1 - axis)) for x in own)
-        return log1p_exp(a * (z + b) - c * (z * z)) - log1p_exp(d * (z - b)) + e
+        return log1p_exp(a * (z + b) - c * z * z) - log1p_exp(d * (z - b)) + e
 
 
 class SparseStateSpace(Module):

@@ -37,11 +37,25 @@ class Pattern(NamedTuple):
         return self  # it is read-only, and must stay so
 
     def transposed(self, values: Tensor) -> tuple[Tensor, Pattern]:
+        check_values(values, self.indices)
         return bind(take_p, values, self.order.astype(int64)), Pattern(*self[4:], *self[:4])
 
 
 def product(values: Tensor, pattern: Pattern, x: Tensor) -> Tensor:
     return bind(sparse_product_p, values, x, *pattern)
+
+
+def check_values(values: Type | Tensor, indices: Type | Tensor) -> None:
+    if values.shape != indices.shape:
+        raise ValueError(
+            f"CSR: expected a value for each of {indices.size} entries, got shape {values.shape}; "
+            "use a batch of values under gl.vmap"
+        )
+
+
+def _product_type(values: Type, x: Type, indptr: Type, indices: Type, *_: Type) -> Type:
+    check_values(values, indices)
+    return Type((indptr.size - 1, x.shape[1]), x.dtype)
 
 
 def _product(values: Array, x: Array, indptr: Array, indices: Array, *_: Array) -> Any:
@@ -68,7 +82,7 @@ def _batch_product(batched: Sequence[bool], values: Tensor, x: Tensor, *pattern:
 sparse_product_p: Primitive = Primitive(
     "sparse_product",
     Kind.SPARSE,
-    shape=lambda values, x, indptr, *_: Type((indptr.size - 1, x.shape[1]), x.dtype),
+    shape=_product_type,
     reference=_product,
     derivative=bilinear("sparse_product"),
     transpose=_transpose_product,

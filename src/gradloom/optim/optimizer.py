@@ -21,7 +21,17 @@ class State(dict[str, Tensor]):
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = parameter
-        self.follow()
+        if isinstance(parameter, Parameter):
+            parameter.followers[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (
+            State,
+            (self.parameter,),
+            None,
+            None,
+            iter(self.items()),
+        )  # so that a copy follows its parameter
 
     def type_of(self, key: str) -> Type:
         return Type((), int64) if key == "step" else self.parameter.type
@@ -36,10 +46,8 @@ class State(dict[str, Tensor]):
             moved[old] = self[key]._array()[sources[old]]
             self[key] = Tensor.of_array(moved)
 
-    def follow(self) -> None:
-        """Catch up with `Module.astype`, and hear of changes of structure from now on."""
-        if isinstance(self.parameter, Parameter):
-            self.parameter.followers[id(self)] = self
+    def follow_dtype(self) -> None:
+        """Catch up with `Module.astype`."""
         for key, tensor in self.items():
             if tensor.type != self.type_of(key):
                 tensor.dtype = self.parameter.dtype
@@ -111,7 +119,7 @@ class Optimizer(Watched):
             for name, parameter in group.params.items():
                 if name in gradients:
                     state = self._states[name]
-                    state.follow()
+                    state.follow_dtype()
                     parameter -= self.update(parameter, gradients[name], state, rate, group)
                     state["step"] += 1
         self._steps[...] += 1
@@ -181,13 +189,16 @@ class Optimizer(Watched):
         }
         for (name, key), value in loaded.items():
             if value.shape != (shape := self._states[name].type_of(key).shape):
-                raise ValueError(f"{owner}: expected shape {shape} for {name}.{key}, got {value.shape}")
+                raise ValueError(
+                    f"{owner}: expected shape {shape} for {name}.{key}, got {value.shape}; "
+                    "load the model first, since a sparse one takes over the saved structure"
+                )
         for settings in groups.values():
             self.check(Group({}, settings))
 
         self._steps[...] = snapshot["steps"]
         for state in self._states.values():
-            state.follow()
+            state.follow_dtype()
         self.reset()
         for (name, key), value in loaded.items():
             self._states[name][key][...] = value

@@ -124,8 +124,8 @@ class Packed(Framed):
 
     def check_alike(self, name: str, other: Any) -> None:
         remedy = "pack sequences of the same lengths, with the same sizes"
-        if not isinstance(other, Packed) or (other.data.shape[:2], len(other)) != (
-            self.data.shape[:2],
+        if not isinstance(other, Packed) or (other.placement.ids.shape, len(other)) != (
+            self.placement.ids.shape,
             len(self),
         ):
             arrived = other if isinstance(other, Packed) else type(other).__name__
@@ -219,4 +219,10 @@ def as_packed(name: str, packed: Any) -> Packed:
     return packed
 
 
-tree.register(Packed, lambda p: ((p.data, p.placement), None), lambda _, parts: Packed(*parts), fixed=1)
+tree.register(
+    Packed,
+    lambda p: ((p.data, p.placement), None),
+    lambda _, parts: Packed(*parts),
+    fixed=1,
+    check=lambda a, b: a.check_alike("tree.map", b) if a.placement is not b.placement else None,
+)

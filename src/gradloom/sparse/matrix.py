@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.types import int64
 from gradloom.ops.creation import asarray, zeros
-from gradloom.ops.gather import scatter_add_p, take_p
+from gradloom.ops.gather import refuse, scatter_add_p, take_p
 from gradloom.ops.manipulation import moveaxis
 from gradloom.ops.selection import nonzero
-from gradloom.ops.sparse import Pattern, product
+from gradloom.ops.sparse import Pattern, check_values, product
 from gradloom.sparse.patterns import checked_pattern, index_vector, matrix_shape, pointers
 
 
@@ -31,6 +31,7 @@ class CSR:
 
     __array_ufunc__ = None  # so that `array @ matrix` comes here
 
+    ndim = 2
     values: Tensor
     shape: tuple[int, int]
     pattern: Pattern
@@ -80,13 +81,24 @@ class CSR:
     def with_values(self, values: TensorLike) -> CSR:
         """The same entries with other values, in which it is differentiable."""
         values = _vector(values)
-        if len(values) != self.nnz:
-            raise ValueError(
-                f"with_values: expected a value for each of {self.nnz} entries, got {len(values)}"
-            )
+        check_values(values, self.indices)
         return _assembled(self.shape, [values, self.pattern])
 
+    def astype(self, dtype: Any) -> CSR:
+        return self.with_values(self.values.astype(dtype))
+
+    def __mul__(self, factor: TensorLike) -> CSR:
+        if np.ndim(factor):
+            raise ValueError("multiply: a sparse matrix takes a scalar; for each entry, use with_values()")
+        return self.with_values(self.values * factor)
+
+    __rmul__ = __mul__
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a sparse matrix is never made dense unasked; call to_dense() or to_scipy()")
+
     def to_dense(self) -> Tensor:
+        check_values(self.values, self.indices)
         places = self.rows.astype(int64) * self.shape[1] + self.indices
         return bind(scatter_add_p, zeros(math.prod(self.shape), self.dtype), places, self.values).reshape(
             self.shape
@@ -145,7 +157,21 @@ def _assembled(shape: Any, parts: list[Any]) -> CSR:
     return matrix
 
 
-tree.register(CSR, lambda matrix: ((matrix.values, matrix.pattern), matrix.shape), _assembled, fixed=1)
+def _check_pattern(first: CSR, second: CSR) -> None:
+    remedy = "matrices are paired entry by entry, so make one from the other with with_values()"
+    if (first.shape, first.nnz) != (second.shape, second.nnz):
+        raise ValueError(
+            f"expected sparse matrices of one pattern, got shapes {first.shape} and {second.shape} "
+            f"with {first.nnz} and {second.nnz} entries; {remedy}"
+        )
+    if first.pattern is not second.pattern:
+        differ = (first.rows != second.rows) | (first.indices != second.indices)
+        refuse(differ, f"expected sparse matrices of one pattern, got {{}} entries that differ; {remedy}")
+
+
+tree.register(
+    CSR, lambda matrix: ((matrix.values, matrix.pattern), matrix.shape), _assembled, 1, _check_pattern
+)
 
 
 def csr(matrix: Any) -> CSR:
@@ -163,7 +189,7 @@ def csr(matrix: Any) -> CSR:
     return CSR.from_coo(dense[rows, columns], rows, columns, shape)
 
 
-class SparseParameter(CSR, Module):
+class SparseParameter(Module, CSR):
     """What `nn.Parameter(matrix)` gives. Its `values` are trained, and its pattern is saved with them."""
 
     values: Parameter
@@ -177,8 +203,17 @@ class SparseParameter(CSR, Module):
         self.values.rearrange(matrix.values, sources)
         self.shape, self.pattern = matrix.shape, matrix.pattern
 
+    def __assign__(self, matrix: Any) -> None:
+        """Like any parameter, it is written in place."""
+        if not isinstance(matrix, CSR):
+            raise TypeError(f"expected a CSR to assign to a sparse parameter, got {type(matrix).__name__}")
+        _check_pattern(self, matrix)
+        self.values[...] = matrix.values
+
+    __repr__ = CSR.__repr__
+
     def _extra_state(self) -> dict[str, Tensor]:
-        return {"indices": self.indices, "indptr": self.indptr}
+        return {"indices": self.indices, "indptr": self.indptr, "shape": asarray(self.shape)}
 
     def _reshaping(self, state: Mapping[str, Any], shape: tuple[int, int] | None = None) -> Reshaping | None:
         if not state.keys() & {"indices", "indptr"}:
@@ -187,8 +222,11 @@ class SparseParameter(CSR, Module):
             raise ValueError(
                 f"load_state_dict: a sparse weight needs values, indices and indptr, got {list(state)}"
             )
-        loaded = CSR(np.asarray(state["values"]), state["indices"], state["indptr"], shape or self.shape)
-        pairs = zip((loaded.indices, loaded.indptr), self._extra_state().values(), strict=True)
+        shape = shape or self.shape
+        if (saved := tuple(np.ravel(state.get("shape", shape)).tolist())) != shape:
+            raise ValueError(f"load_state_dict: expected a sparse weight of shape {shape}, got {saved}")
+        loaded = CSR(np.asarray(state["values"]), state["indices"], state["indptr"], shape)
+        pairs = (loaded.indices, self.indices), (loaded.indptr, self.indptr)
         if loaded.shape == self.shape and all(np.array_equal(*pair) for pair in pairs):
             return None
         return Reshaping(

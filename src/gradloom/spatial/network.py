@@ -19,6 +19,7 @@ from gradloom.spatial import geometry
 
 _OUTPUT_RAYS = 8  # times the usual number, since all that the network knows must reach so few neurons
 _REWIRING_ROUNDS = 8
+_LEAST_CELLS_IN_REACH = 64  # with fewer, some inputs would find no way to the outputs
 
 
 class _Edges(NamedTuple):
@@ -78,9 +79,11 @@ class Network(SparseStateSpace):
 
     def grow(self, cells: int) -> None:
         """Add cells, after moving the others apart to keep the density, and wire the new neurons."""
+        if not isinstance(cells, int | np.integer) or cells < 0:
+            raise ValueError(f"Network: expected a whole number of cells, zero or more, got {cells}")
         before, scale = (
             self._hidden_positions(),
-            np.cbrt(1 + max(cells, 0) / max(self.hidden + len(self.glia), 1)),
+            np.cbrt(1 + cells / max(self.hidden + len(self.glia), 1)),
         )
         glia = np.asarray(self.glia) * scale
         neurons, more = geometry.place(
@@ -202,7 +205,8 @@ class Network(SparseStateSpace):
             self.inputs,
             len(involved),
         )
-        reach = self.radius * 2.5 / self.steps if self.reach is None else self.reach
+        usual = max(self.radius * 2.5 / self.steps, geometry.ball_radius(_LEAST_CELLS_IN_REACH, self.density))
+        reach = usual if self.reach is None else self.reach
         targets, sources = geometry.wire(hidden, np.asarray(self.glia), reach, self.cell_radius, self.rays)
         depth = np.linalg.norm(hidden, axis=1)
         allowed, loops = (depth[targets] < depth[sources]) | (not self.inward), np.arange(len(hidden))
@@ -236,7 +240,7 @@ class Network(SparseStateSpace):
             raise ValueError(
                 f"load_state_dict: expected counts of inputs and outputs among {size} neurons, got {ends}"
             )
-        weight = {name: state[f"weight.{name}"] for name in ("values", "indices", "indptr")}
+        weight = {name: state[f"weight.{name}"] for name in ("values", "indices", "indptr", "shape")}
         own = self.weight._reshaping(weight, (size, size)) or Reshaping({}, [])
         shapes = dict.fromkeys(self._by_neuron().values(), (size,)) if size != len(self.bias) else {}
         places = {self.positions: (size, 3), self.glia: (*np.shape(state["glia"])[:1], 3)}

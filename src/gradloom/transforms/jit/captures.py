@@ -69,7 +69,11 @@ class Captures:
         elif isinstance(value, np.ndarray) and self._fed_numpy(capture):
             self.guards += [*identical, source.guard(_kind), source._replace(announced=False).guard(_digest)]
         elif self._is_tied_to_its_memory(value, storage):
-            self.guards += [*identical, source.guard(_kind), source.guard(_storage)]
+            self.guards += [
+                *identical,
+                source.guard(_kind),
+                source._replace(name=f"the memory of {source.name}").guard(_storage),
+            ]
         else:
             self.guards += [
                 source.guard(_kind),

@@ -16,10 +16,10 @@ from gradloom.backends.cpu.kernels.loops import (
     volume,
     whole,
 )
-from gradloom.codegen import Expr, Pointer
+from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.builder import Variable
 from gradloom.compiler.layouts import kept_axes, reads_in_step
-from gradloom.ir import Layout, Node
+from gradloom.ir import DType, Kind, Layout, Node
 from gradloom.ir.types import float32, float64
 
 # A float32 sum of this many terms errs by under 4e-6 of their magnitudes. Longer ones use float64.
@@ -39,18 +39,19 @@ class _Reduction:
     """A chunk is a block of results and a block of their terms.
 
     Where there are too few results to occupy the threads, the terms are split as well, and a second phase
-    combines the partial results in a fixed order.
+    combines the partial results in a fixed order. Several reductions of one kind may share the loops.
     """
 
     def __init__(self, code: KernelCode, node: Node) -> None:
         self.code, self.node, self.builder = code, node, code.builder
+        self.outputs = [n.output for n in code.kernel.nodes if n.primitive.kind is Kind.REDUCE]
         axes = node.settings["axes"]
         self.result_axes = kept_axes(node)
         accesses = {**code.kernel.reads, **code.kernel.writes}
         touched = [
             v for member in code.epilogue for i, v in enumerate(member.inputs) if reads_in_step(member, i)
         ]
-        touched += [member.output for member in (node, *code.epilogue)]
+        touched += [*self.outputs, *(member.output for member in code.epilogue)]
         layouts = [accesses[v].layout for v in touched if v in accesses]
         if not code.kernel.writes.keys() & touched:  # loops over terms and over results must still not merge
             layouts.append(Layout.dense(node.output.type.shape))
@@ -84,43 +85,53 @@ class _Reduction:
         )
         partial_strides = dense_strides(self.kept)
 
+        def partials(point: Point, part: Index) -> list[Pointer]:
+            first = (
+                code.shared.of(self.dtype) + part * count * len(self.outputs) + point.offset(partial_strides)
+            )
+            return [first + which * count for which in range(len(self.outputs))]
+
         with code.phase(results.count * terms.count) as (chunk, scratch):
             part = chunk % terms.count
             spans = results.spans(builder, chunk // terms.count), terms.spans(builder, part)
-            totals = (
+            found = (
                 self._across(*spans, scratch.of(self.dtype)) if self.along_results else self._along(*spans)
             )
-            for point, total in totals:
+            for point, totals in found:
                 if terms.count == 1:
-                    self._store(point, total)
-                else:
-                    (code.shared.of(self.dtype) + part * count + point.offset(partial_strides)).store(total)
+                    self._store(point, totals)
+                    continue
+                for place, total in zip(partials(point, part), totals, strict=True):
+                    place.store(total)
         if terms.count > 1:
-            code.shared_bytes = terms.count * count * self.dtype.itemsize
+            code.shared_bytes = terms.count * count * len(self.outputs) * self.dtype.itemsize
             with code.phase(1):
                 for point in vector_loops(builder, whole(self.kept), self.lanes):
-                    partials = code.shared.of(self.dtype) + point.offset(partial_strides)
-                    running = builder.variable(partials.load(point.lanes))
-                    for part in builder.range(1, terms.count):
-                        running.value = self.combine(
-                            running.value, (partials + part * count).load(point.lanes)
-                        )
-                    self._store(point, running.value)
+                    running = self._accumulators(point.lanes, self.dtype)
+                    for part in builder.range(0, terms.count):
+                        self._add(running, [place.load(point.lanes) for place in partials(point, part)])
+                    self._store(point, [total.value for total in running])
 
-    def _term(self, point: Point) -> Expr:
-        return self.code.compute(point)[self.node.output]
+    def _terms(self, point: Point) -> list[Expr]:
+        values = self.code.compute(point)
+        return [values[output] for output in self.outputs]
 
-    def _store(self, point: Point, total: Expr) -> None:
+    def _store(self, point: Point, totals: Sequence[Expr]) -> None:
         places = self.result_axes
         coordinates = {places[axis]: index for axis, index in point.coordinates.items() if axis in places}
-        result = {self.node.output: total.astype(self.node.output.type.dtype)}
+        results = {value: x.astype(value.type.dtype) for value, x in zip(self.outputs, totals, strict=True)}
         self.code.compute(
-            Point(coordinates, places.get(point.vector_axis, -1), point.lanes), result, self.code.epilogue
+            Point(coordinates, places.get(point.vector_axis, -1), point.lanes), results, self.code.epilogue
         )
 
-    def _partial(self, lanes: int) -> Variable:
-        """An accumulator for a few terms, which needs no more precision than they have."""
-        return self.builder.variable(self.builder.constant(self.neutral, self.node.output.type.dtype, lanes))
+    def _accumulators(self, lanes: int, dtype: DType | None = None) -> list[Variable]:
+        """One for each reduction. By default they are for a few terms, and as precise as those."""
+        neutral = self.builder.constant(self.neutral, dtype or self.node.output.type.dtype, lanes)
+        return [self.builder.variable(neutral) for _ in self.outputs]
+
+    def _add(self, accumulators: Sequence[Variable], terms: Sequence[Expr]) -> None:
+        for total, term in zip(accumulators, terms, strict=True):
+            total.value = self.combine(total.value, term.astype(total.dtype))
 
     def _runs(self, span: Span, length: int) -> Iterator[Span]:
         for start in self.builder.range(span.start, span.stop, length):
@@ -135,49 +146,53 @@ class _Reduction:
 
     def _across(
         self, kept: Sequence[Span], terms: Sequence[Span], scratch: Pointer
-    ) -> Iterator[tuple[Point, Expr]]:
+    ) -> Iterator[tuple[Point, list[Expr]]]:
         """Vectors run along the results: a few rows of terms at a time are added to a row of accumulators."""
         builder, row = self.builder, kept[-1]
 
-        def accumulators(outer: Point) -> Iterator[tuple[Point, Pointer]]:
+        def stretches(outer: Point) -> Iterator[tuple[Point, list[Pointer]]]:
             for point in vector_loops(builder, [row], self.lanes, outer):
-                yield point, scratch + (point.coordinates[row.dim.axis] - row.start)
+                first = scratch + (point.coordinates[row.dim.axis] - row.start) * len(self.outputs)
+                yield point, [first + which * point.lanes for which in range(len(self.outputs))]
 
         for outer in loops(builder, kept[:-1]):
-            for point, accumulator in accumulators(outer):
-                accumulator.store(builder.constant(self.neutral, self.dtype, point.lanes))
+            for point, places in stretches(outer):
+                for place in places:
+                    place.store(builder.constant(self.neutral, self.dtype, point.lanes))
             for term in loops(builder, terms[:-1], outer):
                 for rows in self._runs(terms[-1], self.rows_together):
-                    for point, accumulator in accumulators(term):
-                        partial = self._partial(point.lanes)
+                    for point, places in stretches(term):
+                        partials = self._accumulators(point.lanes)
                         for inner in loops(builder, [rows], point):
-                            partial.value = self.combine(partial.value, self._term(inner))
-                        total = self.combine(accumulator.load(point.lanes), partial.value.astype(self.dtype))
-                        accumulator.store(total)
-            for point, accumulator in accumulators(outer):
-                yield point, accumulator.load(point.lanes)
+                            self._add(partials, self._terms(inner))
+                        for place, partial in zip(places, partials, strict=True):
+                            place.store(
+                                self.combine(place.load(point.lanes), partial.value.astype(self.dtype))
+                            )
+            for point, places in stretches(outer):
+                yield point, [place.load(point.lanes) for place in places]
 
-    def _along(self, kept: Sequence[Span], terms: Sequence[Span]) -> Iterator[tuple[Point, Expr]]:
+    def _along(self, kept: Sequence[Span], terms: Sequence[Span]) -> Iterator[tuple[Point, list[Expr]]]:
         """Vectors run along the terms of a few results at a time, and their lanes are combined at the end."""
         builder, extent = self.builder, terms[-1].dim.extent
         widths = sorted({min(self.lanes, extent), extent % self.lanes} - {0})
         for outer in vector_loops(builder, kept, self.results_together):
-            places = [(row, n) for row in range(outer.lanes) for n in widths]
-            running = {
-                key: builder.variable(builder.constant(self.neutral, self.dtype, key[1])) for key in places
-            }
+            rows, axis = range(outer.lanes), outer.vector_axis
+            running = {(row, n): self._accumulators(n, self.dtype) for row in rows for n in widths}
             for term in loops(builder, terms[:-1], outer):
                 for run in self._runs(terms[-1], _MOST_FLOAT32_TERMS // 2 * self.lanes):
-                    partials = {(row, n): self._partial(n) for row, n in places}
+                    partials = {(row, n): self._accumulators(n) for row, n in running}
                     for point in vector_loops(builder, [run], self.lanes, term):
-                        for row in range(outer.lanes):
-                            partial, axis = partials[row, point.lanes], outer.vector_axis
+                        for row in rows:
                             moved = point.at(axis, point.coordinates[axis] + row) if row else point
-                            partial.value = self.combine(partial.value, self._term(moved))
-                    for key, total in running.items():
-                        total.value = self.combine(total.value, partials[key].value.astype(self.dtype))
-            parts = ([running[row, n].value for n in widths] for row in range(outer.lanes))
-            yield outer, builder.vector([fold(vectors, self.combine) for vectors in parts])
+                            self._add(partials[row, point.lanes], self._terms(moved))
+                    for key, totals in running.items():
+                        self._add(totals, [partial.value for partial in partials[key]])
+            folded = [
+                [fold([running[row, n][which].value for n in widths], self.combine) for row in rows]
+                for which in range(len(self.outputs))
+            ]
+            yield outer, [builder.vector(column) for column in folded]
 
 
 def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:

@@ -12,8 +12,7 @@ from gradloom.ir import Node, Value
 from gradloom.ir.types import int64, uint64
 
 _SUMMED_VECTORS = 8  # enough to hide an addition's latency, with registers to spare
-_ENTRIES_AHEAD = 6  # rows are read at random, so they are asked for this early
-_ENTRIES_TOGETHER = 4
+_ENTRIES_AHEAD = 12  # rows are read at random, so they are asked for this early
 
 
 def _index(code: KernelCode, vector: Value, place: Index, limit: int) -> Expr:
@@ -64,27 +63,37 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
 
 
 def emit_sparse_sample(code: KernelCode, node: Node) -> None:
-    """Each entry is a dot product of two rows. A few are taken together, so that their reads overlap."""
-    builder, (a, b, _, indices, rows, *_) = code.builder, node.inputs
-    entries, depth, dtype = indices.type.size, Dim(1, a.type.shape[1]), a.type.dtype
-    lanes = 2 * code.target.lanes(dtype)
-    chunks = code.chunks_for(entries * (3 * depth.extent + 16 + code.work_per_point))
-    blocks = Blocks([Dim(0, entries)], ceil_div(entries, chunks), _ENTRIES_TOGETHER)
-    widths = sorted({min(lanes, depth.extent), depth.extent % lanes} - {0})
+    """Each entry is a dot product of two rows, of which the first is the same along a row of the pattern."""
+    builder, (a, b, indptr, indices, *_) = code.builder, node.inputs
+    (rows, depth), entries, dtype = a.type.shape, indices.type.size, a.type.dtype
+    lanes = code.target.lanes(dtype)
+    chunks = code.chunks_for(entries * (2 * depth + 16 * code.work_per_point))
+    blocks = Blocks([Dim(0, rows)], ceil_div(rows, chunks))
+    stretch = min(depth, _SUMMED_VECTORS * lanes)
     with code.phase(blocks.count) as (chunk, _):
-        for point in vector_loops(builder, blocks.spans(builder, chunk), _ENTRIES_TOGETHER):
-            group = [point.coordinates[0] + lane for lane in range(point.lanes)]
-            pairs = [(_row(code, a, rows, entry), _row(code, b, indices, entry)) for entry in group]
-            totals = [{n: builder.variable(builder.constant(0, dtype, n)) for n in widths} for _ in group]
-            for entry in group:
-                _prefetch(code, b, indices, entry, 0, min(depth.extent, _SUMMED_VECTORS * lanes // 2))
-            steps = [code.memory(operand)[1][1] for operand in (a, b)]
-            for part in vector_loops(builder, whole([depth]), lanes):
-                for pair, total in zip(pairs, totals, strict=True):
-                    left, right = (
-                        (row + part.coordinates[1] * s).load(part.lanes, s)
-                        for row, s in zip(pair, steps, strict=True)
+        (left, strides), step = code.memory(a), code.memory(b)[1][1]
+        for row in loops(builder, blocks.spans(builder, chunk)):
+            first, stop = (_index(code, indptr, row.coordinates[0] + n, entries) for n in (0, 1))
+            own = left + row.offset(strides)
+            held = own.load(stretch, strides[1])  # the usual short row stays in registers
+            for entry in builder.range(first, stop):
+                _prefetch(code, b, indices, entry, 0, stretch)
+                other = _row(code, b, indices, entry)
+                total = builder.variable(_dot(held, other.load(stretch, step), lanes))
+                for part in vector_loops(builder, whole([Dim(1, depth - stretch)]), stretch):
+                    start = part.coordinates[1] + stretch
+                    pair = (
+                        (own + start * strides[1]).load(part.lanes, strides[1]),
+                        (other + start * step).load(part.lanes, step),
                     )
-                    total[part.lanes].value = left.multiply_add(right, total[part.lanes].value)
-            dots = [fold([part.value for part in total.values()], Expr.__add__) for total in totals]
-            code.compute(point, {node.output: builder.vector(dots)})
+                    total.value += _dot(*pair, lanes)
+                code.compute(Point({0: entry}), {node.output: total.value})
+
+
+def _dot(a: Expr, b: Expr, lanes: int) -> Expr:
+    totals: dict[int, Expr] = {}
+    for start in range(0, a.lanes, lanes):
+        count = min(lanes, a.lanes - start)
+        x, y = a.part(start, count), b.part(start, count)
+        totals[count] = x.multiply_add(y, totals[count]) if count in totals else x * y
+    return fold(list(totals.values()), Expr.__add__)
