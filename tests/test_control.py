@@ -422,6 +422,17 @@ def test_products_over_all_steps_leave_the_loops_and_the_forward_loop_runs_once(
     assert names(plan(9)) == names(plan(9000))
 
 
+def test_a_large_state_is_saved_sparingly_and_its_gradient_stays_right(rng):
+    def total(flow, x):
+        return flow.scan(lambda h, s: (gl.sin(h) * gl.tanh(h * s) + gl.exp(-h * h), s), x, gl.arange(6.0))[
+            0
+        ].sum()
+
+    x = gl.asarray(rng.normal(size=2**17))
+    same(gl.jit(gl.grad(total, 1))(gl, x), gl.grad(total, 1)(Plain, x))
+    assert plan_of(lambda x: gl.grad(total, 1)(gl, x), x).arena_bytes < 12 * x.size * 8
+
+
 def test_nested_loops_and_branches_write_a_large_tensor_in_place():
     def fill(table):
         def inner(i):

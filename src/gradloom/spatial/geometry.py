@@ -1,11 +1,13 @@
 """Placing cells in a ball, and tracing the segments between them. Positions are arrays of (cells, 3)."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from gradloom import random
+from gradloom.backends.cpu import get_num_threads
 from gradloom.ir import Array
 from gradloom.ir.types import check_fits
 
@@ -119,7 +121,7 @@ def cast_rays(origins: Array, neurons: Array, reach: float, rays: int) -> tuple[
     for _ in range(8):  # rays that leave the ball would all hit its outermost neurons, so they are cast again
         ends[outside] = origins[starts[outside]] + scattered(len(outside), min(reach, 2 * edge), rng)
         outside = outside[np.linalg.norm(ends[outside], axis=1) > edge]
-    hits = tree_of(neurons).query(ends)[1]
+    hits = tree_of(neurons).query(ends, workers=get_num_threads())[1]
     near = np.linalg.norm(origins[starts] - neurons[hits], axis=1) <= reach
     return np.divmod(np.unique(starts[near] * len(neurons) + hits[near]), len(neurons))
 
@@ -136,7 +138,8 @@ def visible(cells: Array, first: Array, second: Array, cell_radius: float) -> Ar
     longest = max(1.5 * float(np.ptp(cells, axis=0).max()) / math.cbrt(2 * len(cells)), 2 * cell_radius, 1e-9)
     counts = (np.linalg.norm(spans, axis=1) / longest).astype(int) + 1
     step = max(1, _PIECES_AT_ONCE // int(counts.mean() + 1))
-    for start in range(0, len(first), step):
+
+    def trace(start: int) -> None:
         own = counts[start : start + step]
         segments = np.repeat(np.arange(start, start + len(own)), own)
         shares = (np.arange(len(segments)) - np.repeat(np.cumsum(own) - own, own) + 0.5) / counts[segments]
@@ -151,4 +154,7 @@ def visible(cells: Array, first: Array, second: Array, cell_radius: float) -> Ar
         along = (np.vecdot(offsets, span) / np.maximum(np.vecdot(span, span), 1e-300)).clip(0, 1)
         gaps = offsets - along[:, None] * span
         clear[segment[np.vecdot(gaps, gaps) <= cell_radius**2]] = False
+
+    with ThreadPoolExecutor(get_num_threads()) as pool:  # SciPy and NumPy release the GIL
+        list(pool.map(trace, range(0, len(first), step)))
     return clear

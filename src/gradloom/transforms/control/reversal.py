@@ -1,7 +1,8 @@
 """Splitting the gradient of a loop's body into a forward trip that saves, and a backward trip that reads."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gradloom.core.scope import closure_of
@@ -25,6 +26,7 @@ _CHEAP |= {
     "subtract",
     "where",
 }
+_CACHED_BYTES = 2**20
 
 
 class Reversal(NamedTuple):
@@ -62,7 +64,13 @@ def reverse(
         joint.inputs[:count],
         by_role(joint.inputs[count:], len(seeds), len(totals)),
     )
-    saved = _worth_saving(joint, inputs, carried, sliced, joint.outputs[cut:])
+    choose = functools.partial(_worth_saving, joint, inputs, carried, sliced, joint.outputs[cut:])
+    saved = choose(lambda node: node.primitive.name in _CHEAP)
+    if _bytes(saved) > _CACHED_BYTES:  # memory is then slower than an elementary function
+        fewer = choose(
+            lambda node: node.primitive.kind is Kind.POINTWISE and node.primitive.scalar is not None
+        )
+        saved = fewer if 3 * _bytes(fewer) <= 2 * _bytes(saved) else saved
     late = dependents(joint.nodes, joint.inputs[count:])
     early = [node for node in joint.nodes if late.isdisjoint(node.inputs)]
     forward = Graph(inputs, live_nodes(early, [*joint.outputs[:cut], *saved]), [*joint.outputs[:cut], *saved])
@@ -82,8 +90,17 @@ def reverse(
     return Reversal(forward, backward, closure.operands)
 
 
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(value.type.nbytes for value in values)
+
+
 def _worth_saving(
-    joint: Graph, inputs: Sequence[Value], carried: int, sliced: int, results: Iterable[Value]
+    joint: Graph,
+    inputs: Sequence[Value],
+    carried: int,
+    sliced: int,
+    results: Iterable[Value],
+    recomputes: Callable[[Node], bool],
 ) -> list[Value]:
     """Few and small values from which the backward trip can cheaply get all that it needs of the forward."""
     late = dependents(joint.nodes, joint.inputs[len(inputs) :])
@@ -94,7 +111,7 @@ def _worth_saving(
     saved: dict[Value, None] = {}
 
     def is_cheap(node: Node | None) -> bool:
-        return node is not None and (node.primitive.kind is Kind.VIEW or node.primitive.name in _CHEAP)
+        return node is not None and (node.primitive.kind is Kind.VIEW or recomputes(node))
 
     def sources(value: Value) -> list[Value]:
         """What is not yet saved, of the values from which cheap ops alone lead to this one."""
@@ -116,7 +133,5 @@ def _worth_saving(
     needed = [stored(v) for v in (*inputs, *producers) if v in read and v in varying]
     for value in sorted(needed, key=lambda v: is_cheap(producers.get(v))):
         earlier = sources(value)
-        saved |= dict.fromkeys(
-            earlier if sum(v.type.nbytes for v in earlier) <= value.type.nbytes else [value]
-        )
+        saved |= dict.fromkeys(earlier if _bytes(earlier) <= value.type.nbytes else [value])
     return list(saved)
