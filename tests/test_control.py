@@ -283,15 +283,14 @@ def test_the_carry_is_the_loops_own_and_python_numbers_take_its_dtype(mode):
     assert mode(lambda: gl.cond(True, lambda: 0, lambda: one))().dtype == gl.float64
 
 
-@pytest.mark.parametrize("start", [0, 0.0, 0.1])
+@pytest.mark.parametrize("start", [0, 0.0, 0.1, -1e300])
 @pytest.mark.parametrize("steps", [1, 3])
 def test_a_python_number_loses_nothing_before_it_meets_its_dtype(start, steps, mode):
     last, ys = mode(lambda xs: gl.scan(lambda c, x: (c + x, c), start, xs))(np.zeros(steps))
     assert (last.item(), ys.tolist(), ys.dtype) == (start, [start] * steps, gl.float64)
-    assert (
-        mode(lambda x: gl.while_loop(lambda c: c < 1, lambda c: c + x, start))(np.ones(())).item()
-        == 1 + start
-    )
+    assert mode(lambda x: gl.while_loop(lambda c: c < 1, lambda c: abs(c) + x, start))(
+        np.ones(())
+    ).item() == 1 + abs(start)
 
 
 def test_under_vmap_a_branch_that_is_not_taken_brings_no_nan_into_a_product(mode):

@@ -174,6 +174,15 @@ def test_function(name, inputs, settings, mode, rng):
     compare(getattr(nn, name), getattr(F, name), inputs, settings, mode, rng)
 
 
+def test_hardsigmoid_matches_pytorch(mode):
+    """In float32, since PyTorch's slope is a float32 sixth in any dtype."""
+    x = torch.linspace(-4, 4, 17, requires_grad=True)
+    value, slope = mode(gl.value_and_grad(lambda x: (nn.Hardsigmoid()(x) ** 2).sum()))(x.detach().numpy())
+    expected = (F.hardsigmoid(x) ** 2).sum()
+    assert_close(value, expected.item())
+    assert_close(slope, torch.autograd.grad(expected, x)[0].numpy())
+
+
 def test_one_hot_and_dropout_of_channels(mode):
     assert mode(nn.one_hot)(TOKENS, 6).tolist() == F.one_hot(torch.tensor(TOKENS), 6).tolist()
     assert nn.one_hot(TOKENS).shape == (2, 3, 5)

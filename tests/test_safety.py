@@ -9,6 +9,7 @@ import pytest
 
 import gradloom as gl
 from gradloom import nn
+from gradloom.ir import types
 from harness import assert_close, run_python
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -251,3 +252,12 @@ def test_bad_settings_are_refused():
         gl.set_num_threads(0)
     with pytest.raises(ValueError, match="GRADLOOM_CPU: expected one of"):
         gl.backends.cpu.target.host_target("avx9000")
+
+
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
+    for name, limit in (("none", "max"), ("some", "1048576")):
+        (tmp_path / name).write_text(limit + "\n")
+    monkeypatch.setattr(types, "_CONTAINER_LIMITS", [tmp_path / name for name in ("none", "absent", "some")])
+    monkeypatch.setattr(types, "_machine_memory", types._machine_memory.__wrapped__)
+    with pytest.raises(MemoryError):
+        gl.zeros(2**19)

@@ -45,12 +45,9 @@ class Parameter(Buffer):
     __slots__ = ("_requires_grad", "followers", "gradient_keys")
 
     def __new__(cls, data: Any = None, requires_grad: bool = True) -> Any:
-        # A sparse matrix gives a module whose values are the parameter.
-        return (
-            data.__as_parameter__(requires_grad)
-            if hasattr(type(data), "__as_parameter__")
-            else super().__new__(cls)
-        )
+        if hasattr(type(data), "__as_parameter__"):  # a sparse matrix gives a module around its values
+            return data.__as_parameter__(requires_grad)
+        return super().__new__(cls)
 
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
         super().__init__(data)
@@ -62,7 +59,8 @@ class Parameter(Buffer):
         self._requires_grad = requires_grad
         # The keys that its gradient has had, the latest last, for optimisers to go by.
         self.gradient_keys: dict[str, None] = {}
-        self.followers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # their state
+        # Optimisers' state for it, which must move with its elements.
+        self.followers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def rearrange(self, contents: TensorLike, sources: TensorLike | None = None) -> None:
         super().rearrange(contents)
@@ -123,12 +121,11 @@ class Module(Watched):
     def __setattr__(self, name: str, value: Any) -> None:
         current: Any = self.__dict__.get(name)
         # Assigning a Parameter rebinds, which is how weights are tied; None and modules replace.
-        if isinstance(current, Buffer) and not (value is None or isinstance(value, Parameter | Module)):
+        rebinds = value is None or isinstance(value, Parameter | Module)
+        if isinstance(current, Buffer) and not rebinds:
             if value is not current:
                 write(current, _fitted(f"{type(self).__name__}.{name}", current, value))
-        elif hasattr(type(current), "__assign__") and not (
-            value is None or isinstance(value, Parameter | Module)
-        ):
+        elif hasattr(type(current), "__assign__") and not rebinds:
             current.__assign__(value)  # a sparse parameter
         else:
             super().__setattr__(name, value)

@@ -1,6 +1,7 @@
 """`scan` and `while_loop`."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from gradloom.ir.types import bool_, int64
 from gradloom.ops.creation import zeros
 from gradloom.ops.gather import check_range_p
 from gradloom.ops.manipulation import stack
+from gradloom.transforms.control.loop_rules import by_role
 from gradloom.transforms.control.nesting import UNKNOWN, Nesting, rehearse, runs_in_python, scalar_flag
 from gradloom.transforms.control.scan_rules import scan_p
 from gradloom.transforms.control.while_rules import while_p
@@ -40,8 +42,8 @@ class _Carry:
 
     def settle(self, trip: Callable[[], Any], if_rounded: bool = False) -> None:
         """Trace trips until the Python numbers have their dtypes: always, or if float32 would change one."""
-        numbers = [x for x in self.nesting.leaves.values() if isinstance(x, float)]
-        while not if_rounded or any(abs(x) < 1e38 and float(np.float32(x)) != x for x in numbers):
+        numbers = [x for x in self.nesting.leaves.values() if isinstance(x, float) and math.isfinite(x)]
+        while not if_rounded or any(abs(x) > 1e38 or float(np.float32(x)) != x for x in numbers):
             with contextlib.suppress(_Widened):
                 rehearse(trip)
                 return
@@ -114,22 +116,15 @@ def scan(
         stacked = [stack(column[::-1] if reverse else column) for column in zip(*steps, strict=True)]
         return carry.nesting.rebuilt(state), outputs[0].rebuilt(stacked)
     with recording():
-        state, stacked = _record(
-            scan_p,
-            carry,
-            carry.initial(),
-            rows,
-            trip,
-            length=length,
-            reverse=bool(reverse),
-        )
+        settings = {"length": length, "reverse": bool(reverse)}
+        state, stacked = _record(scan_p, carry, carry.initial(), rows, trip, **settings)
         return carry.nesting.rebuilt(state), outputs[0].rebuilt(stacked)
 
 
 def _length(xs: Nesting, given: int | None) -> int:
-    lengths = {type.shape[:1] for type in xs.types.values()} | (
-        {(operator.index(given),)} if given is not None else set()
-    )
+    lengths = {type.shape[:1] for type in xs.types.values()}
+    if given is not None:
+        lengths.add((operator.index(given),))
     if len(lengths) != 1 or min(lengths) < (0,):
         shapes = [type.shape for type in xs.types.values()]
         raise ValueError(
@@ -195,15 +190,10 @@ def _record(
     """Trace one trip, and apply the loop. Outer tensors that a trip writes are carried too."""
     trace, extra = active_trace(), len(initial) - len(carry.nesting.types)
     while True:
-        scope, types = (
-            Scope(trace, UNKNOWN),
-            [*(x.type for x in initial[:extra]), *carry.nesting.types.values()],
-        )
+        scope = Scope(trace, UNKNOWN)
         with scope.active(), contextlib.suppress(_Widened):
-            state, slices = (
-                [scope.input(t) for t in types],
-                [scope.input(Type(x.shape[1:], x.dtype)) for x in rows],
-            )
+            state = [*map(scope.input, [*(x.type for x in initial[:extra]), *carry.nesting.types.values()])]
+            slices = [scope.input(Type(x.shape[1:], x.dtype)) for x in rows]
             after, ys = ([x._value() for x in part] for part in trip(state, slices))
             break
     initial, closure = [*initial[:extra], *carry.widened(initial[extra:])], scope.close([*after, *ys])
@@ -213,18 +203,12 @@ def _record(
             f"{primitive.name}: Python code reads the contents of a tensor that the loop writes"
         )
     operands = dict(zip(graph.inputs, [*initial, *rows, *closure.operands], strict=True))
-    before, sliced = graph.inputs[: len(after)], graph.inputs[len(after) : len(after) + len(rows)]
-    results = graph.outputs[len(after) : len(after) + len(ys)]
-    updates = dict(
-        zip(
-            [*before, *changed],
-            graph.outputs[: len(after)] + graph.outputs[len(after) + len(ys) :],
-            strict=True,
-        )
-    )
+    before, sliced, _ = by_role(graph.inputs, len(after), len(rows))
+    following, results, written = by_role(graph.outputs, len(after), len(ys))
+    updates = dict(zip([*before, *changed], [*following, *written], strict=True))
     # What a trip leaves as it is counts as a constant, so that work on it can leave the loop.
     carried = [v for v in updates if updates[v] is not v or (primitive is while_p and v is before[0])]
-    inputs = [*carried, *sliced, *(v for v in graph.inputs if v not in {*carried, *sliced})]
+    inputs = list(dict.fromkeys([*carried, *sliced, *graph.inputs]))
     body = Graph(inputs, graph.nodes, [*(updates[value] for value in carried), *results])
     # Taken out now, such work is differentiated once too, and not on every trip.
     fixed, body = split_invariants(body, len(carried) + len(rows))
