@@ -74,6 +74,11 @@ def independent_states(count: int) -> Tensor:
     return stack([seeds, zeros_of(seeds)], axis=1)
 
 
+def numpy_generator() -> np.random.Generator:
+    """For work that NumPy does outside compiled code, such as wiring. It follows `seed`."""
+    return np.random.default_rng(int(randint((), 2**63 - 1)))
+
+
 def _unit(shape: Shape, dtype: DType) -> Tensor:
     """Uniform in [0, 1), from as many top bits as the dtype holds exactly."""
     digits = np.finfo(dtype).nmant + 1

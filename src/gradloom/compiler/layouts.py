@@ -93,9 +93,8 @@ def choose_layouts(
 def _starts_of_whole_fills(graph: Graph) -> set[Value]:
     """The first results of those chains of updates which replace every element, as a concatenation does."""
     uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
-    chains: dict[
-        Value, tuple[Value, int, list[Sequence[range]]]
-    ] = {}  # its start, elements and slices so far
+    # For the end of each chain: its start, and the elements and slices that it has replaced so far.
+    chains: dict[Value, tuple[Value, int, list[Sequence[range]]]] = {}
     starts = set()
     for node in graph.nodes:
         if node.primitive.kind is Kind.UPDATE:

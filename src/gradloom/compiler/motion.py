@@ -89,8 +89,9 @@ class _Loop:
 
     def raise_products(self) -> None:
         held = [*self._initial, *(value for node in self._nodes if node.graphs for value in node.outputs)]
-        bound, varying = dependents(self._nodes, held), self._varying()
-        for node in [n for n in self._nodes if _is_product(n) and n.output in varying - bound]:
+        varying = self._varying()
+        free = varying - dependents(self._nodes, held)
+        for node in [n for n in self._nodes if _is_product(n) and n.output in free]:
             needed = live_nodes(self._nodes, node.outputs, effects=False)
             if self._fits(
                 v for n in needed if n.primitive.kind is not Kind.VIEW for v in n.outputs if v in varying

@@ -50,9 +50,8 @@ class Kernel:
 
     def evaluate(self, reads: Mapping[Value, Array], writes: Mapping[Value, Array]) -> None:
         """Run it on the primitives' references, given an array over the memory of each access."""
-        values = {
-            value: np.array(array) for value, array in reads.items()
-        }  # a reference may keep its operands
+        # Copies, because a reference may keep its operands.
+        values = {value: np.array(array) for value, array in reads.items()}
         for node in self.nodes:
             operands = [values[value] for value in node.inputs]
             if node.primitive.kind is Kind.SCATTER:

@@ -17,9 +17,8 @@ def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
     positions = {node: position for position, node in enumerate(graph.nodes)}
 
     def urgency(group: Group) -> int:
-        if (
-            math.prod(group.domain) == 1 and not group.nodes[0].graphs
-        ):  # scalars cost nothing to keep, and must not hold others back
+        # Scalars cost nothing to keep, and must not hold others back.
+        if math.prod(group.domain) == 1 and not group.nodes[0].graphs:
             return -1
         sums = [
             node for node in group.nodes if node.primitive.kind in (Kind.CONTRACT, Kind.SPARSE, Kind.REDUCE)

@@ -113,7 +113,7 @@ class _Simplifier(Trace):
         return self._producers.get(value)
 
     def made_by(self, name: str, value: Value) -> Node | None:
-        node = self._producers.get(value)
+        node = self.producer(value)
         return node if node is not None and node.primitive.name == name else None
 
     def unbroadcast(self, value: Value) -> Value:

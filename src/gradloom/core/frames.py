@@ -6,9 +6,9 @@ import abc
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from gradloom.core.tensor import Function
 
 
 class Framed:

@@ -237,7 +237,7 @@ class Module(Watched):
         dtype = as_dtype(dtype)
         if dtype.kind != "f":
             raise TypeError(f"Module.astype: expected float32 or float64, got {dtype}")
-        for tensor in self._distinct(Buffer).values():
+        for tensor in state_of(self).values():
             if tensor.dtype.kind == "f" and tensor.dtype != dtype:
                 tensor._become(tensor.astype(dtype))
         clock.tick()

@@ -129,11 +129,9 @@ class Scope(Trace):
             value.array = None
 
 
-def closure_of(
-    function: Callable[..., Sequence[Tensor]], types: Iterable[Type], unknown: str = ""
-) -> Closure:
+def closure_of(function: Callable[..., Sequence[Tensor]], types: Iterable[Type]) -> Closure:
     """Record `function`, which takes a tensor of each type and returns a list of tensors."""
-    scope = Scope(active_trace(), unknown)
+    scope = Scope(active_trace(), unknown="")
     with scope.active():
         outputs = [result._value() for result in function(*map(scope.input, types))]
     return scope.close(outputs)

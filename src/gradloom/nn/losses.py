@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from gradloom.core.convert import as_tensor, promote
-from gradloom.core.frames import Function
-from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tensor import Function, Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.dropouts import check_probability
 from gradloom.nn.features import class_mask

@@ -74,7 +74,7 @@ def _random_weight(sizes: Any, density: float, dtype: Any) -> CSR:
     outputs, inputs = as_shape("SparseLinear", sizes)
     count = min(inputs, max(1, round(density * inputs)))
     check_fits(64 * count * outputs, "SparseLinear")
-    rng = np.random.default_rng(int(random.randint((), 2**63 - 1)))
+    rng = random.numpy_generator()
     columns = np.array([np.sort(rng.choice(inputs, count, replace=False)) for _ in range(outputs)], int)
     bound = max(count, 1) ** -0.5
     values = random.uniform(count * outputs, -bound, bound, dtype)

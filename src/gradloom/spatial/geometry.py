@@ -22,11 +22,6 @@ def tree_of(points: Array) -> Any:
     return KDTree(points, balanced_tree=False)
 
 
-def generator() -> np.random.Generator:
-    """One that follows `gl.seed`."""
-    return np.random.default_rng(int(random.randint((), 2**63 - 1)))
-
-
 def ball_radius(cells: int, density: float) -> float:
     return math.cbrt(cells / density / (4 / 3 * math.pi))
 
@@ -62,7 +57,7 @@ def place(
             f"got {cells}, {cell_radius} and {density}"
         )
     check_fits(200 * cells, "place")
-    points = scattered(cells, ball_radius(cells + len(others), density), generator())
+    points = scattered(cells, ball_radius(cells + len(others), density), random.numpy_generator())
     touching = tree_of(np.concat([points, others])).query_pairs(
         _LEAST_DISTANCE * cell_radius, output_type="ndarray"
     )
@@ -113,7 +108,7 @@ def cast_rays(origins: Array, neurons: Array, reach: float, rays: int) -> tuple[
     if not len(neurons):
         return np.empty(0, int), np.empty(0, int)
     rng, starts, edge = (
-        generator(),
+        random.numpy_generator(),
         np.repeat(np.arange(len(origins)), rays),
         np.linalg.norm(neurons, axis=1).max(),
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradloom import random
 from gradloom.core.module import Reshaping, check_untraced
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array
@@ -136,7 +137,7 @@ class Network(SparseStateSpace):
     def rewire(self, fraction: float = 0.07) -> None:
         """Replace the weakest edges by as many new ones, if there is room, all weaker than the rest."""
         _check_fractions("rewire", fraction)
-        own, rng = self._edges(), geometry.generator()
+        own, rng = self._edges(), random.numpy_generator()
         kept = own.where(~_weakest(abs(own.values), fraction, noisy=False))
         limit = abs(kept.values).min(initial=abs(own.values).max(initial=0))
         for _ in range(_REWIRING_ROUNDS):
@@ -226,7 +227,7 @@ class Network(SparseStateSpace):
         )
         bounds = np.sqrt(6 / (fan_in[targets] + fan_out[sources]))
         return _Edges(
-            targets, sources, geometry.generator().uniform(-bounds, bounds), np.full(len(targets), -1)
+            targets, sources, random.numpy_generator().uniform(-bounds, bounds), np.full(len(targets), -1)
         )
 
     def _extra_state(self) -> dict[str, Tensor]:
@@ -262,7 +263,7 @@ def _within_reach(points: Array, hidden: Array, reach: float, rays: int | None) 
 
 
 def _weakest(strengths: Array, fraction: float, noisy: bool) -> Array:
-    strengths = strengths * geometry.generator().random(len(strengths)) if noisy else strengths
+    strengths = strengths * random.numpy_generator().random(len(strengths)) if noisy else strengths
     chosen = np.zeros(len(strengths), bool)
     chosen[np.argsort(strengths, stable=True)[: round(fraction * len(strengths))]] = True
     return chosen
