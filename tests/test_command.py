@@ -11,6 +11,7 @@ import pytest
 
 import gradloom as gl
 from gradloom import cli
+from samediff_files import Writer
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
@@ -148,3 +149,55 @@ def test_a_state_space_network_is_built_trained_and_saved(folder, monkeypatch):
     network.load_state_dict(gl.load(out / "weights.safetensors"))
     assert network(PIXELS.reshape(6, -1) / 255).argmax(1).tolist() == list(range(6))
     assert json.loads((out / "metrics.json").read_text())["test_accuracy"] == 1
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs any command in a folder that holds graph.fb, which doubles x until its sum reaches 100."""
+    writer = Writer()
+    x, limit = writer.placeholder("x", [2]), writer.variable(np.float32(100), "limit")
+    (y,) = writer.while_loop(
+        lambda v: writer.node("less", writer.node((6, 0), *v), limit),
+        lambda v: [writer.node("add", *v, *v)],
+        [x],
+    )
+    writer.node("neg", y, name="\x1b[2Jfile")
+    writer.save(tmp_path)
+    np.save(tmp_path / "x.npy", [1, 2])
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["gradloom", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code
+
+    return run
+
+
+def test_inspecting_running_and_converting_a_graph(command, capsys):
+    assert command("convert graph.fb graph.onnx") == 0
+    for name in ("graph.fb", "graph.onnx"):
+        assert (
+            command(f"inspect {name}") == command(f"run {name} --input x=x.npy --out y.npz --overwrite") == 0
+        )
+        printed = capsys.readouterr().out
+        assert "graph(x: float32[2]):" in printed and "    body(" in printed and "[ -64. -128.]" in printed
+        assert "\x1b" not in printed and np.load("y.npz")["\x1b[2Jfile"].tolist() == [-64, -128]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run graph.fb", "no value for x: float32[2]"),
+        ("run graph.fb --input y=x.npy", "no value 'y'"),
+        ("run graph.fb --input x=graph.fb", "graph.fb: is not a .npy file"),
+        ("run graph.fb --input x=absent.npy", "absent.npy: No such file"),
+        ("run graph.fb --input x.npy --output nothing", "no value 'nothing'"),
+        ("inspect x.npy", "x.npy: is not an ONNX file"),
+        ("convert graph.fb x.npy", "pass --overwrite"),
+    ],
+)
+def test_mistakes_with_graphs_are_one_line(command, line, message):
+    error = command(line)
+    assert message in error and "\n" not in error

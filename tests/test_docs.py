@@ -111,3 +111,9 @@ def test_the_graph_helps_the_graph_network():
     printed = run_python((ROOT / "examples" / "graph_network.py").read_text("utf-8"))
     without, with_graph = map(float, re.findall(r"([\d.]+)%", printed))
     assert with_graph > without + 3 > 50
+
+
+@pytest.mark.slow
+def test_the_encoder_is_tuned_and_onnx_runtime_agrees():
+    printed = run_python("from fine_tune_onnx import main; main()")
+    assert float(re.search(r"ONNX Runtime says \[0 1\], and differs by (\S+)", printed)[1]) < 1e-4

@@ -3,6 +3,7 @@
 # fmt: off
 # isort: skip_file
 from math import e, inf, nan, pi
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse, spatial
@@ -11,6 +12,7 @@ from gradloom.core import tree
 from gradloom.core.errors import TracingError, missing_in as _missing_in
 from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
+from gradloom.graphs import Graph, trace
 from gradloom.ir.types import (
     bool_ as bool, complex64, complex128, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
     uint64,
@@ -65,11 +67,17 @@ from gradloom.version import __version__
 __array_api_version__ = "2024.12"
 newaxis = None
 
-if not TYPE_CHECKING:  # type checkers should still catch a wrong name
-    __getattr__ = _missing_in(__name__)
+if TYPE_CHECKING:
+    from gradloom import onnx as onnx, samediff as samediff
+else:  # type checkers should still catch a wrong name
+
+    def __getattr__(name):
+        if name in ("onnx", "samediff"):  # they need an extra, which is slow to import
+            return _import_module(f"{__name__}.{name}")
+        return _missing_in(__name__)(name)
 
 __all__ = [
-    "History", "RecompileWarning", "Tensor", "TracingError", "__array_api_version__",
+    "Graph", "History", "RecompileWarning", "Tensor", "TracingError", "__array_api_version__",
     "__array_namespace_info__", "__version__", "abs", "accuracy", "acos", "acosh", "add", "all", "any",
     "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
@@ -90,7 +98,7 @@ __all__ = [
     "searchsorted", "seed", "sequence", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh",
     "sort", "sparse", "spatial", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
     "subtract", "sum", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
-    "topk", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "topk", "trace", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
     "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp",
     "vmap", "where", "while_loop", "zeros", "zeros_like",
 ]

@@ -123,8 +123,7 @@ class Module(Watched):
         # Assigning a Parameter rebinds, which is how weights are tied; None and modules replace.
         rebinds = value is None or isinstance(value, Parameter | Module)
         if isinstance(current, Buffer) and not rebinds:
-            if value is not current:
-                write(current, _fitted(f"{type(self).__name__}.{name}", current, value))
+            assign(f"{type(self).__name__}.{name}", current, value)
         elif hasattr(type(current), "__assign__") and not rebinds:
             current.__assign__(value)  # a sparse parameter
         else:
@@ -286,6 +285,11 @@ def members_of(container: Any, prefix: str = "", path: tuple[int, ...] = ()) -> 
             yield f"{prefix}{key}", item
         elif isinstance(item, list | tuple | dict) and id(item) not in path:
             yield from members_of(item, f"{prefix}{key}.", (*path, id(item)))
+
+
+def assign(name: str, target: Buffer, value: Any) -> None:
+    if value is not target:
+        write(target, _fitted(name, target, value))
 
 
 def _fitted(name: str, target: Tensor | Type, value: Any) -> Tensor:

@@ -213,7 +213,7 @@ class Trace:
         """The numbers in `value`: known if it comes from constants and float arguments alone."""
         if value.array is not None:
             return value.array
-        nodes = live_nodes(self.nodes, [value], effects=False)
+        nodes = [] if value in self.numbers else live_nodes(self.nodes, [value], effects=False)
         sources = {value}.union(*(node.inputs for node in nodes)).difference(*(n.outputs for n in nodes))
         inputs = [source for source in sources if source.array is None]
         arrays = [found for source in inputs if (found := self.input_contents(source, purpose)) is not None]

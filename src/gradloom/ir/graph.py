@@ -56,11 +56,11 @@ class Node:
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for setting in self.settings.values() for graph in _graphs_in(setting)]
+        return [graph for setting in self.settings.values() for graph in graphs_in(setting)]
 
     def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
         def changed(setting: Any) -> Any:
-            graphs = tuple(map(change, _graphs_in(setting)))
+            graphs = tuple(map(change, graphs_in(setting)))
             return graphs[0] if isinstance(setting, Graph) else graphs or setting
 
         return Node(
@@ -80,7 +80,7 @@ class Node:
         results = ", ".join(f"{name(value)}: {value.type}" for value in self.outputs)
         arguments, scopes = list(map(name, self.inputs)), []
         for key, setting in self.settings.items():
-            if graphs := _graphs_in(setting):
+            if graphs := graphs_in(setting):
                 titles = [key] if isinstance(setting, Graph) else [f"{key}[{n}]" for n in range(len(graphs))]
                 scopes += [graph.describe(title, name) for title, graph in zip(titles, graphs, strict=True)]
             elif not isinstance(setting, Lineage):
@@ -89,7 +89,7 @@ class Node:
         return "\n".join([line, *(textwrap.indent(scope, "  ") for scope in scopes)])
 
 
-def _graphs_in(setting: Any) -> tuple[Graph, ...]:
+def graphs_in(setting: Any) -> tuple[Graph, ...]:
     if isinstance(setting, Graph):
         return (setting,)
     return setting if type(setting) is tuple and setting and isinstance(setting[0], Graph) else ()

@@ -136,6 +136,12 @@ def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return apply(floor_divide_p, x1, x2)
 
 
+def divide_as_in_c(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The quotient, which for integers is rounded towards zero."""
+    a, b = promote(x1, x2)
+    return a / b if is_inexact(a.dtype) else a // b + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
+
+
 @behind_method
 def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return apply(remainder_p, x1, x2)

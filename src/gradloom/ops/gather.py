@@ -192,7 +192,7 @@ def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tens
     return gather("take", moveaxis(x, axis, 0), [checked("take", indices, axis, x.shape[axis])], axis)
 
 
-def _grid(shape: Sequence[int], indices: Tensor, axis: int) -> list[Tensor]:
+def grid(shape: Sequence[int], indices: Tensor, axis: int) -> list[Tensor]:
     """`indices` for one axis, and each place's own position for the others."""
     lines = (reshape(iota(n), (n,) + (1,) * (len(shape) - index - 1)) for index, n in enumerate(shape))
     return [indices if index == axis else line for index, line in enumerate(lines)]
@@ -200,7 +200,7 @@ def _grid(shape: Sequence[int], indices: Tensor, axis: int) -> list[Tensor]:
 
 def pick_along(name: str, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`take_along_axis`, for indices that are known to be valid."""
-    return gather(name, x, _grid(x.shape, indices, axis))
+    return gather(name, x, grid(x.shape, indices, axis))
 
 
 @takes_axis
@@ -241,4 +241,4 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis:
         return moveaxis(
             bind(scatter_add_p, moveaxis(x, axis, 0), valid, moveaxis(values, axis, 0)), 0, axis
         ).copy()
-    return reshape(bind(scatter_add_p, *as_rows(name, x, _grid(shape, valid, axis)), values), x.shape)
+    return reshape(bind(scatter_add_p, *as_rows(name, x, grid(shape, valid, axis)), values), x.shape)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.convert import as_tensor
-from gradloom.core.dispatch import bind, constant
+from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
-from gradloom.ir.types import int64
 from gradloom.ops.arguments import Axes, ShapeLike, as_axes, as_axis, as_shape, integers, takes_axis
+from gradloom.ops.arithmetic import minimum
 from gradloom.ops.creation import full, iota, zeros
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_p
@@ -43,13 +43,22 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
         if before or after:
             if not x.shape[axis]:
                 raise ValueError(f"pad: mode {mode!r} needs elements to repeat, got the shape {x.shape}")
-            sources = np.pad(np.arange(x.shape[axis], dtype=int64), (before, after), mode)  # type: ignore[call-overload]
+            rows, extent = moveaxis(x, axis, 0), x.shape[axis]
             head, tail = (
-                moveaxis(bind(take_p, moveaxis(x, axis, 0), constant(part.copy())), 0, axis)
-                for part in (sources[:before], sources[len(sources) - after :])
+                moveaxis(bind(take_p, rows, _folded_back(places, extent, mode)), 0, axis)
+                for places in (iota(before) - before, iota(after) + extent)
             )
             x = concat([head, x, tail], axis=axis)
     return x.copy()
+
+
+def _folded_back(places: Tensor, extent: int, mode: str) -> Tensor:
+    """For places outside an axis, those inside it whose elements they repeat."""
+    if mode in ("edge", "wrap"):
+        return places.clip(0, extent - 1) if mode == "edge" else places % extent
+    doubles_ends = mode == "symmetric"
+    period = max(1, 2 * (extent - 1 + doubles_ends))
+    return minimum(places % period, period - doubles_ends - places % period)
 
 
 def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:

@@ -98,7 +98,7 @@ unpool_p: Primitive = Primitive(
 )
 
 
-def _with_partial_window(slide: Slide, extent: int) -> Slide:
+def with_partial_window(slide: Slide, extent: int) -> Slide:
     """Pad the end for one more window, if that window starts before the padding."""
     longer = slide._replace(after=slide.after + slide.stride - 1)
     return longer if (longer.positions(extent) - 1) * slide.stride < slide.before + extent else slide
@@ -120,7 +120,7 @@ def pool_window(
     window = tuple(map(Slide, sizes, strides, pair(name, "dilation", dilation, 1), widths, widths))
     if any(slide.before > slide.size // 2 for slide in window):
         raise ValueError(f"{name}: expected padding of at most half the kernel size {sizes}, got {padding}")
-    return tuple(map(_with_partial_window, window, shape[-2:])) if ceil_mode else window
+    return tuple(map(with_partial_window, window, shape[-2:])) if ceil_mode else window
 
 
 @per_frame

@@ -144,8 +144,9 @@ class Variant:
             if list(map(signature, fetched)) != self._fetched_signatures:
                 return "a tensor that another thread rebinds"  # since the guards looked at it
             varying = [*arguments, *fetched]
+        inputs = (*varying, *self._fixed) if self._inspected else ()
         for slot, number in self._inspected.items():
-            if (*varying, *self._fixed)[slot].tobytes() != number:
+            if inputs[slot].tobytes() != number:
                 return "a float argument or a size whose value Python code reads"
         return varying if self._sharing.matches(varying) else "the memory that its tensors share"
 

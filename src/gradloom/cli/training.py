@@ -1,9 +1,8 @@
-"""The `gradloom` command."""
+"""`gradloom train`."""
 
 import json
 import math
 import os
-import sys
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -19,11 +18,8 @@ from gradloom.formats.weights import save
 from gradloom.models import LeNet
 from gradloom.spatial import Network
 from gradloom.training import accuracy, fit
-from gradloom.version import __version__
 
 _METRICS_FILE, _WEIGHTS_FILE = "metrics.json", "weights.safetensors"
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 class Model(StrEnum):
@@ -42,22 +38,6 @@ def _build(
     return title, network, optim.Adam(network, 0.003 if lr is None else lr)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"gradloom {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    """Deep learning compiled to native code, with no compiler to install."""
-
-
-@app.command()
 def train(
     model: Annotated[Model, typer.Argument(help="The network to train.")],
     data: Annotated[
@@ -149,14 +129,3 @@ def _prepare_folder(out: Path, overwrite: bool) -> None:
     out.mkdir(parents=True, exist_ok=True)
     if not os.access(out, os.W_OK):
         raise PermissionError(f"{out}: cannot be written; choose another --out")
-
-
-def main() -> None:
-    try:
-        app(prog_name="gradloom")
-    except (OSError, ValueError, MemoryError, FloatingPointError) as error:
-        from_system = isinstance(error, OSError) and error.filename is not None
-        message = (
-            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and from_system else error
-        )
-        sys.exit(f"error: {message}")

@@ -1,0 +1,277 @@
+"""`gl.trace`: recording a function or a module as a graph."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from gradloom import ir, random
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind, bind_all, constant, write
+from gradloom.core.errors import TracingError, user_line
+from gradloom.core.module import Buffer, Module, members_of, state_of
+from gradloom.core.tensor import Number, Tensor
+from gradloom.core.tracing import Storage, Trace, differentiating, state
+from gradloom.graphs.graph import Graph
+from gradloom.graphs.program import Declared, Program, Step
+from gradloom.ir import Array, Node, Type, Value
+from gradloom.ir.graph import Lineage, graphs_in
+from gradloom.ir.types import as_dtype, float64
+from gradloom.transforms.jit.guards import same
+
+_ORDERS_KEPT = 2  # `custom_vjp` and `checkpoint` leave their rules only in code that is to be differentiated
+
+
+class Recording(Trace):
+    """A trace that keeps the modules it meets, so that their tensors can be named."""
+
+    _unknown = "which gl.trace does not know until the graph runs"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: dict[int, Module] = {}
+
+    def notice(self, holder: Any, name: str, assigned: bool) -> None:
+        if issubclass(type(holder), Module):
+            self.modules.setdefault(id(holder), holder)
+
+    def adopt(self, array: Array) -> Storage:
+        return self.hold(Value.constant(np.array(array, as_dtype(array.dtype), order="C")))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function, and arguments for it in which a Type stands for each input."""
+
+    function: Callable[..., Any]
+    structure: tree.Structure
+    leaves: Sequence[Any]
+    names: Sequence[str]  # of the inputs
+    numbers: frozenset[str]  # those that were Python floats
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class TracedGraph(Graph):
+    """It takes and gives the nestings that its function did."""
+
+    def __init__(
+        self, program: Program, variables: Mapping[str, Buffer], call: Call, results: tree.Structure
+    ) -> None:
+        super().__init__(program, variables)
+        self._call, self._results, self._is_whole = call, results, True
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if not self._is_whole:
+            return super().forward(*inputs, **named)
+        fixed = [leaf for leaf in self._call.leaves if not isinstance(leaf, Type)]
+        leaves = [x for x in tree.flatten(inputs)[0] if not any(same(x, other) for other in fixed)]
+        named = dict(zip(tree.paths(named), tree.flatten(named)[0], strict=True))
+        named = {
+            name: x for name, x in named.items() if name in self.inputs or not any(same(x, o) for o in fixed)
+        }
+        results = super().forward(*leaves, **named)
+        return tree.unflatten(self._results, results if isinstance(results, tuple) else [results])
+
+    def extract(self, outputs: Iterable[Any]) -> Self:
+        found = super().extract(outputs)
+        found._is_whole = False
+        return found
+
+    def _resized(self, inputs: Mapping[str, Type]) -> Graph:
+        again = traced(self._call, inputs)
+        again = again if self._is_whole else again.extract(self.outputs)
+        if [x._storage for x in again._tensors] != [x._storage for x in self._tensors]:
+            raise ValueError(
+                "the function has changed since it was traced, or uses other tensors for other sizes"
+            )
+        return again
+
+    def _reading(self, variable: Buffer) -> Tensor:
+        return variable  # its shapes are all settled
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    """The graph of `function(*args, **kwargs)`, for arguments of these shapes and dtypes.
+
+    Tensors, arrays and floats become its inputs. The parameters and buffers that the function uses become
+    its variables, and stay shared with their modules; NumPy arrays are copied, as constants. Nothing is
+    computed, and nothing is written.
+    """
+    if not callable(function):
+        raise TypeError(f"trace: expected a function or a module, got {type(function).__name__}")
+    if state.trace is not None:
+        raise TracingError(f"gl.trace cannot run under jit or grad; make the graph first.{user_line()}")
+    leaves, structure = tree.flatten((args, kwargs))
+    paths = list(tree.paths({**dict(zip(_argument_names(function, len(args)), args, strict=True)), **kwargs}))
+    inputs = {
+        path: x for path, x in zip(paths, leaves, strict=True) if isinstance(x, Tensor | np.ndarray | float)
+    }
+    typed = [as_tensor(x).type if path in inputs else x for path, x in zip(paths, leaves, strict=True)]
+    numbers = frozenset(path for path, x in inputs.items() if isinstance(x, float))
+    return traced(Call(function, structure, typed, list(inputs), numbers))
+
+
+def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
+    """The call's graph, with other `types` for some of its inputs."""
+    recording, originals = Recording(), [leaf for leaf in call.leaves if isinstance(leaf, Type)]
+    inputs = {
+        name: Value((types or {}).get(name, own)) for name, own in zip(call.names, originals, strict=True)
+    }
+    with recording.active(), differentiating(_ORDERS_KEPT):
+        passed = {name: Tensor.of_value(value) for name, value in inputs.items()}
+        stand_ins = (
+            Number.of_value(x.astype(float64)._value()) if name in call.numbers else x
+            for name, x in passed.items()
+        )
+        args, kwargs = tree.unflatten(
+            call.structure, [next(stand_ins) if isinstance(leaf, Type) else leaf for leaf in call.leaves]
+        )
+        result = call.function(*args, **kwargs)
+        leaves, structure = tree.flatten(result)
+        outputs = [as_tensor(leaf)._value() for leaf in leaves]
+        writes = [(inputs[name], x._value()) for name, x in passed.items() if x._value() is not inputs[name]]
+
+    namer, variables, owners = _Namer(), {}, _owners(call.function, recording.modules.values())
+    for name, value in inputs.items():
+        namer.claim(value, name)
+    writes += [
+        (borrowed.input, borrowed.current) for borrowed in recording.borrowed.values() if borrowed.written
+    ]
+    nodes = ir.live_nodes(recording.nodes, [*outputs, *(value for pair in writes for value in pair)])
+    used = {
+        *outputs,
+        *(value for node in nodes for value in node.inputs),
+        *(value for pair in writes for value in pair),
+    }
+    first, generator = [], None
+    for storage, borrowed in recording.borrowed.items():
+        if random.is_state(storage):
+            generator, name = borrowed.input, namer.claim(borrowed.input, "random_state")
+            first.append(Step(name, "get_random_state", (), (name,), random.get_state))
+        elif borrowed.input in used:
+            name, tensor = owners.get(storage) or (
+                "constant",
+                Buffer.of_storage(storage, borrowed.input.type),
+            )
+            variables[namer.claim(borrowed.input, name)] = tensor
+    made, last = {value for node in nodes for value in node.outputs}, []
+    for value, name in zip(outputs, _output_names(result), strict=True):
+        own = value in made and value not in namer.names
+        last.append((value, namer.claim(value if own else Value(value.type), name)))
+    steps = [*first, *namer.steps(nodes)]
+    for value, name in last:
+        source = namer.read(value, steps)
+        steps += [Step(name, "copy", (source,), (name,), Tensor.copy)] * (source != name)
+    # Each new value is copied before any is written, since one may be another variable.
+    for target, source in [(old, namer.copy(new, steps)) for old, new in writes]:
+        if target is generator:
+            steps.append(Step(source, "set_random_state", (source,), (), random.set_state, effect=True))
+        else:
+            steps.append(Step(source, "write", (namer.names[target], source), (), write, effect=True))
+    program = Program(tuple(inputs), tuple(steps), tuple(name for _, name in last), namer.types)
+    return TracedGraph(program, variables, call, structure)
+
+
+def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    function = inspect.unwrap(function)
+    if isinstance(function, Graph):
+        names = list(function.inputs)
+    else:
+        try:
+            parameters = inspect.signature(
+                function.forward if isinstance(function, Module) else function
+            ).parameters
+            names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        except ValueError:
+            names = []
+    return [*names, *(f"input_{place}" for place in range(len(names), count))][:count]
+
+
+def _output_names(result: Any) -> list[str]:
+    return [path if path[:1].isalpha() else f"output_{path}".rstrip("_") for path in tree.paths(result)]
+
+
+def _owners(function: Any, modules: Iterable[Module]) -> dict[Storage, tuple[str, Buffer]]:
+    """A name for each tensor that the function may use: as in its module, or as the function knows it."""
+    function, named = inspect.unwrap(function), dict[str, Any]()
+    if inspect.isfunction(function):
+        cells = inspect.getclosurevars(function)
+        named = {**cells.globals, **cells.nonlocals}
+    found: dict[Storage, tuple[str, Buffer]] = {}
+    for prefix, member in [*members_of(named), *(("", module) for module in modules)]:
+        for name, tensor in (state_of(member) if isinstance(member, Module) else {"": member}).items():
+            found.setdefault(tensor._storage, (f"{prefix}.{name}".strip("."), tensor))
+    for name, tensor in named.items():
+        if isinstance(tensor, Tensor):
+            found.setdefault(tensor._storage, (name, Buffer.of_storage(tensor._storage, tensor.type)))
+    return found
+
+
+def _apply(node: Node, *operands: Tensor, **scopes: Any) -> tuple[Tensor, ...]:
+    if [x.type for x in operands] != [value.type for value in node.inputs]:
+        raise TypeError(
+            f"it was traced for {', '.join(str(value.type) for value in node.inputs)}, "
+            f"got {', '.join(str(x.type) for x in operands)}; trace the function again"
+        )
+    if node.primitive.view is not None and operands:
+        return (bind(node.primitive, *operands, **node.settings),)
+    return tuple(bind_all(node.primitive, *operands, **node.settings))
+
+
+class _Namer:
+    """Turns the IR's values into names, and its nodes into steps."""
+
+    def __init__(self) -> None:
+        self.names: dict[Value, str] = {}
+        self.types: dict[str, Declared] = {}
+        self._counts: Counter[str] = Counter()
+
+    def claim(self, value: Value, wanted: str) -> str:
+        name = wanted
+        while name in self.types:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self.names[value], self.types[name] = name, Declared(value.type.dtype, value.type.shape)
+        return name
+
+    def read(self, value: Value, steps: list[Step]) -> str:
+        if value.array is None:
+            return self.names[value]
+        name, array = self.claim(Value(value.type), "constant"), value.array
+        steps.append(Step(name, "constant", (), (name,), lambda: constant(array), {"value": array}))
+        return name
+
+    def copy(self, value: Value, steps: list[Step]) -> str:
+        source, name = self.read(value, steps), self.claim(Value(value.type), "copy")
+        steps.append(Step(name, "copy", (source,), (name,), Tensor.copy))
+        return name
+
+    def steps(self, nodes: Iterable[Node]) -> list[Step]:
+        steps: list[Step] = []
+        for node in nodes:
+            op, inputs = node.primitive.name, tuple(self.read(value, steps) for value in node.inputs)
+            outputs = tuple(self.names.get(value) or self.claim(value, op) for value in node.outputs)
+            settings, scopes = {}, {}
+            for key, setting in node.settings.items():
+                for place, graph in enumerate(graphs_in(setting)):
+                    scopes[key if setting is graph else f"{key}[{place}]"] = self._scope(graph)
+                if not graphs_in(setting) and not isinstance(setting, Lineage):
+                    settings[key] = setting
+            run, name = functools.partial(_apply, node), (*outputs, op)[0]
+            steps.append(Step(name, op, inputs, outputs, run, settings, scopes, effect=node.has_effect))
+        return steps
+
+    def _scope(self, graph: ir.Graph) -> Program:
+        inputs = tuple(self.names.get(value) or self.claim(value, "argument") for value in graph.inputs)
+        steps = self.steps(graph.nodes)
+        outputs = tuple(self.read(value, steps) for value in graph.outputs)
+        return Program(inputs, tuple(steps), outputs, self.types)

@@ -1,0 +1,304 @@
+"""The IR as ONNX ops: a rule for each primitive that ONNX has, and a decomposition for the others."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.dispatch import bind_all
+from gradloom.core.scope import closure_of
+from gradloom.core.tensor import Tensor
+from gradloom.ir import DType, Graph, Kind, Node, Type, Value, live_nodes
+from gradloom.ir.types import bool_, float32, int64, uint64
+from gradloom.onnx.decompositions import (
+    DECOMPOSITIONS,
+    max_pool_by_taps,
+    shift_left,
+    shift_right,
+    update_by_scatter,
+)
+from gradloom.onnx.emitting import Block, Emitter
+from gradloom.ops.contract import Labels
+from gradloom.ops.window import Window
+
+# (translator, node, *the operands' names, **settings) -> the result's name, or a list of them
+Rule = Callable[..., Any]
+
+rules: dict[str, Rule] = {}
+
+_ALIKE = (
+    "abs acos acosh add asin asinh atan atanh cos cosh equal erf exp floor less log pow round sigmoid sign "
+)
+_PLAIN = {
+    **{name: name.capitalize() for name in (_ALIKE + "sin sinh sqrt tan tanh where").split()},
+    "divide": "Div",
+    "less_equal": "LessOrEqual",
+    "log1p_exp": "Softplus",
+    "maximum": "Max",
+    "minimum": "Min",
+    "multiply": "Mul",
+    "negative": "Neg",
+    "subtract": "Sub",
+}
+_UNCHANGED = ("alias", "arrange", "copy", "stop_gradient")
+_ANY_INTEGERS = ("cast", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", *_UNCHANGED)
+_ARITHMETIC = (Kind.POINTWISE, Kind.REDUCE, Kind.CONTRACT, Kind.SCATTER)
+
+
+class Translator(Emitter):
+    """It needs an active trace, on which it records decompositions."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self.missing: set[str] = set()
+        self.unexpanded: dict[str, tuple[str, Type]] = {}  # what each broadcast value was made from
+        self.flags: dict[str, str] = {}  # the same, for numbers that were bools
+
+    def graph(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
+        names = dict(zip(graph.inputs, inputs, strict=True))
+
+        def read(value: Value) -> str:
+            return names[value] if value.array is None else self.constant(value.array)
+
+        for node in live_nodes(graph.nodes, graph.outputs, effects=False):
+            found = self._node(node, list(map(read, node.inputs)))
+            names.update(zip(node.outputs, [found] if isinstance(found, str) else found, strict=True))
+        return list(map(read, graph.outputs))
+
+    def _node(self, node: Node, inputs: list[str]) -> Any:
+        primitive, name = node.primitive, node.primitive.name
+        rule = DECOMPOSITIONS.get(name, primitive.expand)
+        if any(value.type.dtype.kind == "c" for value in node.outputs) or not (rule or name in rules):
+            self.missing.add(
+                "complex numbers" if rule or name in (*rules, "real", "imag", "complex") else name
+            )
+            return [self.name(name) for _ in node.outputs]
+        if not any(value.type.size for value in node.outputs):
+            return [self.constant(np.empty(*value.type)) for value in node.outputs]
+        if _needs_widening(node):
+            return self.decomposed(functools.partial(_widened, node), node, inputs)
+        if name in rules:
+            return rules[name](self, node, *inputs, **node.settings)
+        assert rule is not None
+        return self.decomposed(rule, node, inputs)
+
+    def decomposed(self, function: Callable[..., Any], node: Node, inputs: Sequence[str]) -> list[str]:
+        def results(*operands: Tensor) -> list[Tensor]:
+            found = function(*operands, **node.settings)
+            pairs = zip(found if isinstance(found, list) else [found], node.outputs, strict=True)
+            return [x.astype(value.type.dtype, copy=False) for x, value in pairs]
+
+        return self.graph(closure_of(results, [value.type for value in node.inputs]).graph, inputs)
+
+    def lean(self, inputs: Sequence[str]) -> list[str]:
+        """Operands without the broadcasts that ONNX makes by itself. One keeps the full shape."""
+        full = next((place for place, name in enumerate(inputs) if name not in self.unexpanded), 0)
+        return [
+            self.unexpanded[x][0] if x in self.unexpanded and n != full else x for n, x in enumerate(inputs)
+        ]
+
+
+def _is_narrow(dtype: Any) -> bool:
+    return bool(dtype.kind in "biu" and dtype.name not in ("int32", "int64", "uint64"))
+
+
+def _needs_widening(node: Node) -> bool:
+    """Runtimes have few kernels for bools and narrow integers."""
+    name = node.primitive.name
+    computes = node.primitive.kind in _ARITHMETIC or name in ("argsort", "cumulative_sum")
+    return computes and name not in _ANY_INTEGERS and _is_narrow(node.inputs[-1].type.dtype)
+
+
+def _widened(node: Node, *operands: Tensor, **settings: Any) -> list[Tensor]:
+    condition = operands[: node.primitive.name == "where"]
+    wide = [x.astype(int64) for x in operands[len(condition) :]]
+    return bind_all(node.primitive, *condition, *wide, **settings)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        rules.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+rule(*_UNCHANGED)(lambda t, node, x, **_: x)
+rule(*_PLAIN)(lambda t, node, *inputs: t.op(_PLAIN[node.primitive.name], *t.lean(inputs)))
+rule("concat")(lambda t, node, *parts, axis: t.op("Concat", *parts, axis=axis))
+rule("cumulative_sum")(lambda t, node, x, axis: t.op("CumSum", x, t.number(axis)))
+rule("iota")(lambda t, node, size: t.iota(size))
+rule("reshape")(lambda t, node, x, shape: t.reshape(x, shape))
+
+
+@rule("cast")
+def _cast(t: Translator, node: Node, x: str, *, dtype: DType) -> str:
+    result = t.cast(x, dtype)
+    if node.inputs[0].type.dtype == bool_:
+        t.flags[result] = x
+    return result
+
+
+@rule("transpose")
+def _transpose(t: Translator, node: Node, x: str, *, axes: Sequence[int]) -> str:
+    return x if list(axes) == sorted(axes) else t.op("Transpose", x, perm=list(axes))
+
+
+@rule("broadcast")
+def _broadcast(t: Translator, node: Node, x: str, *, shape: Sequence[int]) -> str:
+    result = t.expand(x, shape)
+    t.unexpanded[result] = t.unexpanded.get(x, (x, node.inputs[0].type))
+    return result
+
+
+@rule("slice")
+def _slice(t: Translator, node: Node, x: str, *, ranges: Sequence[range]) -> str:
+    cut = {axis: span for axis, span in enumerate(ranges) if span != range(node.inputs[0].type.shape[axis])}
+    ends = [span.stop if span.stop >= 0 else np.iinfo(int64).min for span in cut.values()]
+    settings = [span.start for span in cut.values()], ends, list(cut), [span.step for span in cut.values()]
+    return t.op("Slice", x, *map(t.number, settings)) if cut else x
+
+
+@rule("update_slice")
+def _update_slice(t: Translator, node: Node, x: str, update: str, *, ranges: Sequence[range]) -> Any:
+    (whole, part), (fill, source) = (
+        (value.type for value in node.inputs),
+        t.unexpanded.get(x, (x, node.inputs[0].type)),
+    )
+    if not part.size or not whole.shape:
+        return update if part.size else x
+    if source.shape or whole.dtype.kind != "f" or any(span.step != 1 for span in ranges):
+        return t.decomposed(update_by_scatter, node, [x, update])
+    afters = [size - span[-1] - 1 for size, span in zip(whole.shape, ranges, strict=True)]
+    return t.op("Pad", update, t.number([span.start for span in ranges] + afters), fill)
+
+
+@rule("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert")
+def _bitwise(t: Translator, node: Node, *inputs: str) -> str:
+    name = node.primitive.name.removeprefix("bitwise_").replace("invert", "not").capitalize()
+    return t.op(name if node.output.type.dtype == bool_ else f"Bitwise{name}", *t.lean(inputs))
+
+
+@rule("bitwise_left_shift", "bitwise_right_shift")
+def _shift(t: Translator, node: Node, *inputs: str) -> Any:
+    leftwards = "left" in node.primitive.name
+    if node.output.type.dtype == uint64:
+        return t.op("BitShift", *t.lean(inputs), direction="LEFT" if leftwards else "RIGHT")
+    return t.decomposed(shift_left if leftwards else shift_right, node, inputs)
+
+
+@rule("remainder", "floor_divide")
+def _divide_down(t: Translator, node: Node, a: str, b: str) -> str:
+    dtype = node.output.type.dtype
+    zero, wants_rest = t.number(0, dtype), node.primitive.name == "remainder"
+    if dtype.kind == "f":
+        rest = t.op("Mod", a, b, fmod=1)
+        opposed = t.op("Less", t.op("Mul", t.op("Sign", rest), t.op("Sign", b)), zero)
+        rest = t.op("Where", opposed, t.op("Add", rest, b), rest)
+        return rest if wants_rest else t.op("Round", t.op("Div", t.op("Sub", a, rest), b))
+    by_zero = t.cast(t.op("Equal", b, zero), dtype)  # which gives 0 here, and would trap there
+    rest = t.op("Mod", a, b := t.op("Add", b, by_zero))
+    return rest if wants_rest else t.op("Sub", t.op("Div", t.op("Sub", a, rest), b), t.op("Mul", a, by_zero))
+
+
+@rule("threefry")
+def _random_bits(t: Translator, node: Node, key: str, counter: str) -> str:
+    """The runtime's own generator stands in: the numbers differ, and their distribution does not."""
+    like = t.expand(t.number(0, float32), node.output.type.shape)
+    quarters = [t.cast(t.op("RandomUniformLike", like, high=2.0**16), uint64) for _ in range(4)]
+    shifted = [
+        t.op("BitShift", x, t.number(16 * n, uint64), direction="LEFT") for n, x in enumerate(quarters)
+    ]
+    return functools.reduce(lambda a, b: t.op("BitwiseOr", a, b), shifted)
+
+
+@rule("sum", "prod", "max", "min")
+def _reduce(t: Translator, node: Node, x: str, *, axes: Sequence[int]) -> str:
+    return t.op(f"Reduce{node.primitive.name.capitalize()}", x, t.number(axes), keepdims=0) if axes else x
+
+
+@rule("argsort")
+def _argsort(t: Translator, node: Node, x: str, *, count: int, descending: bool) -> str:
+    x = t.cast(x, np.dtype("float64")) if node.inputs[0].type.dtype == uint64 else x
+    return t.several(2, "TopK", x, t.number([count]), largest=int(descending))[1]
+
+
+@rule("check_range")
+def _check_range(t: Translator, node: Node, x: str, *, low: int, high: int, message: str, **_: Any) -> str:
+    """A lookup past a table's end is the one error that every runtime raises. The node's name says why."""
+    outside = t.op("Or", t.op("Less", x, t.number(low)), t.op("GreaterOrEqual", x, t.number(high)))
+    return t.op("Add", x, t.op("Gather", t.number([0]), t.cast(outside, int64), label=message.format("?")))
+
+
+def _clamped(t: Translator, indices: str, table: Value) -> str:
+    return t.op("Clip", indices, t.number(0), t.number(table.type.shape[0] - 1))
+
+
+@rule("take")
+def _take(t: Translator, node: Node, table: str, indices: str) -> str:
+    if not node.inputs[0].type.size:
+        return t.constant(np.zeros(*node.output.type))
+    return t.op("Gather", table, _clamped(t, indices, node.inputs[0]))
+
+
+@rule("scatter", "scatter_add")
+def _scatter(t: Translator, node: Node, table: str, indices: str, rows: str) -> str:
+    """By elements, since ONNX Runtime's ScatterND races on repeated indices."""
+    shape, count = node.output.type.shape, node.inputs[1].type.size
+    width, reduction = math.prod(shape[1:]), "add" if node.primitive.name == "scatter_add" else "none"
+    places = t.expand(t.reshape(_clamped(t, indices, node.inputs[0]), (count, 1)), (count, width))
+    flat = t.reshape(table, (shape[0], width)), places, t.reshape(rows, (count, width))
+    return t.reshape(t.op("ScatterElements", *flat, reduction=reduction), shape)
+
+
+@rule("contract")
+def _contract(t: Translator, node: Node, a: str, b: str, *, labels: Labels) -> str:
+    extents = labels.extents(*(value.type.shape for value in node.inputs))
+
+    def grouped(x: str, own: str, groups: Sequence[str]) -> str:
+        x = _transpose(t, node, x, axes=[own.index(label) for label in "".join(groups)])
+        merged = [math.prod(extents[label] for label in group) for group in groups]
+        return x if all(len(group) == 1 for group in groups) else t.reshape(x, merged)
+
+    rows = [*labels.rows] if labels.rows and not labels.batch else [labels.rows]
+    left = grouped(a, labels.a, [*labels.batch, *rows, labels.summed])
+    product = t.op("MatMul", left, grouped(b, labels.b, [*labels.batch, labels.summed, labels.columns]))
+    order = labels.batch + labels.rows + labels.columns
+    if any(len(group) != 1 for group in (*rows, labels.columns)):
+        product = t.reshape(product, [extents[label] for label in order])
+    return str(_transpose(t, node, product, axes=[order.index(label) for label in labels.result]))
+
+
+def _geometry(window: Window) -> dict[str, list[int]]:
+    sizes, strides, dilations, befores, afters = map(list, zip(*window, strict=True))
+    return {"kernel_shape": sizes, "strides": strides, "dilations": dilations, "pads": befores + afters}
+
+
+@rule("conv2d")
+def _convolve(t: Translator, node: Node, x: str, weight: str, *, window: Window, groups: int) -> str:
+    return t.op("Conv", x, weight, group=groups, **_geometry(window))
+
+
+@rule("conv2d_input_gradient")
+def _convolve_transposed(
+    t: Translator, node: Node, y: str, weight: str, *, size: Sequence[int], window: Window, groups: int
+) -> str:
+    unreached = [
+        (s.before + extent + s.after - s.reach) % s.stride for s, extent in zip(window, size, strict=True)
+    ]
+    return t.op("ConvTranspose", y, weight, group=groups, output_padding=unreached, **_geometry(window))
+
+
+@rule("max_pool2d")
+def _max_pool(t: Translator, node: Node, x: str, *, window: Window) -> list[str]:
+    best, winner = t.decomposed(max_pool_by_taps, node, [x])
+    (shape, dtype), pooled = node.inputs[0].type, node.output.type.shape
+    if dtype.kind == "f" and all(max(slide.before, slide.after) < slide.size for slide in window):
+        images = x if len(shape) == 4 else t.reshape(x, (math.prod(shape[:-2]), 1, *shape[-2:]))
+        best = t.op("MaxPool", images, **_geometry(window))
+        best = best if len(shape) == 4 else t.reshape(best, pooled)
+    return [best, winner]

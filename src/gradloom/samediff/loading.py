@@ -1,0 +1,152 @@
+"""`gl.samediff.load`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.errors import TracingError
+from gradloom.core.module import Buffer
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import Trace
+from gradloom.formats.files import read_whole
+from gradloom.graphs.graph import Graph, as_variables
+from gradloom.graphs.program import Program, Step, UnsupportedError, unsupported
+from gradloom.ir import Type, Value
+from gradloom.samediff import operators, records
+from gradloom.samediff.records import Node, Port, Variable
+from gradloom.samediff.structuring import Structure, role
+
+_LARGEST_FILE = 2**31 - 1  # bytes, in a FlatBuffer
+
+
+class SameDiffGraph(Graph):
+    """Its values answer to their ids too: a number, or a pair of a number and an output."""
+
+    def __init__(
+        self, program: Program, variables: Mapping[str, Buffer], aliases: Mapping[Hashable, str], layout: str
+    ) -> None:
+        super().__init__(program, variables)
+        self._alias_of = functools.partial(dict.get, dict(aliases))
+        if layout == "A":  # where inputs are variables like any other
+            self._replaceable = frozenset(name for name in variables if name in program.sloping)
+
+    def _name_of(self, key: Hashable) -> Hashable:
+        return self._alias_of(key) or key
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """The graph in a SameDiff or libnd4j `.fb` file, with its branches and loops rebuilt."""
+    path = Path(path)
+    try:
+        return _graph_of(*_records(read_whole(path, _LARGEST_FILE)))
+    except (ValueError, IndexError, MemoryError) as error:
+        raise (UnsupportedError if isinstance(error, UnsupportedError) else ValueError)(
+            f"{path}: {error}"
+        ) from None
+
+
+def _records(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
+    try:
+        return records.read(contents)
+    except UnsupportedError:
+        raise
+    except ValueError as error:
+        raise ValueError(
+            f"is not a SameDiff graph in the layout of May 2018 or that of 2019 onward: {error}. "
+            "It is truncated, damaged, or in an older layout; export it again with a current SameDiff"
+        ) from None
+
+
+def _graph_of(variables: Sequence[Variable], listed: Sequence[Node], declared: Sequence[Port]) -> Graph:
+    variables, nodes = [x for x in variables if not x.is_result], {node.id: node for node in listed}
+    ids = Counter([*(node.id for node in listed), *(variable.port.id for variable in variables)])
+    if repeated := [id for id, count in ids.items() if count > 1]:
+        raise ValueError(f"the id {repeated[0]} is used twice")
+    found = _operators(listed)
+    names = _names(variables, {node: _output_count(node, found.get(node)) for node in listed})
+    for user, port in [
+        *((f"node {n.name!r}", p) for n in listed for p in n.inputs),
+        *(("the graph", p) for p in declared),
+    ]:
+        if port not in names:
+            raise ValueError(f"{user} reads output {port.output} of id {port.id}, which does not exist")
+
+    def step_of(node: Node) -> Step:
+        operator, lists = found[node], ("integers", "floats", "flags", "dimensions", "scalar")
+        outputs = tuple(names[Port(node.id, place)] for place in range(_output_count(node, operator)))
+        settings = {key: getattr(node, key) for key in lists if getattr(node, key)}
+        run = functools.partial(operator.run, node)
+        return Step(node.name, operator.name, (), outputs, run, settings, fixed=operator.fixed)
+
+    structure, read = Structure(nodes, names, step_of), {port for node in listed for port in node.inputs}
+    ends = [port for port in names if port.id in nodes and port not in read and structure.is_outermost(port)]
+    if not (declared or ends) or not all(map(structure.is_outermost, declared)):
+        raise ValueError("the graph has no output outside its branches and loops")
+    program = Program(
+        tuple(names[variable.port] for variable in variables if variable.value is None),
+        structure.steps,
+        tuple(map(structure.name, declared or ends)),
+        {names[variable.port]: variable.declared for variable in variables},
+    )
+    arrays = {names[variable.port]: variable.value for variable in variables if variable.value is not None}
+    aliases: dict[Hashable, str] = {}
+    for port, own in names.items():
+        keys = [port, own, *([] if port.output else [port.id])]
+        aliases |= dict.fromkeys(keys, structure.name(port) if structure.is_outermost(port) else own)
+    graph = SameDiffGraph(program, as_variables(program, arrays), aliases, listed[0].layout)
+    _check_shapes(graph, program)
+    return graph
+
+
+def _operators(nodes: Sequence[Node]) -> dict[Node, operators.Operator]:
+    found, missing = {}, defaultdict[str, list[str]](list)
+    for node in (node for node in nodes if not role(node)):
+        if operator := operators.find(node):
+            found[node] = operator
+        else:
+            missing[f"{node.op_name or 'the op'} of type {node.type} and number {node.number}"].append(
+                node.name
+            )
+    if missing:
+        raise unsupported(missing)
+    for node, operator in found.items():
+        if not operator.takes(len(node.inputs)):
+            raise ValueError(f"node {node.name!r}: {operator.name} cannot take {len(node.inputs)} inputs")
+    return found
+
+
+def _output_count(node: Node, operator: operators.Operator | None) -> int:
+    return {"switch": 2, "identity_n": len(node.inputs), "noop": 0}.get(
+        operator.name if operator else str(role(node)), 1
+    )
+
+
+def _names(variables: Sequence[Variable], counts: Mapping[Node, int]) -> dict[Port, str]:
+    """A file's names are only labels, so one that is missing or taken gets the id added."""
+    labels = {variable.port: variable.name for variable in variables}
+    for node, count in counts.items():
+        labels |= {Port(node.id, place): node.name + f":{place}" * bool(place) for place in range(count)}
+    taken = {""}
+    for port, label in labels.items():
+        while label in taken:
+            label += f"#{port.id}.{port.output}".removesuffix(".0")
+        labels[port] = label
+        taken.add(label)
+    return labels
+
+
+def _check_shapes(graph: Graph, program: Program) -> None:
+    """Trace it without computing, where the file gives every size."""
+    shapes: dict[str, Any] = {name: program.types[name].shape for name in program.inputs}
+    if all(shape is not None and None not in shape for shape in shapes.values()):
+        with Trace().active(), contextlib.suppress(TracingError):
+            types = {name: Type(shape, np.dtype(program.types[name].dtype)) for name, shape in shapes.items()}
+            graph.run({name: Tensor.of_value(Value(type)) for name, type in types.items()})

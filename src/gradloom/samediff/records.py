@@ -1,0 +1,138 @@
+"""The variables and nodes of a file, in either layout: A is that of May 2018, and B that of 2019 onward."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.graphs.program import Declared, UnsupportedError
+from gradloom.ir import Array, DType
+from gradloom.ir.types import as_dtype, float32
+from gradloom.samediff.tables import File, Table
+
+_BFLOAT16, _TEXT = 17, 50
+_STORED = {1: "u1", 3: "f2", 5: "f4", 6: "f8", _BFLOAT16: "u2"}
+_STORED |= dict(enumerate(["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"], 7))
+_ORDERS: dict[int, Any] = {99: "C", 102: "F"}
+_EMPTY_FLAG, _NODE_RESULT, _MOST_AXES = 8, 2, 32
+_OP_NAME_SLOT = 16  # which only layout B has
+
+
+class Port(NamedTuple):
+    """A variable, or one output of a node."""
+
+    id: int
+    output: int = 0
+
+
+@dataclass(frozen=True)
+class Variable:
+    port: Port
+    name: str
+    declared: Declared
+    value: Array | None
+    is_result: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    layout: str
+    id: int
+    name: str
+    type: int
+    number: int
+    op_name: str
+    inputs: tuple[Port, ...]
+    floats: list[float]
+    integers: list[int]
+    flags: list[bool]
+    dimensions: list[int]
+    scalar: Any
+
+
+def dtype_of(code: int) -> DType:
+    if code == _TEXT:
+        raise UnsupportedError("Gradloom does not support arrays of strings")
+    if code not in _STORED:
+        raise ValueError(f"{code} is the code of no dtype")
+    return as_dtype(bool if code == 1 else float32 if code in (3, _BFLOAT16) else _STORED[code])
+
+
+def read(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
+    """The variables, the nodes and the declared outputs."""
+    graph = File(contents).root
+    nodes = graph.tables(2)
+    layouts = {"B" if node.has(_OP_NAME_SLOT) else "A" for node in nodes}
+    if len(layouts) != 1:
+        raise ValueError("its nodes are of both layouts" if layouts else "it has no nodes")
+    layout = layouts.pop()
+    variables = [_variable(table, layout) for table in graph.tables(1)]
+    return variables, [_node(table, layout) for table in nodes], list(map(_port, graph.tables(3)))
+
+
+def _port(table: Table | None) -> Port:
+    if table is None:
+        raise ValueError("a variable has no id")
+    return Port(table.number(0, "<i4"), table.number(1, "<i4"))
+
+
+def _variable(table: Table, layout: str) -> Variable:
+    newer = layout == "B"
+    port, name, stored = _port(table.table(0)), table.text(1), table.table(4 if newer else 3)
+    if newer and table.number(6, "i1") == _NODE_RESULT:
+        return Variable(port, name, Declared(), None, is_result=True)
+    if stored is not None:
+        value = _array(stored, layout)
+        return Variable(port, name, Declared(value.dtype), value, is_result=False)
+    slot = 3 if newer else 2
+    sizes = [size if size >= 0 else None for size in table.vector(slot, "<i8").tolist()]
+    if len(sizes) > _MOST_AXES:
+        raise ValueError(f"the variable {name!r} has {len(sizes)} axes")
+    dtype = dtype_of(table.number(2, "i1")) if newer else float32
+    return Variable(
+        port, name, Declared(dtype, tuple(sizes) if table.has(slot) else None), None, is_result=False
+    )
+
+
+def _array(table: Table, layout: str) -> Array:
+    info, code, byte_order = table.vector(0, "<i8").tolist(), table.number(2, "i1"), table.number(3, "i1")
+    rank, dtype, contents = info[0] if info else -1, dtype_of(code), table.vector(1, "u1")
+    if (
+        not 0 <= rank <= _MOST_AXES
+        or len(info) != 2 * rank + 4
+        or info[-1] not in _ORDERS
+        or byte_order not in (0, 1)
+    ):
+        raise ValueError(f"an array has the shape information {info[:12]} and the byte order {byte_order}")
+    shape, stored = info[1 : rank + 1], np.dtype("<>"[byte_order] + _STORED[code])
+    if layout == "B" and info[-3] & _EMPTY_FLAG and 0 not in shape:
+        shape, contents = [0], contents[:0]
+    if min(shape, default=0) < 0 or math.prod(shape) * stored.itemsize != len(contents):
+        raise ValueError(
+            f"an array of shape {shape} and {stored.itemsize}-byte elements has {len(contents):,} bytes"
+        )
+    array = contents.view(stored).reshape(shape, order=_ORDERS[info[-1]])
+    if code == _BFLOAT16:  # the upper half of a float32
+        return np.asarray(array.astype(np.uint32) << 16).view(float32)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return array.astype(dtype, order="C")
+
+
+def _node(table: Table, layout: str) -> Node:
+    newer = layout == "B"
+    scalar = table.table(18) if newer else None
+    return Node(
+        layout,
+        id=table.number(0, "<i4"),
+        name=table.text(1),
+        type=table.number(2, "i1"),
+        number=table.number(3, "<i8"),
+        op_name=table.text(_OP_NAME_SLOT),
+        inputs=tuple(map(_port, table.tables(6))),
+        floats=table.vector(8 if newer else 9, "<f8").tolist(),
+        integers=table.vector(9 if newer else 10, "<i8").tolist(),
+        flags=(table.vector(10, "u1") != 0).tolist() if newer else [],
+        dimensions=table.vector(11, "<i4").tolist(),
+        scalar=(_array(scalar, layout).item() if scalar else 0) if newer else table.number(13, "<f4"),
+    )
