@@ -90,7 +90,8 @@ def row(name, measured, scale, unit, target):
     peer = min(measured, key=measured.get)
     ratio = measured[peer] / ours
     figures = f"{ours * scale:.3g} {unit} | {peer}, {measured[peer] * scale:.3g} {unit}"
-    return f"| {name} | {figures} | {ratio:.2f}× | {target:g}×{'' if ratio >= target else ', missed'} |"
+    goal = "None" if target is None else f"{target:g}×{'' if ratio >= target else ', missed'}"
+    return f"| {name} | {figures} | {ratio:.2f}× | {goal} |"
 
 
 def start_rows():

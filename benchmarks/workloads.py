@@ -10,7 +10,7 @@ LENET_SETTINGS = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
 
 
 class Workload(NamedTuple):
-    target: float
+    target: float | None
     peers: tuple[str, ...]  # "module" or "module:variant"
 
 
@@ -25,6 +25,7 @@ WORKLOADS = {
     "columns": Workload(1.0, ("torch", "jax", "numpy")),
     "reduce": Workload(1.0, ("torch", "jax", "numpy")),
     "matmul": Workload(0.9, ("torch", "jax", "numpy")),
+    "minilm": Workload(None, ("onnxruntime",)),
 }
 
 
@@ -97,6 +98,15 @@ def topk_inputs():
 def columns_inputs():
     """A, B and C of C += A @ B."""
     return normal(2048, 2048), normal(2048, 256), normal(2048, 256, seed=1)
+
+
+def minilm_inputs():
+    """The path of a sentence encoder, and its inputs for 8 texts of 64 tokens."""
+    from huggingface_hub import hf_hub_download
+
+    tokens = np.random.default_rng(0).integers(1000, 30000, (8, 64))
+    feeds = {"input_ids": tokens, "attention_mask": tokens * 0 + 1, "token_type_ids": tokens * 0}
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), feeds
 
 
 def lenet_inputs():

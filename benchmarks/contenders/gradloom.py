@@ -10,6 +10,7 @@ from benchmarks.workloads import (
     columns_inputs,
     lenet_inputs,
     lstm_inputs,
+    minilm_inputs,
     mlp_inputs,
     normal,
     reset_inputs,
@@ -115,3 +116,9 @@ def reduce():
 def matmul():
     a, b, product = gl.asarray(normal(1024, 1024)), gl.asarray(normal(1024, 1024, seed=1)), gl.jit(gl.matmul)
     return lambda: product(a, b)
+
+
+def minilm():
+    path, feeds = minilm_inputs()
+    graph, inputs = gl.jit(gl.onnx.load(path)), list(feeds.values())
+    return lambda: graph(*inputs)
