@@ -46,11 +46,24 @@ def test_nestings_floats_and_fixed_arguments(x, mode):
     model, batch = _network(), {"x": x, "n": np.arange(3)}
     graph = gl.trace(function, model, batch, 0.5, times=3)
     assert graph.inputs == ("batch.x", "batch.n", "rate")
-    for found in (mode(graph)(model, batch, 2.0, times=3), mode(graph)(batch, rate=2.0)):
+    for found in (mode(graph)(model, batch, 2.0, times=3), mode(graph)(*batch.values(), 2.0)):
         assert_close(found["y"], model(x) * 6)
         assert found["rest"][0].tolist() == [1, 2, 3] and found["rest"][1] is None
-    with pytest.raises(TypeError, match="expected the inputs"):
+    assert_close(graph(model, dict(reversed(batch.items())), 2)["y"], model(x) * 6)
+    with pytest.raises(TypeError, match="'times' was fixed at 3 by the trace, got 4"):
         graph(model, batch, 2.0, 4)
+    with pytest.raises(TypeError, match=r"expected the inputs .* got 'batch\.z'"):
+        graph(model, {"z": x, "n": batch["n"]}, 2.0)
+
+
+def test_a_float_beside_float64_keeps_its_digits():
+    assert gl.trace(lambda x, s: x * s, np.ones(()), 0.5)(np.ones(()), 0.1).item() == 0.1
+
+
+def test_evaluating_a_graph_that_was_traced_in_training_warns(x):
+    with pytest.warns(UserWarning, match="traced in training mode"):
+        gl.predict(gl.trace(nn.Dropout(), x), x)
+    assert_close(gl.predict(gl.trace(nn.Dropout().eval(), x), x), x)
 
 
 def test_any_value_can_be_read_fed_or_extracted(x, mode):

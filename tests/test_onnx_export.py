@@ -1,5 +1,7 @@
 """Exported graphs pass ONNX's checker, and give the right results in ONNX Runtime and when loaded again."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -149,6 +151,21 @@ def test_code_that_does_not_hold_for_every_size_is_refused(function, tmp_path):
     with pytest.raises(ValueError, match="cannot be saved for every size"):
         saved(gl.trace(function, gl.ones((4, 3))), tmp_path, dynamic_batch=True)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x[-8:].sum(), lambda x: x[:8].mean(), lambda x: gl.roll(x, -5)]
+)
+def test_code_that_holds_only_for_large_sizes_is_refused(function, tmp_path):
+    with pytest.raises(ValueError, match="cannot be saved for every size"):
+        saved(gl.trace(function, gl.ones(16)), tmp_path, dynamic_batch=True)
+
+
+def test_a_copy_is_saved_with_its_own_weights(rng, tmp_path):
+    x = _normal(3)(rng, 2)
+    graph = copy.deepcopy(gl.trace(nn.Linear(3, 2), x))
+    graph.variables["bias"] = [5, 6]
+    _check(saved(graph, tmp_path, dynamic_batch=True), [x], graph(x))
 
 
 def test_a_function_that_changed_since_its_trace_is_refused(tmp_path):

@@ -359,6 +359,13 @@ def test_pytorchs_models_give_pytorchs_gradients(kind, dynamo, mode):
             assert_close((by_name | {"x": by_input})[name], wanted.numpy(), 2e-4)
 
 
+@pytest.mark.slow
+def test_the_scale_that_pytorch_stores_for_attention_is_not_trained():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16).eval()
+    graph = gl.onnx.load(_exported(layer, torch.tensor(_normal(5, 2, 8)), dynamo=True))
+    assert min(x.size for x in graph.parameters().values()) == 8
+
+
 def _kernels(plan):
     return [
         kernel for kernel in plan.kernels if any(node.primitive.name == "contract" for node in kernel.nodes)

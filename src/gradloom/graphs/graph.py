@@ -191,7 +191,7 @@ def as_variables(
 def _unknown(what: str, key: Hashable, names: Iterable[str]) -> str:
     alike = get_close_matches(str(key), list(names), n=3)
     return f"the graph has no {what} {key!r}; " + (
-        f"it has {alike}" if alike else "print it to see the names"
+        f"it has {alike}" if alike else "its listing has the names"
     )
 
 
@@ -227,7 +227,8 @@ def _check_shape(
     if len(shape) != len(declared.shape) or any(isinstance(want, int) and want != got for want, got in pairs):
         raise ValueError(
             f"Graph: expected {name!r} as {declared}, got shape {tuple(shape)}; "
-            "reshape it, or make the graph again for that shape"
+            "reshape it, or make the graph again for that shape. For a short last batch, pass drop_last "
+            "to fit"
         )
     for symbol, size in pairs:
         if isinstance(symbol, str) and (bound := symbols.setdefault(symbol, (size, name)))[0] != size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from gradloom.graphs.graph import Graph
 from gradloom.graphs.program import Declared, Program, Step
 from gradloom.ir import Array, Node, Type, Value
 from gradloom.ir.graph import Lineage, graphs_in
-from gradloom.ir.types import as_dtype, float64
+from gradloom.ir.types import as_dtype, float32, float64
 from gradloom.transforms.jit.guards import same
 
 _ORDERS_KEPT = 2  # `custom_vjp` and `checkpoint` leave their rules only in code that is to be differentiated
@@ -37,24 +38,52 @@ class Recording(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.modules: dict[int, Module] = {}
+        self.reads_training = False
 
     def notice(self, holder: Any, name: str, assigned: bool) -> None:
         if issubclass(type(holder), Module):
             self.modules.setdefault(id(holder), holder)
+            self.reads_training |= name == "training" and object.__getattribute__(holder, name)
 
     def adopt(self, array: Array) -> Storage:
         return self.hold(Value.constant(np.array(array, as_dtype(array.dtype), order="C")))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Call:
-    """A function, and arguments for it in which a Type stands for each input."""
+    """A function, and its arguments' leaves by path. A Type stands for each input."""
 
     function: Callable[..., Any]
     structure: tree.Structure
-    leaves: Sequence[Any]
-    names: Sequence[str]  # of the inputs
-    numbers: frozenset[str]  # those that were Python floats
+    leaves: Mapping[str, Any]
+    numbers: frozenset[str]  # the inputs that were Python floats
+    # Of its first trace: the memory of the variables, and whether it draws or writes as only training does.
+    storages: Sequence[Storage] = ()
+    trains: bool = False
+
+    @property
+    def inputs(self) -> dict[str, Type]:
+        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Type)}
+
+    def feeds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """From arguments as the function takes them, or else from just the inputs, in order."""
+        given, inputs = _by_path(self.function, args, kwargs), self.inputs
+        if (
+            not given.keys() <= inputs.keys()
+            and len(args) == len(inputs)
+            and not kwargs
+            and all(map(_is_input, args))
+        ):
+            return dict(zip(inputs, args, strict=True))
+        for path, leaf in given.items():
+            if path not in self.leaves:
+                raise TypeError(f"Graph: expected the inputs {list(inputs)}, got {path!r}")
+            fixed = self.leaves[path]
+            if path not in inputs and not same(leaf, fixed):
+                raise TypeError(
+                    f"Graph: {path!r} was fixed at {fixed!r} by the trace, got {leaf!r}; trace it again"
+                )
+        return {path: leaf for path, leaf in given.items() if path in inputs}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -72,14 +101,14 @@ class TracedGraph(Graph):
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if not self._is_whole:
             return super().forward(*inputs, **named)
-        fixed = [leaf for leaf in self._call.leaves if not isinstance(leaf, Type)]
-        leaves = [x for x in tree.flatten(inputs)[0] if not any(same(x, other) for other in fixed)]
-        named = dict(zip(tree.paths(named), tree.flatten(named)[0], strict=True))
-        named = {
-            name: x for name, x in named.items() if name in self.inputs or not any(same(x, o) for o in fixed)
-        }
-        results = super().forward(*leaves, **named)
-        return tree.unflatten(self._results, results if isinstance(results, tuple) else [results])
+        if self._call.trains and not self.training:
+            warnings.warn(
+                "this graph was traced in training mode, which its eval() cannot undo; "
+                "call eval() on the module, and trace it again",
+                stacklevel=3,
+            )
+        results = self.run(self._call.feeds(inputs, named))
+        return tree.unflatten(self._results, results)
 
     def extract(self, outputs: Iterable[Any]) -> Self:
         found = super().extract(outputs)
@@ -89,10 +118,11 @@ class TracedGraph(Graph):
     def _resized(self, inputs: Mapping[str, Type]) -> Graph:
         again = traced(self._call, inputs)
         again = again if self._is_whole else again.extract(self.outputs)
-        if [x._storage for x in again._tensors] != [x._storage for x in self._tensors]:
+        if {x._storage for x in again._tensors} - set(self._call.storages) or again._names != self._names:
             raise ValueError(
                 "the function has changed since it was traced, or uses other tensors for other sizes"
             )
+        again._tensors = self._tensors  # which are others in a copy
         return again
 
     def _reading(self, variable: Buffer) -> Tensor:
@@ -110,22 +140,32 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
         raise TypeError(f"trace: expected a function or a module, got {type(function).__name__}")
     if state.trace is not None:
         raise TracingError(f"gl.trace cannot run under jit or grad; make the graph first.{user_line()}")
-    leaves, structure = tree.flatten((args, kwargs))
-    paths = list(tree.paths({**dict(zip(_argument_names(function, len(args)), args, strict=True)), **kwargs}))
-    inputs = {
-        path: x for path, x in zip(paths, leaves, strict=True) if isinstance(x, Tensor | np.ndarray | float)
-    }
-    typed = [as_tensor(x).type if path in inputs else x for path, x in zip(paths, leaves, strict=True)]
-    numbers = frozenset(path for path, x in inputs.items() if isinstance(x, float))
-    return traced(Call(function, structure, typed, list(inputs), numbers))
+    leaves = _by_path(function, args, kwargs)
+    numbers = frozenset(path for path, x in leaves.items() if isinstance(x, float | np.floating))
+    types = {path: as_tensor(x).type for path, x in leaves.items() if _is_input(x) and path not in numbers}
+    precise = any(type.dtype == float64 for type in types.values())
+    types |= dict.fromkeys(numbers, Type((), float64 if precise else float32))
+    return traced(Call(function, tree.flatten((args, kwargs))[1], leaves | types, numbers))
+
+
+def _is_input(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray | float | np.floating)
+
+
+def _by_path(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    named = dict(zip(_argument_names(function, len(args)), args, strict=True))
+    leaves = dict(zip(tree.paths(named | dict(kwargs)), tree.flatten((args, dict(kwargs)))[0], strict=False))
+    if not named.keys().isdisjoint(kwargs) or len(leaves) < len(tree.flatten((args, dict(kwargs)))[0]):
+        raise TypeError(f"expected each argument once, under a name of its own, got {[*named, *kwargs]}")
+    return leaves
 
 
 def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
     """The call's graph, with other `types` for some of its inputs."""
-    recording, originals = Recording(), [leaf for leaf in call.leaves if isinstance(leaf, Type)]
-    inputs = {
-        name: Value((types or {}).get(name, own)) for name, own in zip(call.names, originals, strict=True)
-    }
+    recording, inputs = (
+        Recording(),
+        {name: Value(type) for name, type in {**call.inputs, **(types or {})}.items()},
+    )
     with recording.active(), differentiating(_ORDERS_KEPT):
         passed = {name: Tensor.of_value(value) for name, value in inputs.items()}
         stand_ins = (
@@ -133,7 +173,8 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
             for name, x in passed.items()
         )
         args, kwargs = tree.unflatten(
-            call.structure, [next(stand_ins) if isinstance(leaf, Type) else leaf for leaf in call.leaves]
+            call.structure,
+            [next(stand_ins) if isinstance(leaf, Type) else leaf for leaf in call.leaves.values()],
         )
         result = call.function(*args, **kwargs)
         leaves, structure = tree.flatten(result)
@@ -178,6 +219,9 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
         else:
             steps.append(Step(source, "write", (namer.names[target], source), (), write, effect=True))
     program = Program(tuple(inputs), tuple(steps), tuple(name for _, name in last), namer.types)
+    if types is None:
+        call.storages = [x._storage for x in variables.values()]
+        call.trains = recording.reads_training and any(b.written for b in recording.borrowed.values())
     return TracedGraph(program, variables, call, structure)
 
 

@@ -75,6 +75,9 @@ class Primitive:
             raise ValueError(f"an op named {self.name!r} is already registered; choose another name")
         registry[self.name] = self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get, (self.name,)  # rules and passes know it by its identity
+
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -125,7 +124,9 @@ class Builder:
         if operator := find(domain, step.op, version):
             return operator.applied(step)
         if not (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
-            raise UnsupportedError
+            raise UnsupportedError(
+                f"opset {version}" if find(domain, step.op, defs.onnx_opset_version()) else ""
+            )
         return replace(step, run=_Defined(schema, step, attributes, context))
 
     def function(
@@ -205,16 +206,18 @@ class _Defined:
         for name, attribute in {**defaults, **attributes}.items():
             self._node.attribute.append(attribute)  # a copy, which keeps no model's weights alive
             self._node.attribute[-1].name = name
-        self._schema, self._opsets = schema, context.opsets
-        self._body = functools.lru_cache(16)(self._build)
+        self._opsets, self._bodies = context.opsets, dict[Any, Program]()
 
     def __call__(self, *inputs: Any, **scopes: Body) -> tuple[Any, ...]:
         types = tuple(x.type if isinstance(x, Tensor) else None for x in inputs)
         around = next(iter(scopes.values())).around if scopes else {}
-        return _call(*inputs, function=Body(self._body(types), around))
+        body = self._bodies.get(types) or self._build(types)
+        self._bodies = {types: body}  # the latest, since sizes may be new at every call
+        return _call(*inputs, function=Body(body, around))
 
     def _build(self, types: Sequence[Any]) -> Program:
-        schema, opset = self._schema, self._opsets[self._schema.domain]
+        opset = self._opsets[self._node.domain]
+        schema: Any = defs.get_schema(self._node.op_type, opset, self._node.domain)
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
         version = max((v for v in versions if v <= opset), default=min(versions))
         if schema.has_function:

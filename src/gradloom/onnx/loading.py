@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -89,6 +91,7 @@ def _graph_of(model: ModelProto) -> OnnxGraph:
     builder.check()
     program = replace(program, inputs=tuple(names), types=types)
     buffers = {tensor.name for tensor in graph.initializer if tensor.doc_string == NOT_TRAINED}
+    buffers.update(_pytorchs_constants(graph) if model.producer_name == "pytorch" else ())
     shells = [TensorProto(name=tensor.name, data_type=tensor.data_type) for tensor in graph.initializer]
     del graph.initializer[:]
     graph.initializer.extend(shells)
@@ -139,8 +142,18 @@ def _hoist_initializers(graph: GraphProto) -> None:
         del scope.initializer[:]
 
 
+def _pytorchs_constants(graph: GraphProto) -> Iterator[str]:
+    """Its newer exporter marks the buffers, and stores numbers of its own as `val_1` and so on."""
+    yield from (
+        x.name for x in graph.initializer if re.fullmatch(r"val_\d+", x.name) and math.prod(x.dims) == 1
+    )
+    for value in graph.value_info:
+        if any(x.key.endswith("InputSpec.kind") and x.value != "PARAMETER" for x in value.metadata_props):
+            yield value.name
+
+
 def _untie_equal_weights(graph: GraphProto) -> None:
-    """PyTorch stores weights that happen to be equal once, with an Identity for each of the others."""
+    """Its older exporter stores equal weights once, with an Identity for each of the others."""
     stored, outputs = {tensor.name: tensor for tensor in graph.initializer}, {x.name for x in graph.output}
     for place, node in reversed(list(enumerate(graph.node))):
         is_copy = node.op_type == "Identity" and len(node.input) == len(node.output) == 1

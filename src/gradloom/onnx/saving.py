@@ -37,11 +37,13 @@ def save(
     *,
     dynamic_batch: bool = False,
     dynamic_axes: DynamicAxes | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write the graph, with its variables as they are now.
 
     With `dynamic_batch`, the first axis of each input may have any size. `dynamic_axes` names such axes one
     by one, as in `{"tokens": {0: "batch", 1: "length"}}`. Code that does not hold for all sizes is refused.
+    `metadata` goes in the model's properties.
     """
     if not isinstance(graph, Graph):
         raise TypeError(
@@ -57,6 +59,8 @@ def save(
     buffers = {
         name for name, x in graph.variables.items() if not isinstance(x, Parameter) and x.dtype.kind == "f"
     }
+    if metadata:
+        helper.set_model_props(model, {**{x.key: x.value for x in model.metadata_props}, **metadata})
     _write(model, arrays, buffers, Path(path))
 
 

@@ -1,7 +1,7 @@
 """Making sizes symbolic, by comparing exports for several sizes.
 
 The exports must have the same ops. A constant that differs is fitted as a sum of products of the sizes, from
-two values of each size, and the fit is checked at a third.
+two values of each size, and the fit is checked at a far one and a small one.
 """
 
 from __future__ import annotations
@@ -48,6 +48,10 @@ def generalised(export: Callable[[Mapping[str, int]], Block], example: Mapping[s
         for place, size in enumerate(first)
     )
     points = [*itertools.product(*zip(first, second, strict=True)), third]
+    for place, size in enumerate(first):  # a slice such as x[-8:] acts otherwise on what is shorter
+        with contextlib.suppress(ValueError):
+            small = other(place, [n for n in (3, 4, size // 2) if 2 < n < size])
+            points.append((*first[:place], small, *first[place + 1 :]))
     return _Fit(list(example), points, [at(point) for point in points]).result
 
 
@@ -55,7 +59,7 @@ def _misfit(reason: str) -> ValueError:
     return ValueError(
         f"the graph cannot be saved for every size: {reason}. Save it with fixed sizes, or change the code "
         "that "
-        "uses the size; for instance, loop with gl.scan"
+        "uses the size: no Python loop over it, no slice of a fixed length, no size that is divided"
     )
 
 
@@ -131,7 +135,10 @@ class _Fit:
         if not np.isfinite(wide).all():
             return None
         changes = wide - wide[0]
-        weights = np.round(np.linalg.solve(self._products[:-1], changes[:-1]), 0 if exact else 9)
+        weights = np.round(
+            np.linalg.solve(self._products[: len(self._terms)], changes[: len(self._terms)]),
+            0 if exact else 9,
+        )
         if not np.allclose(self._products @ weights, changes, rtol=0 if exact else 1e-5, atol=0):
             return None
         weights = weights.astype(wide.dtype).reshape(-1, *values.shape[1:])

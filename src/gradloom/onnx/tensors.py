@@ -45,7 +45,8 @@ def array_of(tensor: TensorProto) -> Array:
         return np.asarray(numpy_helper.to_array(tensor), dtype)
     except (ValueError, TypeError) as error:
         raise ValueError(
-            f"the tensor {tensor.name!r} does not hold {list(tensor.dims)} elements: {error}"
+            f"the tensor {tensor.name!r} does not hold {list(tensor.dims)} elements: "
+            f"{str(error).splitlines()[0][:100]}"
         ) from None
 
 

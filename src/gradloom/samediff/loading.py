@@ -97,10 +97,11 @@ def _graph_of(variables: Sequence[Variable], listed: Sequence[Node], declared: S
         {names[variable.port]: variable.declared for variable in variables},
     )
     arrays = {names[variable.port]: variable.value for variable in variables if variable.value is not None}
-    aliases: dict[Hashable, str] = {}
+    aliases, labels = dict[Hashable, str](), set(names.values())
     for port, own in names.items():
-        keys = [port, own, *([] if port.output else [port.id])]
-        aliases |= dict.fromkeys(keys, structure.name(port) if structure.is_outermost(port) else own)
+        keys = [port, own, *([] if port.output else [port.id, str(port.id)])]
+        meant = structure.name(port) if structure.is_outermost(port) else own
+        aliases |= {key: meant for key in keys if key == own or key not in labels}
     graph = SameDiffGraph(program, as_variables(program, arrays), aliases, listed[0].layout)
     _check_shapes(graph, program)
     return graph

@@ -65,7 +65,7 @@ def read(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
     nodes = graph.tables(2)
     layouts = {"B" if node.has(_OP_NAME_SLOT) else "A" for node in nodes}
     if len(layouts) != 1:
-        raise ValueError("its nodes are of both layouts" if layouts else "it has no nodes")
+        raise ValueError("its nodes are of both layouts" if layouts else "no nodes lie where those keep them")
     layout = layouts.pop()
     variables = [_variable(table, layout) for table in graph.tables(1)]
     return variables, [_node(table, layout) for table in nodes], list(map(_port, graph.tables(3)))
