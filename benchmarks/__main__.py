@@ -19,18 +19,17 @@ ROUNDS = 7
 STARTS = 5
 
 
+def environment_for(threads):
+    # The two OpenBLAS settings, where a machine sets them, hold NumPy to older kernels.
+    kept = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    return kept | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+
+
 class Contender:
     """A library in a process of its own."""
 
     def __init__(self, name, workload, cache):
-        # The two OpenBLAS settings, where a machine sets them, hold NumPy to older kernels.
-        environment = {
-            k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-        }
-        environment |= dict.fromkeys(
-            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(THREADS)
-        )
-        environment |= {"GRADLOOM_CACHE_DIR": cache, "JAX_PLATFORMS": "cpu"}
+        environment = environment_for(THREADS) | {"GRADLOOM_CACHE_DIR": cache, "JAX_PLATFORMS": "cpu"}
         command = [sys.executable, "-m", "benchmarks.worker", name, workload]
         self.name = name
         self.process = subprocess.Popen(
@@ -112,6 +111,15 @@ def memory_row():
     return row("memory", peaks, 2**-20, "MiB", 1.5)
 
 
+def import_row():
+    def seconds(module):
+        script = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+        return float(subprocess.check_output([sys.executable, "-c", script]))
+
+    rounds = [[seconds(who) for who in (OURS, "torch")] for _ in range(STARTS)]
+    return row("import", dict(zip((OURS, "torch"), np.median(rounds, 0), strict=True)), 1, "s", 3)
+
+
 def wiring_row():
     """It has no peer, so the ratio is to the minute that it may take."""
     import gradloom as gl
@@ -124,7 +132,7 @@ def wiring_row():
 
 
 def main():
-    known = [*WORKLOADS, "start", "memory", "wiring"]
+    known = [*WORKLOADS, "start", "import", "memory", "wiring", "growth", "workers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
     chosen = parser.parse_args().workloads or known
@@ -136,9 +144,16 @@ def main():
         row(name, step_times(name), 1e3, "ms", WORKLOADS[name].target) for name in WORKLOADS if name in chosen
     ]
     rows += start_rows() if "start" in chosen else []
+    rows += [import_row()] if "import" in chosen else []
     rows += [memory_row()] if "memory" in chosen else []
     rows += [wiring_row()] if "wiring" in chosen else []
-    print("\n| Workload | Gradloom | Best peer | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n")
+    if rows:
+        print(
+            "\n| Workload | Gradloom | Best peer | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n"
+        )
+    for name in ("growth", "workers"):
+        if name in chosen:
+            subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment_for(1), check=True)
 
 
 main()

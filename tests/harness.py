@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import gradloom as gl
+from benchmarks import loopback
 from gradloom.backends.cpu.target import host_target
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.variant import Variant
@@ -144,11 +145,11 @@ def plan_of(function, *args):
     return Variant(function, Arguments(args, {})).plan()
 
 
-def run_python(script, *arguments, timeout=300, **environment):
+def run_python(script, *arguments, timeout=300, prefix=(), **environment):
     """Run a script in a new process, which must succeed, and return what it prints."""
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(script), *arguments],
+        [*prefix, sys.executable, "-c", textwrap.dedent(script), *arguments],
         env={**os.environ, "PYTHONPATH": paths, **environment},
         capture_output=True,
         text=True,
@@ -156,6 +157,13 @@ def run_python(script, *arguments, timeout=300, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def without_network():
+    """The `prefix` for a script that starts Ray, which would otherwise contact outside addresses."""
+    if reason := loopback.obstacle():
+        pytest.skip(f"Ray needs a network of loopback alone: {reason}")
+    return loopback.PREFIX
 
 
 def reference_data(name):

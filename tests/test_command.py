@@ -191,10 +191,11 @@ def test_inspecting_running_and_converting_a_graph(command, capsys):
     [
         ("run graph.fb", "no value for x: float32[2]"),
         ("run graph.fb --input y=x.npy", "no value 'y'"),
-        ("run graph.fb --input x=graph.fb", "graph.fb: is not a .npy file"),
+        ("run graph.fb --input x=graph.fb", "graph.fb: is not an .npy"),
         ("run graph.fb --input x=absent.npy", "absent.npy: No such file"),
         ("run graph.fb --input x.npy --output nothing", "no value 'nothing'"),
         ("inspect x.npy", "x.npy: is not an ONNX file"),
+        ("convert graph.fb other.fb", "only ONNX"),
         ("convert graph.fb x.npy", "pass --overwrite"),
     ],
 )

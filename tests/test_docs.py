@@ -1,6 +1,8 @@
 """The examples, and the code in the manual, run as written."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +119,35 @@ def test_the_graph_helps_the_graph_network():
 def test_the_encoder_is_tuned_and_onnx_runtime_agrees():
     printed = run_python("from fine_tune_onnx import main; main()")
     assert float(re.search(r"ONNX Runtime says \[0 1\], and differs by (\S+)", printed)[1]) < 1e-4
+
+
+@pytest.mark.slow
+def test_lenet_learns_with_hand_written_gradients_and_aggregate():
+    printed = run_python((ROOT / "examples" / "parameter_server.py").read_text("utf-8"))
+    assert float(re.search(r"held-out accuracy ([\d.]+)%", printed)[1]) >= 95
+
+
+def test_every_example_has_a_test():
+    assert [
+        path.name for path in ROOT.glob("examples/*.py") if path.stem not in Path(__file__).read_text()
+    ] == []
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_run(tmp_path):
+    text = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
+    run_python(
+        f"import os; os.chdir({str(tmp_path)!r})\n" + re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
+    )
+    lines = re.findall(r"^gradloom ([^#\n]*)", text, re.MULTILINE)
+    for line in lines:
+        subprocess.run([sys.executable, "-m", "gradloom", *line.split()], cwd=tmp_path, check=True)
+    assert len(lines) > 3 and (tmp_path / "model.onnx").exists()
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    assert "gradloom.fit" in (tmp_path / "reference" / "index.html").read_text("utf-8")

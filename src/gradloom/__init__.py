@@ -6,7 +6,9 @@ from math import e, inf, nan, pi
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse, spatial
+from gradloom import (
+    data, datasets, debug, distributed, linalg, models, nn, ops, optim, random, sequence, sparse, spatial,
+)
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
 from gradloom.core.errors import TracingError, missing_in as _missing_in
@@ -54,7 +56,9 @@ from gradloom.ops.reduction import (
 from gradloom.ops.selection import nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values
 from gradloom.ops.sorting import argsort, searchsorted, sort, topk
 from gradloom.random import seed
-from gradloom.training import History, accuracy, evaluate, fit, predict
+from gradloom.training import (
+    Callback, Checkpoint, EarlyStopping, History, Run, accuracy, evaluate, fit, predict,
+)
 from gradloom.transforms.check import check_gradients
 from gradloom.transforms.checkpoint import checkpoint
 from gradloom.transforms.control import cond, scan, switch, while_loop
@@ -77,14 +81,16 @@ else:  # type checkers should still catch a wrong name
         return _missing_in(__name__)(name)
 
 __all__ = [
-    "Graph", "History", "RecompileWarning", "Tensor", "TracingError", "__array_api_version__",
+    "Callback", "Checkpoint", "EarlyStopping", "Graph", "History", "RecompileWarning", "Run", "Tensor",
+    "TracingError", "__array_api_version__",
     "__array_namespace_info__", "__version__", "abs", "accuracy", "acos", "acosh", "add", "all", "any",
     "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "check_gradients",
     "checkpoint", "clip", "complex64", "complex128", "concat", "cond", "conj", "copy", "copysign", "cos",
     "cosh", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp",
-    "datasets", "debug", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like",
+    "data", "datasets", "debug", "diag", "diagonal", "diff", "distributed", "divide",
+    "dot", "e", "einsum", "empty", "empty_like",
     "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo",
     "fit", "flip", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
     "get_num_threads", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16",

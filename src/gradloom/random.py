@@ -3,6 +3,9 @@
 import math
 import operator
 import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant, write
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
-from gradloom.ir import DType, Shape
+from gradloom.ir import Array, DType, Shape
 from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import iota
@@ -35,37 +38,61 @@ __all__ = [
 ]
 
 # The seed, then how many numbers have been drawn. Compiled code reads and writes it like any tensor.
-_state = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64))
+_shared = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64))
+
+
+class _Thread(threading.local):
+    state = _shared
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def own_state() -> Iterator[None]:
+    """Give this thread a sequence that no other draws from, in compiled functions too."""
+    outer, _thread.state = _thread.state, get_state()
+    try:
+        yield
+    finally:
+        _thread.state = outer
+
+
+def state_memory() -> tuple[Array, bool]:
+    """This thread's state, and whether other threads share it."""
+    return _thread.state._array(), _thread.state is _shared
 
 
 def seed(n: int) -> None:
     """Restart the sequence of random numbers."""
-    write(_state, constant(np.array([operator.index(n) % 2**64, 0], uint64)))
+    write(_thread.state, constant(np.array([operator.index(n) % 2**64, 0], uint64)))
 
 
 def get_state() -> Tensor:
-    return _state.copy()
+    return _thread.state.copy()
 
 
 def set_state(state: TensorLike) -> None:
     """Go back to where `get_state` was called."""
     state = as_tensor(state)
-    if state.type != _state.type:
-        raise ValueError(f"set_state: expected the {_state.type} that get_state gives, got {state.type}")
-    write(_state, state)
+    if state.type != _thread.state.type:
+        raise ValueError(
+            f"set_state: expected the {_thread.state.type} that get_state gives, got {state.type}"
+        )
+    write(_thread.state, state)
 
 
 def _bits(shape: Shape) -> Tensor:
     count = math.prod(shape)
-    counters = iota(count).reshape(shape).astype(uint64) + _state[1]
-    bits = bind(threefry_p, broadcast_to(_state[0], shape), counters)
-    write(_state, _state + constant(np.array([0, count], uint64)))
+    counters = iota(count).reshape(shape).astype(uint64) + _thread.state[1]
+    bits = bind(threefry_p, broadcast_to(_thread.state[0], shape), counters)
+    write(_thread.state, _thread.state + constant(np.array([0, count], uint64)))
     return bits
 
 
 def is_state(storage: Storage) -> bool:
     """Whether this is the storage of the generator's state."""
-    return storage is _state._storage
+    return storage is _thread.state._storage
 
 
 def independent_states(count: int) -> Tensor:

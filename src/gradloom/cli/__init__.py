@@ -1,19 +1,22 @@
 """The `gradloom` command."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
 from gradloom.cli.graphs import convert, inspect, run
-from gradloom.cli.training import Model, train
+from gradloom.cli.settings import Model
+from gradloom.cli.training import train
+from gradloom.cli.using import evaluate, export, predict
 from gradloom.graphs.listing import printable
 from gradloom.version import __version__
 
 __all__ = ["Model", "app", "main", "train"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (train, inspect, run, convert):
+for _command in (train, evaluate, predict, export, inspect, run, convert):
     app.command()(_command)
 
 
@@ -33,6 +36,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the user's texts may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gradloom")
     except (OSError, ValueError, MemoryError, FloatingPointError, ModuleNotFoundError) as error:
@@ -40,4 +45,5 @@ def main() -> None:
         message = (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and from_system else error
         )
+        message = getattr(error, "cause", message)  # Ray wraps a worker's error in its traceback
         sys.exit(printable(f"error: {message}"))

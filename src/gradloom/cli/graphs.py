@@ -11,7 +11,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from gradloom.cli.terminal import check_free
 from gradloom.core import tree
+from gradloom.data import read_arrays
 from gradloom.formats.files import write_atomically
 from gradloom.graphs import Graph
 from gradloom.graphs.listing import printable
@@ -73,17 +75,14 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a graph, or a part of it, as ONNX."""
+    if out.suffix.lower() == ".fb":
+        raise ValueError(f"{out}: only ONNX can be written; end the name in .onnx")
     check_free(out, overwrite)
     graph = _load(file)
     with _as_user_error():
         graph = graph.extract(outputs) if outputs else graph
         import_module("gradloom.onnx").save(graph, out)
     print(printable(f"Saved {out}: {graph.extra_repr()}"))
-
-
-def check_free(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path}: exists; choose another name, or pass --overwrite")
 
 
 def _load(file: Path) -> Graph:
@@ -109,11 +108,9 @@ def _feed(graph: Graph, given: str) -> tuple[str, Array]:
             f"{given!r}"
         )
     name, path = (name, path) if separator else (graph.inputs[0], given)
-    try:
-        # Mapped, so that a header cannot claim more memory than the file holds.
-        return name, np.array(np.lib.format.open_memmap(Path(path).expanduser(), "r"))
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{path}: is not a .npy file of numbers ({error}); write it with np.save") from None
+    if len(arrays := read_arrays(path)) != 1:
+        raise ValueError(f"{path}: expected one array, got {list(arrays)}; save it alone with np.save")
+    return name, np.array(*arrays.values())
 
 
 def _archive(arrays: dict[str, Any]) -> bytes:

@@ -1,131 +1,272 @@
 """`gradloom train`."""
 
-import json
+import dataclasses
 import math
-import os
 import time
-from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
-from gradloom import nn, optim, random
+from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
-from gradloom.datasets import load_mnist
-from gradloom.formats.files import write_atomically
+from gradloom.cli import settings as folders
+from gradloom.cli.encoding import Encoding
+from gradloom.cli.scores import Scores
+from gradloom.cli.settings import Model, Saved, Settings, Task
+from gradloom.cli.sources import Pair, fingerprint, training_data
+from gradloom.cli.terminal import counted, listed, note, say
+from gradloom.data import Batches, Rows
 from gradloom.formats.weights import save
-from gradloom.models import LeNet
-from gradloom.spatial import Network
-from gradloom.training import accuracy, fit
+from gradloom.training import Checkpoint, EarlyStopping, History, fit
 
-_METRICS_FILE, _WEIGHTS_FILE = "metrics.json", "weights.safetensors"
+_USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 8, 100, 500
+_OVERFITTED = 1.25  # times the best held-out loss
+_FREE_ON_RESUMING = (
+    "epochs",
+    "threads",
+    "backend",
+    "address",
+    "data",
+)  # data may move, since its contents are checked
 
 
-class Model(StrEnum):
-    lenet = "lenet"
-    statespace = "statespace"
+def _option(panel: str, help: str, default: Any = False, **limits: Any) -> Any:
+    return Option(help=help, show_default=default, rich_help_panel=panel, **limits)
 
 
-def _build(
-    model: Model, features: int, cells: int, lr: float | None
-) -> tuple[str, nn.Module, optim.Optimizer]:
-    if model is Model.lenet:
-        lenet = LeNet()
-        return "LeNet", lenet, lenet.optimizer(0.01 if lr is None else lr)
-    network = Network(features, 10, cells)
-    title = f"a state-space network of {network.hidden:,} hidden neurons"
-    return title, network, optim.Adam(network, 0.003 if lr is None else lr)
+DecimalMark = Annotated[
+    str | None,
+    _option("Data", "A table's decimal mark, '.' or ',', where its numbers leave that open.", metavar="MARK"),
+]
 
 
 def train(
-    model: Annotated[Model, typer.Argument(help="The network to train.")],
+    model: Annotated[Model, Argument(help="The network: lenet is for images, and the others take anything.")],
     data: Annotated[
         Path | None,
-        typer.Option(
-            help="A folder with the four IDX files of MNIST or Fashion-MNIST, gzipped or not.",
-            show_default="5,000 bundled digits",
+        _option(
+            "Data",
+            "A CSV or TSV table, an .npy or .npz file, a folder of MNIST's IDX files, or one with a "
+            "folder of "
+            "images for each class.",
+            "5,000 bundled digits",
         ),
     ] = None,
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the training images.")] = 8,
-    batch_size: Annotated[int, typer.Option(min=1, help="Images in each step.")] = 64,
-    lr: Annotated[
-        float | None, typer.Option(min=0, help="The learning rate.", show_default="0.01; statespace 0.003")
+    epochs: Annotated[
+        int | None, _option("Training", "Passes over the data.", "8, or more for little data", min=1)
     ] = None,
-    seed: Annotated[int, typer.Option(help="Fixes the first weights, the shuffling and dropout.")] = 0,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="Threads to train on.", show_default="all cores")
+    batch_size: Annotated[int | None, _option("Training", "Examples in each step.", "64", min=1)] = None,
+    lr: Annotated[float | None, _option("Training", "The learning rate.", "0.003; lenet 0.01", min=0)] = None,
+    seed: Annotated[
+        int | None, _option("Training", "Fixes the split, the first weights and all draws.", "0")
     ] = None,
+    threads: Annotated[int | None, _option("Training", "Threads to train on.", "all cores", min=1)] = None,
     out: Annotated[
-        Path | None, typer.Option(help=f"A folder for {_METRICS_FILE} and {_WEIGHTS_FILE}.")
+        Path | None, _option("Run", "A folder for the model, its scores and its checkpoint.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run in --out.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an earlier run in --out.", rich_help_panel="Run")
+    ] = False,
     cells: Annotated[
-        int, typer.Option(min=2, help="For statespace: cells to place, half of them neurons.")
-    ] = 2000,
+        int | None, _option("Network", "For statespace: cells to place, half of them neurons.", "2000", min=2)
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out, as it was set.", rich_help_panel="Run")
+    ] = False,
+    target: Annotated[
+        str | None, _option("Data", "The column or array to predict, or a file of targets.", metavar="NAME")
+    ] = None,
+    task: Annotated[
+        Task | None, _option("Data", "What the targets are.", "classes for text or up to 20 whole numbers")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, _option("Data", "A column to leave out. Repeatable.", metavar="COLUMN")
+    ] = None,
+    text: Annotated[
+        list[str] | None, _option("Data", "A column to read as categories. Repeatable.", metavar="COLUMN")
+    ] = None,
+    decimal: DecimalMark = None,
+    size: Annotated[
+        int | None, _option("Data", "The side to resize image files to.", "their own if small, or 32", min=4)
+    ] = None,
+    held_out: Annotated[
+        float | None, _option("Data", "The share to test on, if the data has no test part.", "0.2")
+    ] = None,
+    patience: Annotated[
+        int | None,
+        _option(
+            "Training",
+            "Stop after this many epochs without a better held-out loss, and keep the best.",
+            min=1,
+        ),
+    ] = None,
+    hidden: Annotated[
+        list[int] | None, _option("Network", "For mlp: a layer's width. Repeatable.", "128 twice", min=1)
+    ] = None,
+    workers: Annotated[
+        int | None, _option("Workers", "Train with a parameter server and this many workers.", min=1)
+    ] = None,
+    sync: Annotated[str | None, _option("Workers", "When it steps: bsp, asp, ssp or backup.", "bsp")] = None,
+    every: Annotated[
+        str | None, _option("Workers", "When a worker pushes: batch, epoch or a count of batches.", "batch")
+    ] = None,
+    partition: Annotated[
+        str | None, _option("Workers", "contiguous, round_robin, random or overlap.", "random")
+    ] = None,
+    backend: Annotated[str | None, _option("Workers", "local, for threads, or ray.", "local")] = None,
+    reduce: Annotated[str | None, _option("Workers", "How pushes combine: mean or sum.", "mean")] = None,
+    staleness: Annotated[
+        int | None, _option("Workers", "For ssp: the pushes that one may be ahead.", "2")
+    ] = None,
+    backup_workers: Annotated[
+        int | None, _option("Workers", "For backup: the workers not waited for.", "1")
+    ] = None,
+    model_averaging: Annotated[
+        bool | None, Option("--model-averaging", help="Push whole models.", rich_help_panel="Workers")
+    ] = None,
+    address: Annotated[str | None, _option("Workers", "For ray: the cluster to join.", "a local one")] = None,
 ) -> None:
-    """Train a network, and report its accuracy on held-out images."""
+    """Train a network, and report how it does on held-out examples."""
+    given = {
+        name: x for name, x in locals().items() if name in Settings.__dataclass_fields__ and x is not None
+    }
+    given |= {"data": str(data.expanduser().absolute())} if data else {}
     if lr is not None and not math.isfinite(lr):
         raise ValueError(f"--lr: expected a finite number, got {lr}")
-    if threads is not None:
-        set_num_threads(threads)
-    training, test = load_mnist(data)
+    if held_out is not None and not 0 < held_out < 1:
+        raise ValueError(f"--held-out: expected a fraction between 0 and 1, got {held_out}")
+    if resume and (out is None or overwrite):
+        raise ValueError("--resume: expected the run's folder as --out, and no --overwrite")
+    if target and data and data.suffix.lower() != ".csv" and Path(target).is_file():
+        given["target"] = str(Path(target).absolute())
+    earlier = None
     if out is not None:
-        _prepare_folder(out, overwrite)
-    if model is Model.statespace:
-        training, test = ((images.reshape(len(images), -1), labels) for images, labels in (training, test))
-    random.seed(seed)
-    title, network, optimizer = _build(model, training[0][0].size, cells, lr)
-    lr = optimizer.lr
-    size = sum(parameter.size for parameter in network.parameters().values())
-    threads = get_num_threads()
-    print(
-        f"Training {title} ({size:,} parameters) on {len(training[1]):,} images, "
-        f"compiled for {threads} thread{'s' * (threads > 1)}",
-        flush=True,
+        out = out.expanduser()
+        earlier = folders.load_settings(out) if resume and (out / folders.SETTINGS).exists() else None
+        folders.check_folder(out, may_hold_run=overwrite or earlier is not None)
+        if earlier and (out / folders.WEIGHTS).exists() and not Checkpoint(out).path.exists():
+            raise FileNotFoundError(f"{Checkpoint(out).path}: is missing, so the run cannot go on")
+    if resume and not earlier:
+        note([f"{out} holds no run to resume, so a new one starts"])
+    settings = _resumed(earlier.settings, given) if earlier else Settings(**given)
+    try:
+        _run(settings, out, earlier)
+    except FloatingPointError as error:
+        raise ValueError(f"{str(error).partition(';')[0]}; try a lower --lr") from None
+    except KeyboardInterrupt:
+        note([f"To go on: gradloom train {model} --out {out} --resume"] if out else [])
+        raise
+
+
+def _resumed(settings: Settings, given: dict[str, Any]) -> Settings:
+    for name, value in given.items():
+        if name not in _FREE_ON_RESUMING and value != (own := getattr(settings, name)):
+            raise ValueError(
+                f"--resume: the run has {name.replace('_', '-')} {own}, not {value}; leave that out, or "
+                "start another run"
+            )
+    return dataclasses.replace(settings, **given)
+
+
+def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
+    set_num_threads(threads := settings.threads or get_num_threads())
+    if settings.workers:  # a file's rows may be sorted by class
+        settings.partition = settings.partition or "random"
+    strategy = settings.strategy()
+    encoding, training, test = training_data(settings)
+    saved = Saved(settings, earlier.encoding if earlier else encoding, fingerprint(training, test))
+    if earlier and earlier.fingerprint != saved.fingerprint:
+        raise ValueError(
+            f"{settings.data}: has changed since the run began; restore it, or start another run"
+        )
+    _describe(saved.encoding, training, test)
+    random.seed(settings.seed)
+    pipeline, optimizer = folders.build(settings, saved.encoding)
+    lazy = isinstance(training[0], Rows)
+    batches = Batches(training, settings.batch_size, shuffle=True, prefetch=2 * lazy)
+    enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / (batches.count or 1))), _MOST_EPOCHS)
+    settings.epochs, settings.lr, settings.threads = settings.epochs or enough, optimizer.lr, threads
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+        for name in () if earlier else folders.FILES:
+            (out / name).unlink(missing_ok=True)
+        folders.save_settings(out, saved)
+    size = sum(parameter.size for parameter in pipeline.parameters().values())
+    team = (
+        f" on {counted(strategy.workers, 'worker')}"
+        if strategy
+        else f", compiled for {counted(threads, 'thread')}"
     )
-    started = time.perf_counter()
+    say(f"Training {settings.model} ({size:,} parameters){team}")
+    started, stopping = (
+        time.perf_counter(),
+        EarlyStopping(patience=settings.patience or 0, restore_best_weights=True),
+    )
     history = fit(
-        network,
-        nn.cross_entropy,
-        optimizer,
-        training,
-        epochs=epochs,
-        batch_size=batch_size,
+        pipeline,
+        optimizer=optimizer,
+        data=batches,
+        **pipeline.scoring(),
+        epochs=settings.epochs,
+        batch_size=settings.batch_size,
         validation=test,
-        metrics=[accuracy],
+        callbacks=[stopping] * bool(settings.patience),
+        strategy=strategy,
+        checkpoint=out and Checkpoint(out),
     )
     if not math.isfinite(history["val_loss"][-1]):
-        raise ValueError(f"training diverged: the held-out loss is not finite; try a --lr below {lr}")
-    seconds, score = time.perf_counter() - started, history["val_accuracy"][-1]
-    print(f"Test accuracy: {score:.2%} on {len(test[1]):,} held-out images, after {seconds:.1f} s")
-    if out is not None:
-        metrics = {
-            "model": model,
-            "test_accuracy": round(score, 6),
-            "test_loss": history["val_loss"][-1],
-            "seconds": round(seconds, 2),
-            "settings": {
-                "epochs": epochs,
-                "batch_size": batch_size,
-                "lr": lr,
-                "seed": seed,
-                "threads": threads,
-                **({"cells": cells} if model is Model.statespace else {}),
-            },
-            "history": history,
-        }
-        save(network.state_dict(), out / _WEIGHTS_FILE)
-        write_atomically(out / _METRICS_FILE, json.dumps(metrics, indent=2).encode() + b"\n")
-        print(f"Saved {_METRICS_FILE} and {_WEIGHTS_FILE} in {out}")
+        raise FloatingPointError("training diverged: the held-out loss is not finite")
+    scores, seconds = Scores(pipeline, saved.encoding, test), time.perf_counter() - started
+    if settings.patience:
+        say(f"Kept the weights of epoch {stopping.best_epoch}, whose held-out loss was lowest")
+    elif history["val_loss"][-1] > _OVERFITTED * (best := min(history["val_loss"])):
+        epoch = history["val_loss"].index(best) + 1
+        note([f"The held-out loss was lowest after epoch {epoch}; --patience 10 would keep that model"])
+    say(f"Test {scores} on {counted(len(test[1]), 'held-out example')}, after {seconds:.1f} s")
+    if out is None:
+        note(["Nothing was saved; pass --out FOLDER to keep the model"])
+    else:
+        save(pipeline.network.state_dict(), out / folders.WEIGHTS)
+        _save_results(out, settings, scores, history, seconds)
 
 
-def _prepare_folder(out: Path, overwrite: bool) -> None:
-    """Find out now, and not after the training, whether the results can be kept."""
-    if out.exists() and not out.is_dir():
-        raise NotADirectoryError(f"{out}: is a file; --out expects a folder")
-    if not overwrite and any((out / name).exists() for name in (_METRICS_FILE, _WEIGHTS_FILE)):
-        raise FileExistsError(f"{out}: holds an earlier run; choose another --out, or pass --overwrite")
-    out.mkdir(parents=True, exist_ok=True)
-    if not os.access(out, os.W_OK):
-        raise PermissionError(f"{out}: cannot be written; choose another --out")
+def _describe(encoding: Encoding, training: Pair, test: Pair) -> None:
+    say(f"Data:    {counted(len(training[1]), 'example')} to train on, and {len(test[1]):,} held out")
+    if encoding.columns:
+        names = [
+            f"{name} ({counted(len(own), 'text')})" if own else name for name, own in encoding.columns.items()
+        ]
+        say(f"Inputs:  {listed(names, 16)}")
+    else:
+        say(f"Inputs:  {'×'.join(map(str, encoding.shape))} {'numbers' if encoding.mean else 'pixels'}")
+    if encoding.classes:
+        say(f"Predict: {encoding.target}, one of {len(encoding.classes):,}: {listed(encoding.classes, 10)}")
+    else:
+        say(f"Predict: {encoding.target}, {counted(encoding.outputs, 'number')}")
+
+
+def _save_results(out: Path, settings: Settings, scores: Scores, history: History, seconds: float) -> None:
+    shown = [
+        "epochs",
+        "batch_size",
+        "lr",
+        "seed",
+        "threads",
+        *["cells"] * (settings.model == Model.statespace),
+    ]
+    metrics = {
+        "model": settings.model,
+        **{f"test_{name}": score for name, score in scores.figures.items()},
+        "seconds": round(seconds, 2),
+        "settings": {name: getattr(settings, name) for name in shown},
+        "history": history,
+    }
+    folders.write_json(out / folders.METRICS, metrics)
+    if find_spec("matplotlib"):
+        history.plot(out / folders.CURVES)
+        scores.draw(out)
+    else:
+        note(["For learning curves and other pictures: pip install 'gradloom[plot]'"])
+    say(f"Saved in {out}: {', '.join(name for name in folders.FILES[::-1] if (out / name).exists())}")

@@ -97,6 +97,7 @@ class Trace:
         # While autodiff linearises, nodes that read a tangent go to a list of their own.
         self.tangents: set[Value] = set()
         self.linear_nodes: list[Node] = []
+        self.deriving: Node | None = None  # the node whose gradient is being recorded, for messages
         # Inputs that Python may look at, such as floats, and those of them that it has.
         self.numbers: dict[Value, Array] = {}
         self.inspected: set[Value] = set()

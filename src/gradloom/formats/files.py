@@ -1,7 +1,9 @@
 """Reading a file of bounded size, and writing one so that a crash or a full disk leaves the old one whole."""
 
+import contextlib
 import os
 import secrets
+import zlib
 from pathlib import Path
 
 
@@ -15,7 +17,7 @@ def read_whole(path: Path, largest: int) -> bytes:
 
 def write_atomically(path: Path, *contents: bytes | memoryview) -> None:
     path = path.resolve()  # write through a link, not over it
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = path.with_name(f"{_partial_prefix(path)}{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "xb") as file:
             file.writelines(contents)
@@ -24,8 +26,30 @@ def write_atomically(path: Path, *contents: bytes | memoryview) -> None:
         if path.is_file():
             partial.chmod(path.stat().st_mode)
         os.replace(partial, path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _partial_prefix(path: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}"  # the name itself may be as long as a name can be
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that the new name outlasts a power cut, on the systems that can promise it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove_partials(path: Path) -> None:
+    """What writers of `path` left when they were killed."""
+    path = path.resolve()
+    for partial in path.parent.glob(f"{_partial_prefix(path)}*.partial"):
+        partial.unlink(missing_ok=True)

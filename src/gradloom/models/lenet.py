@@ -1,6 +1,7 @@
-"""A convolutional network for 28×28 grey images."""
+"""A convolutional network for small images."""
 
 import math
+from collections.abc import Sequence
 
 from gradloom import nn, optim
 from gradloom.core.tensor import Tensor, TensorLike
@@ -9,14 +10,18 @@ from gradloom.core.tensor import Tensor, TensorLike
 class LeNet(nn.Module):
     """Two stages of 5×5 convolution, ReLU and 2×2 pooling, then two linear layers with dropout between.
 
-    It maps (batch, 1, 28, 28) to logits (batch, classes). Weights start normal with variance 2 / fan-in,
+    It maps (batch, *shape) to logits (batch, classes). Weights start normal with variance 2 / fan-in,
     half that in the last layer, which no ReLU follows; biases start at zero.
     """
 
-    def __init__(self, classes: int = 10, dropout: float = 0.5) -> None:
-        self.conv1 = nn.Conv2d(1, 32, 5, padding=2)
+    def __init__(self, classes: int = 10, dropout: float = 0.5, shape: Sequence[int] = (1, 28, 28)) -> None:
+        if len(shape) != 3 or min(shape[1:]) < 4:
+            raise ValueError(
+                f"LeNet: expected images of (channels, height, width), at least 4×4, got {shape}"
+            )
+        self.conv1 = nn.Conv2d(shape[0], 32, 5, padding=2)
         self.conv2 = nn.Conv2d(32, 64, 5, padding=2)
-        self.fc1 = nn.Linear(64 * 7 * 7, 512)
+        self.fc1 = nn.Linear(64 * (shape[1] // 4) * (shape[2] // 4), 512)
         self.dropout = nn.Dropout(dropout)
         self.fc2 = nn.Linear(512, classes)
         for layer, gain in ((self.conv1, 2), (self.conv2, 2), (self.fc1, 2), (self.fc2, 1)):

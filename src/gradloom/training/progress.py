@@ -7,19 +7,36 @@ from contextlib import contextmanager
 from typing import Any
 
 _SECONDS_BETWEEN_REDRAWS = 0.1
+_SECONDS_BETWEEN_LINES = 30  # within an epoch, where there is no terminal
+
+
+def _figure(score: float) -> str:
+    return f"{score:,.0f}" if 99.5 <= abs(score) < 1e9 else f"{score:#.3g}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}h {minutes % 60:02}m"
+        if minutes >= 60
+        else f"{minutes}m {whole:02}s"
+        if minutes
+        else f"{whole}s"
+    )
 
 
 class Progress:
     def __init__(self, epochs: int, batches: int | None, shown: bool) -> None:
-        self._epochs, self._batches, self._shown = epochs, batches, shown
+        self._epochs, self.batches, self._shown = epochs, batches, shown
         self._bar: Any = None
-        self._started = self._drawn = 0.0
-        self._title = ""
+        self._started = self._drawn = self._lined = 0.0
+        self._title, self._number = "", 0
+        self._first: tuple[float, int, int] | None = None
 
     @contextmanager
     def epoch(self, number: int) -> Iterator[None]:
         self._title = f"epoch {number:{len(str(self._epochs))}}/{self._epochs}"
-        self._started = time.perf_counter()
+        self._started, self._number, self._first = time.perf_counter(), number, None
         if not (self._shown and sys.stdout.isatty()):
             yield
             return
@@ -27,26 +44,43 @@ class Progress:
 
         columns = (
             "{task.description}",
-            progress.BarColumn(),
+            progress.BarColumn(bar_width=16),
             progress.MofNCompleteColumn(),
             "{task.fields[status]}",
         )
         # Drawn from `advance`, because a refreshing thread would compete with the kernels for a core.
-        self._bar = progress.Progress(
-            *columns, progress.TimeRemainingColumn(), auto_refresh=False, transient=True
-        )
-        self._task = self._bar.add_task(self._title, total=self._batches, status="")
+        self._bar = progress.Progress(*columns, auto_refresh=False, transient=True)
+        self._task = self._bar.add_task(self._title, total=self.batches, status="")
         with self._bar:
             yield
 
-    def advance(self, batches: int, rows: int, loss: float) -> None:
+    def advance(self, batches: int, rows: int, loss: float | None) -> None:
         now = time.perf_counter()
+        if self._first is None:  # speed is counted from here, past compiling and what an earlier process did
+            self._first, self._lined = (now, batches, rows), now
+        since, batches_before, rows_before = self._first
+        seconds = max(now - since, 1e-9)
+        status = (
+            "" if loss is None else f"loss {_figure(loss)}"
+        ) + f"  {(rows - rows_before) / seconds:,.0f} examples/s" * (now > since)
+        if self.batches and batches > batches_before:
+            remaining = self.batches * (self._epochs - self._number + 1) - batches
+            status += f"  {_duration(remaining * seconds / (batches - batches_before))} left"
         if self._bar is not None and now - self._drawn >= _SECONDS_BETWEEN_REDRAWS:
             self._drawn = now
-            status = f"loss {loss:#.3g}  {rows / (now - self._started):,.0f} examples/s"
             self._bar.update(self._task, completed=batches, status=status, refresh=True)
+        elif self._bar is None and self._shown and now - self._lined >= _SECONDS_BETWEEN_LINES:
+            self._lined = now
+            print(
+                f"{self._title}  batch {batches}{f'/{self.batches}' if self.batches else ''}  {status}",
+                flush=True,
+            )
+
+    def say(self, text: str) -> None:
+        if self._shown:
+            print(text, flush=True)
 
     def summarise(self, scores: Mapping[str, float]) -> None:
         if self._shown:
-            figures = "  ".join(f"{name} {score:#.3g}" for name, score in scores.items())
+            figures = "  ".join(f"{name} {_figure(score)}" for name, score in scores.items())
             print(f"{self._title}  {figures}  {time.perf_counter() - self._started:.1f}s", flush=True)

@@ -48,9 +48,11 @@ def pull_back(
     outer = trace.tangents, trace.linear_nodes
     trace.tangents, trace.linear_nodes = set(unknowns.values()), []
     try:
-        tangents = dict(unknowns)
+        tangents, causes = dict(unknowns), list[Node]()
         for node in sloping(nodes, [output for output, _ in seeds])[0]:
+            trace.deriving = node
             (_set_aside if node.primitive.pullback else _linearise)(node, tangents)
+            causes += [node] * (len(trace.linear_nodes) - len(causes))
         linear_nodes, linear_values = trace.linear_nodes, trace.tangents
     finally:
         trace.tangents, trace.linear_nodes = outer
@@ -60,10 +62,11 @@ def pull_back(
             _accumulate(pulled, tangents[output], Tensor.of_value(seed))
     start = len(trace.nodes)
     while linear_nodes:
-        node = linear_nodes.pop()
+        node, trace.deriving = linear_nodes.pop(), causes.pop()
         (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, pulled)
         if is_last:
             trace.forget(start)
+    trace.deriving = None
     return {value: pulled[unknown] for value, unknown in unknowns.items() if unknown in pulled}
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from gradloom.backends.cpu import runtime
 from gradloom.backends.cpu.assembler import Assembler
 from gradloom.backends.cpu.callbacks import Arena
-from gradloom.backends.cpu.target import Target
+from gradloom.backends.cpu.target import Target, team
 from gradloom.compiler import Plan
 from gradloom.compiler.memory import aligned
 from gradloom.core.memory import address
@@ -55,7 +55,10 @@ class Program:
         except IndexError:
             arena = self._new_arena()
         self._run(
-            self._table_address, (*arrays, *self._constants), arena.address, runtime.pools[self._pool_size]
+            self._table_address,
+            (*arrays, *self._constants),
+            arena.address,
+            runtime.pools[self._pool_size, team.number],
         )
         if arena.tapes and sum(tape.size for tape in arena.tapes.values()) > _MOST_KEPT_TAPE_BYTES:
             arena.drop_tapes()

@@ -148,14 +148,14 @@ def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
     )
 
 
-class _Pools(dict[int, int]):
-    """Pool addresses by thread count. A pool starts when it is first needed."""
+class _Pools(dict[tuple[int, int], int]):
+    """Pool addresses by thread count and team. A pool starts when it is first needed."""
 
-    def __missing__(self, threads: int) -> int:
+    def __missing__(self, size_and_team: tuple[int, int]) -> int:
         with llvm.lock:
-            if threads not in self:
-                self[threads] = pool.start_pool(threads, _library().addresses[1])
-            return self[threads]
+            if size_and_team not in self:
+                self[size_and_team] = pool.start_pool(size_and_team[0], _library().addresses[1])
+            return self[size_and_team]
 
 
 pools = _Pools()

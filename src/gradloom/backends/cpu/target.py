@@ -7,6 +7,8 @@ import functools
 import math
 import operator
 import os
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,12 +90,26 @@ class Settings:
         return _checked_threads("GRADLOOM_NUM_THREADS", wanted) if wanted else _available_cores()
 
 
-settings = Settings()
+class _Team(threading.local):
+    threads = number = 0
+
+
+settings, team = Settings(), _Team()
+
+
+@contextlib.contextmanager
+def own_threads(count: int, number: int) -> Iterator[None]:
+    """Let what this thread compiles and calls run on `count` threads, of a pool for that `number` alone."""
+    outer, (team.threads, team.number) = (team.threads, team.number), (count, number)
+    try:
+        yield
+    finally:
+        team.threads, team.number = outer
 
 
 def get_num_threads() -> int:
     """How many threads compiled code runs on."""
-    return settings.threads
+    return team.threads or settings.threads
 
 
 def set_num_threads(count: int) -> None:

@@ -46,6 +46,9 @@ class Jitted:
         # A copied module's jitted method must be bound to the copy.
         return Jitted(copy.deepcopy(self.__wrapped__, memo), self._static)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self.__wrapped__, self._static)  # another process compiles for itself
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:  # an outer jit or grad records it along with the rest
             return self.__wrapped__(*args, **kwargs)

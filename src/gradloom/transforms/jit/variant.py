@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom import random
 from gradloom.backends import cpu
 from gradloom.compiler import Plan, lower
 from gradloom.core import tree
@@ -69,8 +70,11 @@ class Variant:
 
         guards = watcher.guards()
         captures = Captures(trace, watcher.captures.values(), guards)
-        self._threads, self._target = cpu.settings.threads, cpu.settings.target
-        setup = [Source(key, partial(getattr, cpu.settings, key)).guard() for key in ("threads", "target")]
+        self._threads, self._target = cpu.get_num_threads(), cpu.settings.target
+        setup = [
+            Source("threads", cpu.get_num_threads).guard(),
+            Source("target", partial(getattr, cpu.settings, "target")).guard(),
+        ]
         self._guards = Guards([*guards, *captures.guards, *setup])
         self._fetchers = list(captures.fetched.values())
         storages = list(dict.fromkeys([*passed, *captures.fetched, *trace.borrowed]))
@@ -80,6 +84,9 @@ class Variant:
             i for i, storage in enumerate(storages) if inputs[i].written and storage not in captures.temporary
         ]
         self._bind(inputs, len(passed) + len(self._fetchers), written)
+        self._generator = next(
+            (slot for slot, storage in enumerate(storages) if random.is_state(storage)), None
+        )
         self.graph = Graph(
             [b.input for b in inputs], trace.nodes, results + [inputs[i].current for i in written]
         )
@@ -151,15 +158,21 @@ class Variant:
         return varying if self._sharing.matches(varying) else "the memory that its tensors share"
 
     def __call__(self, varying: Sequence[Array]) -> Any:
-        for slot in self._written_arguments:
-            if not varying[slot].flags.writeable:
+        for written in self._written_arguments:
+            if not varying[written].flags.writeable:
                 raise read_only()
         outputs = [np.empty(*type) for type in self._result_types]
-        with self._turn:
+        inputs, turn = (*varying, *self._fixed), self._turn
+        if (slot := self._generator) is not None:  # which may be another than the tracing thread's
+            generator, is_shared = random.state_memory()
+            inputs = (*inputs[:slot], generator, *inputs[slot + 1 :])
+            if not is_shared and self._written == [*self._written_arguments, slot]:
+                turn = contextlib.nullcontext()
+        with turn:
             if self._staged:
-                self._call_staged((*varying, *self._fixed), outputs)
+                self._call_staged(inputs, outputs)
             else:
-                self.program((*varying, *self._fixed, *outputs))
+                self.program((*inputs, *outputs))
         fresh = iter(outputs)
         return tree.unflatten(self._structure, [build(fresh) for build in self._builders])
 

@@ -1,0 +1,198 @@
+"""The server: it applies what the rules let through, and writes the checkpoints.
+
+Workers and the driver call it from threads of their own, directly or through Ray. When the last worker has
+finished an epoch, it stands still until the driver has validated the model and run the callbacks.
+"""
+
+import dataclasses
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradloom.distributed.protocol import Place, Push, Rules, Verdict
+from gradloom.distributed.replicas import Replica, blended, weighted_sum
+from gradloom.training.checkpoints import Checkpoint, diverged
+from gradloom.training.scoring import Means
+
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all parts of a run agree on."""
+
+    workers: int
+    sync: str
+    group: int | None  # batches in a push; None for all of an epoch
+    sums: bool
+    averages_models: bool
+    staleness: int
+    backups: int
+    epochs: int
+    seed: int
+
+    @property
+    def steps_privately(self) -> bool:
+        return self.averages_models or self.group != 1
+
+
+class Work(NamedTuple):
+    """The contents of a push: the sum of its gradients and the statistics, or else the whole model."""
+
+    result: Any
+    statistics: Any
+    means: Means
+
+
+class Order(NamedTuple):
+    place: Place
+    round: int
+    weights: Any
+
+
+class Report(NamedTuple):
+    step: int
+    batches: int
+    means: Means
+    state: dict[str, Any] | None  # only at an epoch's end
+
+
+class Server:
+    def __init__(
+        self,
+        plan: Plan,
+        replica: Replica,
+        checkpoint: Checkpoint | None,
+        record: dict[str, Any],
+        place: Mapping[str, Any] | None,
+    ) -> None:
+        """`record` is the driver's part of a checkpoint. `place` is the server's, within an epoch."""
+        self._plan, self._replica, self._checkpoint, self._record = plan, replica, checkpoint, record
+        self._step: int = record["step"]
+        self._means, self._batches = defaultdict[int, Means](Means), defaultdict[int, int](int)
+        places, clocks = [Place(record["epoch"])] * plan.workers, [0] * plan.workers
+        if place is not None:
+            places, clocks = [Place(*own) for own in place["places"]], place["clocks"]
+            self._means.update({epoch: Means(**means) for epoch, means in place["means"].items()})
+            self._batches.update(place["batches"])
+        self._rules = Rules(plan.sync, plan.epochs, places, clocks, plan.staleness, plan.backups)
+        self._turn, self._weights, self.stopped = threading.Condition(), None, False
+
+    @property
+    def _is_paused(self) -> bool:
+        return bool(self._rules.completed > self._record["epoch"])
+
+    def join(self, worker: int) -> Order | None:
+        """Wait until the worker may start. None ends it."""
+        with self._turn:
+            rules = self._rules
+            self._turn.wait_for(
+                lambda: (
+                    self.stopped or rules.is_done(worker) or (not self._is_paused and rules.may_start(worker))
+                )
+            )
+            if self.stopped or rules.is_done(worker):
+                return None
+            if self._weights is None:
+                self._weights = self._replica.weights(self._plan.steps_privately)
+            return Order(rules.places[worker], rules.round, self._weights)
+
+    def push(self, push: Push) -> Order | None:
+        with self._turn:
+            if self._wait_for_driver():
+                self._carry_out(self._rules.push(push))
+            return self.join(push.worker)
+
+    def finish(self, worker: int, place: Place) -> Order | None:
+        with self._turn:
+            if self._wait_for_driver():
+                self._carry_out(self._rules.finish(worker, place))
+            return self.join(worker)
+
+    def _wait_for_driver(self) -> bool:
+        self._turn.wait_for(lambda: self.stopped or not self._is_paused)
+        return not self.stopped
+
+    def _carry_out(self, verdict: Verdict) -> None:
+        try:
+            for push in (*verdict.applied, *verdict.late):
+                if math.isnan(push.contents.means.totals.get("loss", 0)):
+                    epoch, batch = push.start
+                    raise diverged(
+                        f"the loss is NaN at step {batch + 1} of epoch {epoch + 1} on worker {push.worker}"
+                    )
+                self._means[push.start.epoch].merge(push.contents.means)
+                self._batches[push.start.epoch] += push.batches
+            if works := [push.contents for push in verdict.applied if push.contents.means.weight]:
+                self._apply(works)
+                self._step, self._weights = self._step + 1, None
+                if self._checkpoint is not None and self._checkpoint.is_due(self._step):
+                    self._save()
+        except BaseException:
+            self.stopped = True  # the model may be half changed, so it must be neither used nor saved
+            raise
+        finally:
+            self._turn.notify_all()
+
+    def _apply(self, works: Sequence[Work]) -> None:
+        plan, replica, sizes = self._plan, self._replica, [work.means.weight for work in works]
+        shares, results = [size / sum(sizes) for size in sizes], [work.result for work in works]
+        if plan.averages_models:
+            replica.load(blended(results, [1 / len(works)] * len(works) if plan.sums else shares))
+            return
+        replica.update(weighted_sum(results, [1.0] * len(works) if plan.sums else shares))
+        statistics = [work.statistics for work in works]
+        if plan.sync in ("asp", "ssp"):  # one worker's are from its share alone, so they get only its part
+            part = 1 / len(self._rules.active)
+            statistics, shares = [*statistics, replica.statistics()], [part, 1 - part]
+        replica.load_statistics(blended(statistics, shares))
+
+    def _save(self) -> None:
+        if self._checkpoint is None:
+            return
+        places, clocks = self._rules.settled()
+        place = None
+        if any(own != Place(self._record["epoch"]) for own in places):
+            means = {epoch: dataclasses.asdict(own) for epoch, own in self._means.items()}
+            place = {
+                "places": list(map(list, places)),
+                "clocks": clocks,
+                "means": means,
+                "batches": dict(self._batches),
+            }
+        self._checkpoint.write(
+            {**self._replica.state_dict(), **self._record, "step": self._step, "place": place}
+        )
+
+    def report(self) -> Report:
+        with self._turn:
+            ended = self._turn.wait_for(
+                lambda: self._is_paused and not self.stopped, _SECONDS_BETWEEN_REPORTS
+            )
+            epoch = self._record["epoch"]
+            means = dataclasses.replace(self._means[epoch], totals=dict(self._means[epoch].totals))
+            return Report(
+                self._step, self._batches[epoch], means, self._replica.state_dict() if ended else None
+            )
+
+    def carry_on(self, state: Mapping[str, Any], record: dict[str, Any]) -> None:
+        """Take the state back as the callbacks left it, and start the next epoch."""
+        with self._turn:
+            self._replica.load_state_dict(state)
+            for totals in (self._means, self._batches):
+                totals.pop(self._record["epoch"], None)
+            self._record, self._weights, self.stopped = record, None, record["stopped"]
+            self._save()
+            self._turn.notify_all()
+
+    def stop(self, saves: bool = False) -> int:
+        """End the workers, and give the number of steps taken."""
+        with self._turn:
+            was_running, self.stopped = not self.stopped, True
+            self._turn.notify_all()
+            if saves and was_running:
+                self._save()
+            return self._step

@@ -1,0 +1,112 @@
+"""Which rows each worker gets."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import tree
+from gradloom.data import Batches, Rows
+from gradloom.data.rows import subset
+from gradloom.data.shuffling import Shuffle
+from gradloom.ir import Array, DType
+from gradloom.sequence import Packed
+
+PARTITIONS = ("contiguous", "round_robin", "random", "overlap")
+
+
+@dataclass(frozen=True)
+class Share:
+    """`data` is what `Batches` takes, or a function that gives it and is called where the worker runs."""
+
+    data: Any
+    batch_size: int | None
+    dtype: DType | None
+    shuffle: bool
+    drop_last: bool
+
+    def batches(self, seed: int) -> Batches:
+        data = self.data() if callable(self.data) else self.data
+        if isinstance(data, Batches):
+            return Batches(
+                data.data,
+                data.batch_size,
+                self.dtype or data.dtype,
+                data.shuffle,
+                data.drop_last,
+                seed=seed,
+                prefetch=data.prefetch,
+            )
+        return Batches(data, self.batch_size, self.dtype, self.shuffle, self.drop_last, seed=seed)
+
+    def portable(self) -> "Share":
+        """With its own rows alone, to be sent to another process."""
+        return replace(self, data=tree.map(_read, self.data)) if isinstance(self.data, tuple) else self
+
+
+def _read(column: Rows) -> Any:
+    if not len(column):
+        return Rows(0, _nothing)
+    rows = column[:]
+    return list(map(np.asarray, rows.unpack())) if isinstance(rows, Packed) else rows
+
+
+def _nothing(rows: Array) -> Array:
+    return rows
+
+
+def _is_loader(item: Any) -> bool:
+    return callable(item) or (
+        isinstance(item, Iterable)
+        and not isinstance(item, tuple | list | dict)
+        and not hasattr(item, "shape")
+    )
+
+
+def _chosen(
+    partition: str, rows: int, workers: int, worker: int, seed: int
+) -> tuple[int, Callable[[Array], Array]]:
+    """How many rows the worker has, and which they are."""
+    if partition == "overlap":
+        return rows, Shuffle(rows, seed, worker)
+    if partition == "round_robin":
+        return len(range(worker, rows, workers)), lambda places: places * workers + worker
+    size = -(-rows // workers)
+    block, order = (
+        range(rows)[worker * size :][:size],
+        Shuffle(rows, seed) if partition == "random" else np.asarray,
+    )
+    return len(block), lambda places: order(places + block.start)
+
+
+def shares_of(
+    batches: Batches, batch_size: int | None, partition: str, workers: int, seed: int
+) -> list[Share]:
+    share = functools.partial(
+        Share,
+        batch_size=batches.batch_size or batch_size,
+        dtype=batches.dtype,
+        shuffle=batches.shuffle,
+        drop_last=batches.drop_last,
+    )
+    data = batches.data
+    if batches.rows is not None:
+        return [
+            share(subset(data, *_chosen(partition, batches.rows, workers, w, seed))) for w in range(workers)
+        ]
+    if not isinstance(data, Sequence):
+        raise TypeError(
+            f"ParameterServer: expected data as (inputs, targets), a list of batches, or a list of {workers} "
+            f"loaders, one for each worker; got one {type(data).__name__}, which they cannot share"
+        )
+    if not data or not all(map(_is_loader, data)):
+        chosen = [_chosen(partition, len(data), workers, worker, seed) for worker in range(workers)]
+        return [share([data[place] for place in places(np.arange(count))]) for count, places in chosen]
+    if len(data) != workers or any(isinstance(loader, Iterator) for loader in data):
+        raise ValueError(
+            f"ParameterServer: expected {workers} loaders that can each be passed over many times, "
+            f"got {[type(loader).__name__ for loader in data]}"
+        )
+    return list(map(share, data))

@@ -1,0 +1,202 @@
+"""`ParameterServer`: its settings, and the driver that starts a run and follows it."""
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from importlib import import_module
+from typing import Any
+
+from gradloom.data.batching import Batches, new_seed
+from gradloom.data.rows import as_columns, count_rows
+from gradloom.distributed.on_threads import Threads
+from gradloom.distributed.protocol import SYNCS
+from gradloom.distributed.replicas import FunctionReplica, ModuleReplica, Replica
+from gradloom.distributed.server import Plan, Report
+from gradloom.distributed.shares import PARTITIONS, shares_of
+from gradloom.training import Callback, Checkpoint, History, Run
+from gradloom.training.callbacks import as_callbacks
+from gradloom.training.learner import Learner
+from gradloom.training.progress import Progress
+from gradloom.training.session import Interrupted, Session
+
+MOST_WORKERS = 1024
+
+
+@dataclass
+class ParameterServer:
+    """Trains on several workers, as the `strategy` of `gl.fit` or through `train`.
+
+    `sync` says when the server steps: on all workers' pushes ("bsp"), on each ("asp"), on each but with none
+    more than `staleness` pushes ahead ("ssp"), or on all but the last `backup_workers` ("backup"). A worker
+    pushes after `every` "batch", "epoch" or so many batches. Pushes are averaged by their rows, unless
+    `reduce` is "sum". With `model_averaging`, workers push whole models. `backend` is "local", for threads,
+    or "ray", for actors on the cluster at `address` or on a Ray of its own. `ray_options` replace its own
+    placing of the workers.
+    """
+
+    workers: int
+    sync: str = "bsp"
+    every: str | int = "batch"
+    partition: str = "contiguous"
+    backend: str = "local"
+    _: KW_ONLY
+    reduce: str = "mean"
+    staleness: int = 2
+    backup_workers: int = 1
+    model_averaging: bool = False
+    address: str | None = None
+    ray_options: Mapping[str, Any] = field(default_factory=dict)
+    history: History = field(default_factory=History, init=False, repr=False)  # of the latest `train`
+
+    def __post_init__(self) -> None:
+        choices = {
+            "sync": SYNCS,
+            "partition": PARTITIONS,
+            "backend": ("local", "ray"),
+            "reduce": ("mean", "sum"),
+        }
+        for name, options in choices.items():
+            _expect(getattr(self, name) in options, f"{name} among {options}", getattr(self, name))
+        _expect(
+            1 <= operator.index(self.workers) <= MOST_WORKERS, f"1 to {MOST_WORKERS} workers", self.workers
+        )
+        counted = not isinstance(self.every, str) and operator.index(self.every) >= 1
+        _expect(
+            counted or self.every in ("batch", "epoch"), "every as 'batch', 'epoch' or a count", self.every
+        )
+        _expect(operator.index(self.staleness) >= 0, "a staleness of zero or more", self.staleness)
+        if self.sync == "backup":
+            fits = 0 <= operator.index(self.backup_workers) < self.workers
+            _expect(fits, f"fewer backup_workers than the {self.workers} workers", self.backup_workers)
+        if self.model_averaging:
+            _expect(self.sync in ("bsp", "backup"), "sync 'bsp' or 'backup' for model_averaging", self.sync)
+        if self.address is not None or self.ray_options:
+            _expect(self.backend == "ray", "backend 'ray' with an address or ray_options", self.backend)
+
+    def fit(self, session: Session, learner: Learner, batches: Batches, batch_size: int | None) -> None:
+        """What `gl.fit` calls."""
+        self._drive(
+            session, ModuleReplica(learner.model, learner.optimizer, learner.score), batches, batch_size
+        )
+
+    def train(
+        self,
+        model: Any,
+        data: Any,
+        *,
+        gradients: Callable[..., Any],
+        aggregate: Callable[..., Any],
+        hyperparams: Any = None,
+        epochs: int = 1,
+        batch_size: int = 64,
+        shuffle: bool = False,
+        validation: Any = None,
+        validate: Callable[..., Any] | None = None,
+        callbacks: Sequence[Callback | Callable[[Run], Any]] = (),
+        checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+        progress: bool = False,
+    ) -> Any:
+        """Train any nesting of tensors with your own functions, and return the trained copy.
+
+        `gradients(model, hyperparams, features, labels)` runs on the workers. `aggregate(model, hyperparams,
+        gradients)` returns the next model. `validate` is called like `gradients`, once each epoch with all of
+        `validation`. It returns a loss, a loss and an accuracy, or a dict, which go in `self.history`.
+        """
+        _expect(operator.index(epochs) >= 0, "zero or more epochs", epochs)
+        replica, batches = (
+            FunctionReplica(copy.deepcopy(model), gradients, aggregate, hyperparams),
+            Batches(data, batch_size, shuffle=shuffle),
+        )
+        validates = bool(validation) and count_rows(as_columns(tuple(validation))) > 0
+        _expect(not validates or callable(validate), "a function validate for the validation data", validate)
+
+        def scores() -> dict[str, float]:
+            assert validate is not None
+            found = validate(replica.model, hyperparams, *validation)
+            if isinstance(found, Mapping):
+                return dict(found)
+            return dict(
+                zip(("loss", "accuracy"), found if isinstance(found, tuple | list) else [found], strict=False)
+            )
+
+        run = Run(replica.model, None, History())
+        following = [_Following(replica), *as_callbacks(callbacks)]
+        shown = Progress(epochs, None, progress)
+        session = Session(run, replica, epochs, scores if validates else None, following, checkpoint, shown)
+        self.history = run.history
+        with session.deferring_interrupts():
+            self._drive(session, replica, batches, batch_size)
+        run.model = replica.model
+        session.end()
+        return run.model
+
+    def _drive(self, session: Session, replica: Replica, batches: Batches, batch_size: int | None) -> None:
+        if stepping := [x for x in session.callbacks if type(x).on_step is not Callback.on_step]:
+            raise TypeError(
+                f"ParameterServer: steps are not the driver's, so {type(stepping[0]).__name__} cannot have "
+                "on_step"
+            )
+        arrangement = {name: getattr(self, name) for name in ("workers", "sync", "every", "partition")}
+        place = session.start(
+            arrangement | {name: getattr(batches, name) for name in ("rows", "batch_size", "shuffle")}
+        )
+        if session.seed is None:
+            session.seed = new_seed() if batches.seed is None else batches.seed
+        group = {"batch": 1, "epoch": None}[self.every] if isinstance(self.every, str) else self.every
+        plan = Plan(
+            self.workers, self.sync, group, self.reduce == "sum", self.model_averaging,
+            self.staleness, self.backup_workers, session.epochs, session.seed,
+        )  # fmt: skip
+        shares = shares_of(batches, batch_size, self.partition, self.workers, plan.seed)
+        if session.is_over:
+            return
+        session.progress.batches = (
+            None if batches.rows is None else sum(share.batches(0).count or 0 for share in shares)
+        )
+        parts = plan, replica, shares, session.checkpoint, session.record(), place
+        if self.backend == "ray":
+            team = import_module("gradloom.distributed.on_ray").Actors(
+                *parts, address=self.address, options=self.ray_options
+            )
+        else:
+            team = Threads(*parts)
+        with team:
+            team.start()
+            try:
+                while not session.is_over:
+                    _follow_epoch(session, team.call)
+            except Interrupted:
+                session.run.step = team.call("stop", True)
+                raise session.interruption() from None
+
+
+def _follow_epoch(session: Session, call: Callable[..., Any]) -> None:
+    with session.progress.epoch(session.run.epoch + 1):
+        report: Report = call("report")
+        while report.state is None:
+            if session.interrupted:
+                raise Interrupted
+            if report.means.rows:
+                session.progress.advance(report.batches, report.means.rows, report.means.scores().get("loss"))
+            report = call("report")
+        session.learner.load_state_dict(report.state)
+        session.run.step, scores = report.step, session.validated(report.means.scores())
+    session.end_epoch(scores)
+    call("carry_on", session.learner.state_dict(), session.record())
+
+
+class _Following(Callback):
+    """The user's functions make new models, and the other callbacks are to see the latest."""
+
+    def __init__(self, replica: FunctionReplica) -> None:
+        self._replica = replica
+
+    def on_epoch(self, run: Run) -> None:
+        run.model = self._replica.model
+
+
+def _expect(holds: bool, wanted: str, got: Any) -> None:
+    if not holds:
+        raise ValueError(f"ParameterServer: expected {wanted}, got {got!r}")

@@ -1,0 +1,96 @@
+"""`evaluate` and `predict`. Each compiles its step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gradloom.core import tree
+from gradloom.core.module import Module, Parameter
+from gradloom.data.batching import Batches, weight_of
+from gradloom.data.rows import count_rows
+from gradloom.ir import DType
+from gradloom.ir.types import float32
+from gradloom.ops.manipulation import concat
+from gradloom.sequence import Packed
+from gradloom.training.scoring import Means, Metrics, Score, forward, scorer
+from gradloom.transforms.jit import jit
+
+
+def _float_dtype(model: Module) -> DType:
+    return next((p.dtype for p in model._distinct(Parameter).values()), float32)
+
+
+@contextmanager
+def in_mode(model: Module, training: bool) -> Iterator[None]:
+    before = [(module, module.training) for module in model.modules()]
+    if not (training and model.training):  # else a part that is in evaluation mode was put there on purpose
+        model.train(training)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training
+
+
+def batches_for(
+    model: Module, data: Any, batch_size: int | None, shuffle: bool = False, drop_last: bool = False
+) -> Batches:
+    """With floats in the model's dtype. `Batches` keep their own settings."""
+    batches = (
+        copy.copy(data) if isinstance(data, Batches) else Batches(data, batch_size, None, shuffle, drop_last)
+    )
+    batches.dtype = _float_dtype(model)
+    return batches
+
+
+def mean_scores(model: Module, step: Callable[[Any], Any], batches: Iterable[Any]) -> dict[str, float]:
+    means = Means()
+    with in_mode(model, training=False):
+        for batch in filter(weight_of, batches):
+            means.add(step(batch), batch)
+    return means.scores()
+
+
+def evaluate(
+    model: Module,
+    loss: Score | None,
+    data: Any,
+    *,
+    batch_size: int | None = 256,
+    metrics: Metrics = (),
+    objective: Score | None = None,
+) -> dict[str, float]:
+    """The mean "loss" and metrics over `data`, in evaluation mode."""
+    score = scorer(loss, objective, metrics)
+    return mean_scores(model, jit(lambda batch: score(model, batch)[1]), batches_for(model, data, batch_size))
+
+
+def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
+    """The model's outputs for all rows of `inputs`, in evaluation mode. Packed ones come as lists."""
+
+    @jit
+    def step(batch: Any) -> Any:
+        outputs, rows = forward(model, batch[0]), count_rows(batch)
+        shapes = [np.shape(part) for part in tree.parts(outputs) if not isinstance(part, Packed)]
+        if wrong := [shape for shape in shapes if shape[:1] != (rows,)]:
+            raise ValueError(
+                f"predict: expected outputs with one row for each of a batch's {rows} examples, got shape "
+                f"{wrong[0]}; keep the batch axis, or call the model yourself"
+            )
+        return outputs
+
+    with in_mode(model, training=False):
+        outputs = [step(batch) for batch in batches_for(model, (inputs,), batch_size)] or [step((inputs,))]
+    columns = zip(*map(tree.parts, outputs), strict=True)
+    return tree.with_parts(outputs[0], map(_joined, columns))
+
+
+def _joined(batches: Sequence[Any]) -> Any:
+    if isinstance(batches[0], Packed):
+        return [sequence for batch in batches for sequence in batch.unpack()]
+    return concat(batches)

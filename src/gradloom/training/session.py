@@ -1,0 +1,159 @@
+"""What surrounds the steps of a run, wherever they are taken: validation, callbacks, checkpoints, Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from gradloom import random
+from gradloom.training.callbacks import Callback, Run
+from gradloom.training.checkpoints import Checkpoint
+from gradloom.training.progress import Progress
+
+
+class Interrupted(BaseException):
+    """Ends a validation at Ctrl-C, so that the run can be saved."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Session:
+    def __init__(
+        self,
+        run: Run,
+        learner: Stateful,
+        epochs: int,
+        validate: Callable[[], Mapping[str, float]] | None,
+        callbacks: Sequence[Callback],
+        checkpoint: Any,
+        progress: Progress,
+    ) -> None:
+        self.run, self.learner, self.epochs, self.callbacks, self.progress = (
+            run,
+            learner,
+            epochs,
+            callbacks,
+            progress,
+        )
+        self.checkpoint = checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint)
+        self.interrupted, self._validate = False, validate
+        self.seed: int | None = None  # of the workers' orders and draws, if it has workers
+
+    @property
+    def is_over(self) -> bool:
+        return self.run.stopped or self.run.epoch >= self.epochs
+
+    def start(self, arrangement: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Resume from the checkpoint, if there is one. Within an epoch, it gives the place in the data.
+
+        That place holds only for the same `arrangement` of the data.
+        """
+        self._arrangement = dict(arrangement)
+        for callback in self.callbacks:
+            callback.on_start(self.run)
+        if self.checkpoint is None:
+            return None
+        self.checkpoint.prepare()
+        if (state := self.checkpoint.read()) is None:
+            return None
+        try:
+            self._restore(state)
+        except (ValueError, KeyError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"cannot resume from {self.checkpoint.path}: {reason}. To start afresh, remove it"
+            ) from None
+        doing = "Nothing is left to train in" if self.is_over else "Resuming from"
+        self.progress.say(
+            f"{doing} {self.checkpoint.path}, after epoch {self.run.epoch} and step {self.run.step:,}"
+        )
+        place: dict[str, Any] | None = state["place"]
+        return place
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        run, saved = self.run, state["arrangement"]
+        if state["place"] is not None and saved != self._arrangement:
+            keys = [
+                key for key in {**saved, **self._arrangement} if saved.get(key) != self._arrangement.get(key)
+            ]
+            changes = ", ".join(
+                f"{key} was {saved.get(key)} and is {self._arrangement.get(key)}" for key in keys
+            )
+            raise ValueError(f"it stopped within an epoch, and {changes}")
+        self.learner.load_state_dict(state)
+        for name, callback in self._named_callbacks().items():
+            if name in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][name])
+        run.history.update(state["history"])
+        run.epoch, run.step, run.stopped = state["epoch"], state["step"], state["stopped"]
+        self.seed = state["seed"]
+        random.set_state(state["random"])
+
+    def _named_callbacks(self) -> dict[str, Callback]:
+        kinds = [type(callback).__name__ for callback in self.callbacks]
+        return {f"{kind} {kinds[:n].count(kind)}": self.callbacks[n] for n, kind in enumerate(kinds)}
+
+    def record(self) -> dict[str, Any]:
+        """A checkpoint's contents, but for the learner's state and the place in the data."""
+        return {
+            "random": random.get_state(),
+            "seed": self.seed,
+            "epoch": self.run.epoch,
+            "step": self.run.step,
+            "stopped": self.run.stopped,
+            "history": {name: list(scores) for name, scores in self.run.history.items()},
+            "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks().items()},
+            "arrangement": self._arrangement,
+        }
+
+    def save(self, place: Mapping[str, Any] | None) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.write({**self.learner.state_dict(), **self.record(), "place": place})
+
+    def validated(self, scores: Mapping[str, float]) -> dict[str, float]:
+        held_out = self._validate() if self._validate else {}
+        return {**scores, **{f"val_{name}": float(score) for name, score in held_out.items()}}
+
+    def end_epoch(self, scores: dict[str, float]) -> None:
+        run = self.run
+        run.epoch, run.scores = run.epoch + 1, dict(scores)
+        self.progress.summarise(scores)
+        for name, score in scores.items():
+            run.history.setdefault(name, []).append(score)
+        for callback in self.callbacks:
+            callback.on_epoch(run)
+        for name in [name for name in run.scores if name not in scores]:
+            run.history.setdefault(name, []).append(float(run.scores[name]))
+
+    def end(self) -> None:
+        for callback in self.callbacks:
+            callback.on_end(self.run)
+
+    def interruption(self) -> KeyboardInterrupt:
+        assert self.checkpoint is not None
+        self.progress.say(f"Interrupted after step {self.run.step:,}, and saved {self.checkpoint.path}")
+        return KeyboardInterrupt()
+
+    @contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        """With a checkpoint to save, the first Ctrl-C only sets `interrupted`. A second acts at once."""
+        usual = signal.default_int_handler
+        is_main = threading.current_thread() is threading.main_thread()
+        if self.checkpoint is None or not is_main or signal.getsignal(signal.SIGINT) is not usual:
+            yield
+            return
+
+        def defer(*_: Any) -> None:
+            self.interrupted = True
+            signal.signal(signal.SIGINT, usual)
+
+        signal.signal(signal.SIGINT, defer)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)

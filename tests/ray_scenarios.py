@@ -1,0 +1,181 @@
+"""What test_ray.py runs, each in a process that has no network but loopback."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import gradloom as gl
+from gradloom import nn, optim
+from gradloom.distributed import ParameterServer
+
+X = np.random.default_rng(0).normal(size=(37, 3))
+Y = X @ [[1], [-2], [0.5]]
+
+
+def _fit(data=(X, Y), noisy=True, **options):
+    gl.seed(0)
+    middle = [nn.Dropout(), nn.BatchNorm1d(5)] * noisy
+    model = nn.Sequential(nn.Linear(3, 5), *middle, nn.Tanh(), nn.Linear(5, 1)).astype("float64")
+    gl.fit(model, nn.mse_loss, optim.Adam(model, 0.02), data, **{"epochs": 3, "batch_size": 8} | options)
+    return np.concat([np.asarray(x, float).ravel() for x in model.state_dict().values()])
+
+
+def _live_actors():
+    deadline = time.monotonic() + 30
+    while (
+        live := [x for x in ray._private.state.actors().values() if x["State"] != "DEAD"]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return live
+
+
+def on_a_ray_of_its_own():
+    found = _fit(
+        noisy=False, shuffle=False, strategy=ParameterServer(2, partition="round_robin", backend="ray")
+    )
+    np.testing.assert_allclose(found, _fit(noisy=False, shuffle=False, batch_size=16), atol=1e-12)
+    assert not ray.is_initialized()
+
+
+def _marks(model, hyperparams, x, ids):
+    return np.bincount(ids, minlength=2).astype(float)
+
+
+def _add_in_place(model, hyperparams, gradients):
+    model += gradients
+
+
+def _faulty(*_):
+    raise ZeroDivisionError("mine")
+
+
+def _interrupting(model, driver, x, ids):
+    if ids[0] == 0 and not model.any():
+        os.kill(driver, signal.SIGINT)
+    return _marks(model, driver, x, ids)
+
+
+def modes_and_errors():
+    ray.init(num_cpus=2, include_dashboard=False)
+
+    def train(server, **options):
+        usual = {"gradients": _marks, "aggregate": _add_in_place, "epochs": 2}
+        return server.train(np.zeros(2), (np.zeros(2), np.arange(2)), **usual | options).tolist()
+
+    for sync in ("asp", "ssp"):
+        assert train(ParameterServer(3, sync, backend="ray")) == [2, 2]
+    options = {"every": 2, "model_averaging": True, "sync": "backup", "backup_workers": 0}
+    assert (
+        _fit(strategy=ParameterServer(2, backend="ray", **options))
+        == _fit(strategy=ParameterServer(2, **options))
+    ).all()
+    for where in ("gradients", "aggregate"):
+        with pytest.raises(ZeroDivisionError) as caught:
+            train(ParameterServer(2, backend="ray"), **{where: _faulty})
+        assert "in _faulty" in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(KeyboardInterrupt):
+        train(
+            ParameterServer(2, backend="ray"), gradients=_interrupting, hyperparams=os.getpid(), epochs=10**9
+        )
+    with pytest.raises(ConnectionError, match="keeps dying"):
+        train(ParameterServer(1, backend="ray"), gradients=lambda *_: os._exit(1))
+    assert ray.is_initialized() and not _live_actors()
+
+
+class _Loader:
+    """A worker's rows. With a `folder`, it stalls once, in its second epoch, and leaves a file to say so."""
+
+    def __init__(self, rows, folder=None):
+        self._rows, self._folder, self._reads = rows, folder, 0
+
+    def __call__(self):
+        return gl.data.Rows(len(self._rows), self._read), Y[self._rows]
+
+    def _read(self, places):
+        self._reads += 1
+        if self._folder and self._reads == 5 and not (flag := self._folder / "stalled").exists():
+            (self._folder / "node").write_text(ray.get_runtime_context().get_node_id())
+            flag.touch()
+            time.sleep(600)
+        return X[self._rows[places]]
+
+
+def _loaders(folder=None, stalling=0):
+    return [_Loader(np.arange(37)[n::2], folder if n == stalling else None) for n in range(2)]
+
+
+def _wait_for_stall(folder):
+    deadline = time.monotonic() + 120
+    while not (folder / "stalled").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return (folder / "node").read_text()
+
+
+def _after_stall(folder, action):
+    threading.Thread(target=lambda: action(_wait_for_stall(folder)), daemon=True).start()
+
+
+def _kill_server(_):
+    (server,) = (
+        x
+        for x in ray._private.state.actors().values()
+        if x["State"] == "ALIVE" and "Server" in x["ActorClassName"]
+    )
+    os.kill(server["Pid"], signal.SIGKILL)
+
+
+def _drive(address, folder):
+    strategy = ParameterServer(2, backend="ray", address=address)
+    return _fit(_loaders(folder), strategy=strategy, checkpoint=gl.Checkpoint(folder, every_steps=1))
+
+
+def faults_on_two_nodes():
+    cluster, root = (
+        Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}),
+        Path(sys.argv[1]),
+    )
+    try:
+        second = cluster.add_node(num_cpus=1)
+        cluster.wait_for_nodes()
+        expected = _fit(_loaders(), strategy=ParameterServer(2))
+        folders = [root / name for name in ("server", "driver", "node")]
+        for folder in folders:
+            folder.mkdir()
+
+        _after_stall(folders[0], _kill_server)
+        with pytest.raises(ConnectionError, match="server died"):
+            _drive(cluster.address, folders[0])
+        assert gl.load(folders[0] / "checkpoint.safetensors")["step"] in (3, 4)
+        assert (_drive(cluster.address, folders[0]) == expected).all()
+
+        driver = multiprocessing.get_context("spawn").Process(
+            target=_drive, args=(cluster.address, folders[1])
+        )
+        driver.start()
+        _wait_for_stall(folders[1])
+        driver.kill()
+        assert (_drive(cluster.address, folders[1]) == expected).all()
+
+        def remove(node):
+            assert node == second.node_id
+            cluster.remove_node(second, allow_graceful=False)
+
+        ray.init(cluster.address)
+        _after_stall(folders[2], remove)
+        loaders = _loaders(folders[2], stalling=int(second.node_id > cluster.head_node.node_id))
+        assert (_fit(loaders, strategy=ParameterServer(2, backend="ray")) == expected).all()
+        assert not _live_actors()
+    finally:
+        ray.shutdown()
+        cluster.shutdown()

@@ -1,0 +1,423 @@
+"""The parameter server on threads, against short serial simulations."""
+
+import itertools
+import os
+import signal
+import threading
+import traceback
+
+import numpy as np
+import pytest
+
+import gradloom as gl
+from gradloom import nn, optim
+from gradloom.distributed import ParameterServer
+from gradloom.distributed.protocol import SYNCS, Place, Push, Rules
+from harness import assert_close
+
+X = np.random.default_rng(0).normal(size=(37, 3))
+Y = X @ [1, -2, 0.5]
+
+
+@pytest.fixture(autouse=True)
+def _no_thread_is_left():
+    before = set(threading.enumerate())
+    yield
+    assert set(threading.enumerate()) <= before
+
+
+# The rules alone
+
+
+def _rules(sync, workers, epochs=1, staleness=1):
+    return Rules(sync, epochs, [Place(0)] * workers, [0] * workers, staleness, backups=1)
+
+
+def _push(rules, worker, round=None):
+    verdict = rules.push(Push(worker, rules.places[worker], 1, rules.round if round is None else round))
+    return [push.worker for push in verdict.applied]
+
+
+def test_bsp_waits_for_all_that_have_batches_left():
+    rules = _rules("bsp", 3, epochs=2)
+    assert (_push(rules, 2), rules.may_start(2), _push(rules, 0), _push(rules, 1)) == (
+        [],
+        False,
+        [],
+        [0, 1, 2],
+    )
+    assert _push(rules, 0) == [] and not rules.finish(1, Place(0, 1)).applied and not rules.may_start(1)
+    assert rules.settled() == ([Place(0, 1), Place(1), Place(0, 1)], [1, 1, 1])
+    assert [push.worker for push in rules.finish(2, Place(0, 1)).applied] == [0]
+
+
+def test_backup_drops_the_late_push():
+    rules = _rules("backup", 3)
+    assert (_push(rules, 2), _push(rules, 0)) == ([], [0, 2])
+    assert rules.push(Push(1, Place(0), 1, 0)).late and rules.may_start(1) and rules.places[1] == Place(0, 1)
+
+
+def test_ssp_holds_a_worker_that_is_too_far_ahead():
+    rules = _rules("ssp", 2)
+    assert (_push(rules, 0), rules.may_start(0), _push(rules, 0), rules.may_start(0)) == (
+        [0],
+        True,
+        [0],
+        False,
+    )
+    assert _push(rules, 1) == [1] and rules.may_start(0)
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+def test_any_order_of_messages_with_repeats_ends_and_counts_each_batch_once(sync, rng):
+    for _ in range(100):
+        sizes = rng.integers(5, size=rng.integers(2, 6))
+        rules, taken, sent, counted = _rules(sync, len(sizes), epochs=3), {}, [], []
+        while rules.completed < 3:
+            taken = {w: rules.round for w in range(len(sizes)) if rules.may_start(w)} | taken
+            assert taken, "every worker is waiting"
+            worker = rng.choice(list(taken))
+            place, round = rules.places[worker], taken.pop(worker)
+            if place.batch < sizes[worker]:
+                sent.append(Push(worker, place, 1, round))
+                verdict = rules.push(sent[-1])
+            else:
+                verdict = rules.finish(worker, place)
+            assert not sent or rules.push(sent[rng.integers(len(sent))]) == ((), ())
+            assert sync == "backup" or not verdict.late
+            counted += [(push.worker, *push.start) for push in (*verdict.applied, *verdict.late)]
+        assert sorted(counted) == [
+            (w, e, b) for w, size in enumerate(sizes) for e in range(3) for b in range(size)
+        ]
+
+
+# A user's own functions
+
+
+def gradients(model, hyperparams, x, y):
+    return [x.T @ (x @ model[0] - y) / len(y)]
+
+
+def aggregate(model, hyperparams, gradients):
+    velocity = 0.9 * model[1] - hyperparams["lr"] * gradients[0]
+    return [model[0] + velocity, velocity]
+
+
+START, HYPER = [np.zeros(3), np.zeros(3)], {"lr": 0.02}
+
+
+def _train(server, data=(X, Y), **options):
+    usual = {
+        "gradients": gradients,
+        "aggregate": aggregate,
+        "hyperparams": HYPER,
+        "epochs": 2,
+        "batch_size": 4,
+    }
+    return server.train(START, data, **usual | options)
+
+
+def _groups(share, every):
+    batches = [share[start : start + 4] for start in range(0, len(share), 4)]
+    size = {"batch": 1, "epoch": 99}.get(every, every)
+    return [batches[start : start + size] for start in range(0, len(batches), size)]
+
+
+def _pushed(model, group):
+    total = 0
+    for rows in group:
+        (gradient,) = gradients(model, HYPER, X[rows], Y[rows])
+        model, total = aggregate(model, HYPER, [gradient]), total + gradient
+    return total, np.array(model), sum(map(len, group))
+
+
+@pytest.mark.parametrize("partition", ["contiguous", "round_robin"])
+@pytest.mark.parametrize("reduce", ["mean", "sum"])
+@pytest.mark.parametrize("averaging", [False, True])
+@pytest.mark.parametrize("every", ["batch", 3, "epoch"])
+def test_synchronous_modes(every, averaging, reduce, partition):
+    rows, model = np.arange(37), START
+    shares = np.split(rows, [13, 26]) if partition == "contiguous" else [rows[n::3] for n in range(3)]
+    for groups in 2 * list(itertools.zip_longest(*(_groups(share, every) for share in shares))):
+        totals, models, sizes = zip(*(_pushed(model, group) for group in groups if group), strict=True)
+        if averaging:
+            model = np.average(models, 0, sizes if reduce == "mean" else None)
+        else:
+            model = aggregate(
+                model, HYPER, [np.average(totals, 0, sizes) if reduce == "mean" else sum(totals)]
+            )
+    found = _train(ParameterServer(3, "bsp", every, partition, reduce=reduce, model_averaging=averaging))
+    assert_close(found, model, 1e-12)
+    assert isinstance(found[0], np.ndarray) and not np.any(START)
+
+
+@pytest.mark.parametrize("sync", ["asp", "ssp", "backup"])
+def test_other_modes_match_a_replay_of_what_happened(sync):
+    """The model counts its steps, and each gradient says which model and rows it came from."""
+    log = []
+
+    def tagged(model, hyperparams, x, rows):
+        marks = np.zeros(37)
+        marks[rows] = model[2] + 1
+        return [*gradients(model, hyperparams, x, Y[rows]), marks]
+
+    def logging(model, hyperparams, pushed):
+        log.append(pushed[1])
+        return [*aggregate(model, hyperparams, pushed), model[2] + 1]
+
+    server = ParameterServer(3, sync, reduce="sum", staleness=0)
+    found = server.train(
+        [*START, 0], (X, np.arange(37)), gradients=tagged, aggregate=logging, hyperparams=HYPER, batch_size=4
+    )
+    models, clocks = [START], [0, 0, 0]
+    for step, marks in enumerate(log):
+        total = 0
+        for worker, share in enumerate(np.split(np.arange(37), [13, 26])):
+            if len(rows := share[marks[share] > 0]):
+                version = int(marks[rows[0]]) - 1
+                total = total + gradients(models[version], HYPER, X[rows], Y[rows])[0]
+                clocks[worker] += 1
+                assert sync != "backup" or version == step
+        models.append(aggregate(models[-1], HYPER, [total]))
+        assert sync != "ssp" or max(clocks) - min(clocks) <= 1
+        assert np.count_nonzero(marks) <= (8 if sync == "backup" else 4)
+    assert_close(found[:2], models[-1], 1e-12)
+    assert sync == "backup" or (np.count_nonzero(log, 0) == 1).all()
+
+
+@pytest.mark.parametrize("sync", ["asp", "backup"])
+def test_a_stalled_worker_holds_no_other_back(sync):
+    done, steps = threading.Event(), itertools.count(1)
+
+    def stalling(model, hyperparams, x, y):
+        if y[0] == Y[0]:
+            assert done.wait(30)
+        elif next(steps) == 10:  # the other's last batch of its second epoch
+            done.set()
+        return gradients(model, hyperparams, x, y)
+
+    _train(ParameterServer(2, sync), gradients=stalling)
+    assert done.is_set()
+
+
+def _counts(server, rows, **options):
+    def marks(model, hyperparams, x, ids):
+        return np.bincount(ids, minlength=rows).astype(float)
+
+    data = options.pop("data", (np.zeros(rows), np.arange(rows)))
+    return server.train(
+        np.zeros(rows),
+        data,
+        gradients=marks,
+        aggregate=lambda m, _, g: m + g,
+        epochs=2,
+        batch_size=2,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("partition", ["contiguous", "round_robin", "random", "overlap"])
+@pytest.mark.parametrize("sync", ["bsp", "asp", "ssp"])
+@pytest.mark.parametrize(("rows", "workers"), [(11, 3), (7, 3), (2, 5), (1, 1)])
+def test_no_row_is_lost(rows, workers, sync, partition):
+    server = ParameterServer(workers, sync, partition=partition, reduce="sum")
+    assert (
+        _counts(server, rows, shuffle=True).tolist()
+        == [2 * (workers if partition == "overlap" else 1)] * rows
+    )
+
+
+def test_a_loader_for_each_worker_and_a_list_of_batches():
+    batch = [(np.zeros(1), np.array([n])) for n in range(4)]
+    loaders = [lambda: (np.zeros(3), np.arange(3)), gl.data.prefetch(batch[3:]), gl.data.Batches(batch[0])]
+    server = ParameterServer(3, reduce="sum")
+    assert _counts(server, 4, data=loaders).tolist() == [4, 2, 2, 2]
+    assert _counts(server, 4, data=batch).tolist() == [2, 2, 2, 2]
+    with pytest.raises(TypeError, match="one for each worker"):
+        _counts(server, 4, data=iter(batch))
+    with pytest.raises(ValueError, match="no examples"):
+        _counts(server, 0)
+
+
+def test_validation_and_early_stopping_with_own_functions():
+    def validate(model, hyperparams, x, y):
+        return np.mean((x @ model[0] - y) ** 2)
+
+    server, stopping = ParameterServer(2), gl.EarlyStopping(patience=1, restore_best_weights=True)
+    model = _train(server, epochs=50, validation=(X, Y), validate=validate, callbacks=[stopping])
+    losses = server.history["val_loss"]
+    assert len(losses) < 50 and validate(model, None, X, Y) == min(losses) < losses[-1]
+    _train(server, validation=(X[:0], Y[:0]), validate=validate)
+    assert server.history == {}
+
+
+@pytest.mark.parametrize("where", ["gradients", "aggregate"])
+def test_a_users_exception_arrives_with_its_traceback(where):
+    def faulty(*_):
+        raise ZeroDivisionError("mine")
+
+    with pytest.raises(ZeroDivisionError, match="mine") as caught:
+        _train(ParameterServer(3), **{where: faulty})
+    assert "in faulty" in "".join(traceback.format_tb(caught.tb))
+
+
+def test_each_worker_draws_its_own_numbers_even_in_a_shared_compiled_function():
+    draw = gl.jit(lambda: gl.random.uniform((), dtype=gl.float64))
+    draw()
+
+    def drawn():
+        gl.seed(1)
+        seen = []
+        _train(ParameterServer(3), gradients=lambda *args: seen.append(draw().item()) or gradients(*args))
+        return sorted(seen)
+
+    assert len(set(drawn())) == len(drawn()) == 2 * (4 + 4 + 3) and drawn() == drawn()
+
+
+# Under fit
+
+
+def _setup(*middle, make=optim.Adam):
+    gl.seed(0)
+    model = nn.Sequential(nn.Linear(3, 5), *middle, nn.Tanh(), nn.Linear(5, 1)).astype("float64")
+    return model, make(model, 0.02)
+
+
+def _fit(model, optimizer, **options):
+    usual = {"epochs": 3, "batch_size": 8, "progress": False}
+    return gl.fit(model, nn.mse_loss, optimizer, (X, Y[:, None]), **usual | options)
+
+
+def _flat(model):
+    return np.concat([np.asarray(x, float).ravel() for x in model.state_dict().values()])
+
+
+def test_two_workers_with_half_batches_match_one_process():
+    def outcome(**options):
+        model, optimizer = _setup()
+        halving = [lambda run: setattr(optimizer, "lr", optimizer.lr / 2)]
+        history = _fit(
+            model, optimizer, shuffle=False, validation=(X, Y[:, None]), callbacks=halving, **options
+        )
+        return np.concat(
+            [_flat(model), history["loss"], history["val_loss"], [optimizer.state_dict()["steps"]]]
+        )
+
+    assert_close(outcome(strategy=ParameterServer(2, partition="round_robin")), outcome(batch_size=16), 1e-12)
+
+
+@pytest.mark.parametrize("every", [2, "epoch"])
+def test_averaging_one_workers_model_is_plain_training(every):
+    plain, averaged = _setup(nn.BatchNorm1d(5)), _setup(nn.BatchNorm1d(5))
+    _fit(*plain, shuffle=False)
+    _fit(*averaged, shuffle=False, strategy=ParameterServer(1, every=every, model_averaging=True))
+    assert_close(_flat(averaged[0]), _flat(plain[0]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [*({"sync": sync} for sync in SYNCS), {"sync": "asp", "every": "epoch"}, {"model_averaging": True}],
+)
+def test_batch_norm_statistics_are_those_of_the_data(options):
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))
+    x = np.random.default_rng(1).normal([5, 0, -3], [0.1, 1, 2], (4000, 3))
+    gl.fit(
+        model,
+        nn.mse_loss,
+        optim.SGD(model[1]),
+        (x, x[:, :1]),
+        epochs=5,
+        batch_size=100,
+        strategy=ParameterServer(2, **options),
+        progress=False,
+    )
+    np.testing.assert_allclose(model[0].running_mean, [5, 0, -3], atol=0.2)
+    np.testing.assert_allclose(model[0].running_var, [0.01, 1, 4], rtol=0.15, atol=0.01)
+
+
+def test_packed_sequences_are_weighed_by_their_frames(rng):
+    sequences = [rng.normal(size=(n, 2)) for n in rng.integers(1, 9, 12)]
+
+    def weights(**options):
+        gl.seed(0)
+        model = nn.Linear(2, 2)
+        gl.fit(
+            model,
+            nn.mse_loss,
+            optim.SGD(model, 0.1),
+            (sequences, sequences),
+            shuffle=False,
+            progress=False,
+            **options,
+        )
+        return model.weight
+
+    assert_close(
+        weights(batch_size=2, strategy=ParameterServer(2, partition="round_robin")), weights(batch_size=4)
+    )
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "crash"])
+def test_a_stopped_run_resumes_to_the_same_bits(ending, tmp_path):
+    def run(stop_after=None, **options):
+        model, optimizer = _setup(nn.Dropout(), nn.BatchNorm1d(5))
+        reads, released = itertools.count(1), threading.Event()
+
+        def read(rows):
+            if next(reads) == stop_after:
+                if ending == "crash":
+                    raise OSError("gone")
+                os.kill(os.getpid(), signal.SIGINT)
+                released.wait(0.5)
+            return X[rows]
+
+        data = gl.data.Rows(len(X), read), Y[:, None]
+        history = gl.fit(
+            model,
+            nn.mse_loss,
+            optimizer,
+            data,
+            epochs=3,
+            batch_size=8,
+            strategy=ParameterServer(2),
+            progress=False,
+            **options,
+        )
+        return _flat(model).tolist(), history
+
+    checkpoint = gl.Checkpoint(tmp_path, every_steps=1 if ending == "crash" else None)
+    with pytest.raises(OSError if ending == "crash" else KeyboardInterrupt):
+        run(9, checkpoint=checkpoint)
+    assert gl.load(checkpoint.path)["place"] is not None
+    assert run(checkpoint=checkpoint) == run()
+
+
+def test_ctrl_c_without_a_checkpoint():
+    def interrupting(*args):
+        if not sent:
+            sent.append(os.kill(os.getpid(), signal.SIGINT))
+        return gradients(*args)
+
+    sent = []
+    with pytest.raises(KeyboardInterrupt):
+        _train(ParameterServer(1, every="epoch"), gradients=interrupting, epochs=10**9)
+
+
+def test_nan_names_the_worker():
+    model, optimizer = _setup()
+    model[0].bias[0] = np.nan
+    with pytest.raises(FloatingPointError, match="NaN at step 1 of epoch 1 on worker 0"):
+        _fit(model, optimizer, strategy=ParameterServer(2))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"workers": 0}, {"sync": "sbp"}, {"every": 0}, {"every": "step"}, {"partition": "x"},
+        {"address": "auto"}, {"sync": "asp", "model_averaging": True},
+        {"sync": "backup", "backup_workers": 2},
+    ],
+)  # fmt: skip
+def test_wrong_settings(wrong):
+    with pytest.raises(ValueError, match="ParameterServer: expected"):
+        ParameterServer(**{"workers": 2} | wrong)
