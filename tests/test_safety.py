@@ -1,6 +1,7 @@
 """The promise that generated code never takes the process down."""
 
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -261,3 +262,28 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(types, "_machine_memory", types._machine_memory.__wrapped__)
     with pytest.raises(MemoryError):
         gl.zeros(2**19)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_code_loads_where_free_pages_lie_gigabytes_apart():
+    """As in a process that maps a large store. A kernel must still reach its constants."""
+    script = """
+        import mmap
+        from ctypes import CDLL, c_size_t, c_void_p
+        import gradloom as gl
+
+        libc = CDLL(None)
+        libc.mmap.restype = c_void_p
+
+        def reserve(size):
+            return libc.mmap(None, c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, c_size_t(0))
+
+        gl.jit(gl.sin)(gl.ones(8))
+        start = reserve(120 << 30)
+        while reserve(mmap.PAGESIZE) > start:  # until no gap is left above it
+            pass
+        for place in range(1, 40):
+            libc.munmap(c_void_p(start + place * (3 << 30)), c_size_t(mmap.PAGESIZE))
+        print(*(round(gl.jit(gl.exp)(gl.ones(size)).mean().item(), 3) for size in range(9, 14)))
+    """
+    assert run_python(script).split() == ["2.718"] * 5

@@ -43,7 +43,8 @@ def _machine(target: Target) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    linker = _binding().create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps an object's sections together. The older linker aborts if they land 2 GiB apart.
+    linker = _binding().create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
     linker._owned = True  # never disposed of, since pool threads run its code until the process ends
     return linker
 
