@@ -1,7 +1,9 @@
 """Runs the workloads named on the command line, or all, and prints a table of ratios."""
 
 import argparse
+import compileall
 import contextlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -112,6 +114,9 @@ def memory_row():
 
 
 def import_row():
+    """As installed: pip compiles a package's bytecode, but not that of an editable one."""
+    compileall.compile_dir(importlib.util.find_spec(OURS).submodule_search_locations[0], quiet=1)
+
     def seconds(module):
         script = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
         return float(subprocess.check_output([sys.executable, "-c", script]))

@@ -6,15 +6,12 @@ from math import e, inf, nan, pi
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from gradloom import (
-    data, datasets, debug, distributed, linalg, models, nn, ops, optim, random, sequence, sparse, spatial,
-)
+from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
 from gradloom.core.errors import TracingError, missing_in as _missing_in
 from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
-from gradloom.graphs import Graph, trace
 from gradloom.ir.types import (
     bool_ as bool, complex64, complex128, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
     uint64,
@@ -56,9 +53,6 @@ from gradloom.ops.reduction import (
 from gradloom.ops.selection import nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values
 from gradloom.ops.sorting import argsort, searchsorted, sort, topk
 from gradloom.random import seed
-from gradloom.training import (
-    Callback, Checkpoint, EarlyStopping, History, Run, accuracy, evaluate, fit, predict,
-)
 from gradloom.transforms.check import check_gradients
 from gradloom.transforms.checkpoint import checkpoint
 from gradloom.transforms.control import cond, scan, switch, while_loop
@@ -71,14 +65,31 @@ from gradloom.version import __version__
 __array_api_version__ = "2024.12"
 newaxis = None
 
+# Imported when first used, so that `import gradloom` is quick and needs no extra.
+_PACKAGES = ("data", "distributed", "onnx", "samediff", "spatial")
+_HOMES = {
+    **dict.fromkeys(("Graph", "trace"), "graphs"),
+    **dict.fromkeys(("Callback", "Checkpoint", "EarlyStopping", "History", "Run"), "training"),
+    **dict.fromkeys(("accuracy", "evaluate", "fit", "predict"), "training"),
+}
+
 if TYPE_CHECKING:
-    from gradloom import onnx as onnx, samediff as samediff
+    from gradloom import data, distributed, onnx as onnx, samediff as samediff, spatial
+    from gradloom.graphs import Graph, trace
+    from gradloom.training import (
+        Callback, Checkpoint, EarlyStopping, History, Run, accuracy, evaluate, fit, predict,
+    )
 else:  # type checkers should still catch a wrong name
 
     def __getattr__(name):
-        if name in ("onnx", "samediff"):  # they need an extra, which is slow to import
+        if name in (*_PACKAGES, *_HOMES.values()):
             return _import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
         return _missing_in(__name__)(name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
 
 __all__ = [
     "Callback", "Checkpoint", "EarlyStopping", "Graph", "History", "RecompileWarning", "Run", "Tensor",
