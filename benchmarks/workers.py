@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import loopback
 from benchmarks.workloads import LENET_SETTINGS, normal
 
-BATCH, STEPS, EPOCHS, ROUNDS = 64, 20, 4, 3
+BATCH, STEPS, EPOCHS, ROUNDS = 64, 15, 4, 3
 
 
 def data(workers):
