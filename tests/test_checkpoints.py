@@ -107,7 +107,7 @@ def test_a_run_that_is_killed_at_any_moment_resumes_to_the_same_bits(tmp_path, r
                 pass
             child.kill()
         in_saves += any(tmp_path.glob(".*.partial"))
-        steps.append(gl.load(path)["step"])
+        steps.append((gl.load(path)["step"], gl.load(path)["epoch"]))
     assert steps == sorted(set(steps))
     assert train(width=3000, epochs=300, checkpoint=path) == train(width=3000, epochs=300)
     assert list(tmp_path.iterdir()) == [path]
