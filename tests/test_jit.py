@@ -594,3 +594,19 @@ def test_a_parameter_that_is_converted_and_back_is_still_the_one_written():
     model.astype(gl.float64).astype(gl.float32)
     bump()
     assert model.bias.item() == 2
+
+
+def test_a_profile_counts_each_kernels_runs_and_work_and_writes_nothing():
+    weight, state = gl.ones((16, 16)), gl.random.get_state()
+
+    def step(x):
+        y = gl.scan(lambda y, _: (gl.tanh(y @ weight), None), x, length=7)[0]
+        weight[...] += gl.random.normal(()) * y.sum()
+
+    found = gl.profile(step, gl.ones((4, 16)))
+    (product,) = (kernel for kernel in found.kernels if kernel.flops)
+    assert (product.runs, product.flops) == (7, 7 * 2 * 4 * 16 * 16) and product.nbytes == 7 * 4 * (
+        64 + 256 + 64
+    )
+    assert product.description in repr(found) and min(product.seconds, found.peak_flops, found.peak_bytes) > 0
+    assert (weight == 1).all() and (gl.random.get_state() == state).all()

@@ -68,6 +68,7 @@ newaxis = None
 # Imported when first used, so that `import gradloom` is quick and needs no extra.
 _PACKAGES = ("data", "distributed", "onnx", "samediff", "spatial")
 _HOMES = {
+    "profile": "transforms.jit.profile",
     **dict.fromkeys(("Graph", "trace"), "graphs"),
     **dict.fromkeys(("Callback", "Checkpoint", "EarlyStopping", "History", "Run"), "training"),
     **dict.fromkeys(("accuracy", "evaluate", "fit", "predict"), "training"),
@@ -79,10 +80,11 @@ if TYPE_CHECKING:
     from gradloom.training import (
         Callback, Checkpoint, EarlyStopping, History, Run, accuracy, evaluate, fit, predict,
     )
+    from gradloom.transforms.jit.profile import profile
 else:  # type checkers should still catch a wrong name
 
     def __getattr__(name):
-        if name in (*_PACKAGES, *_HOMES.values()):
+        if name in _PACKAGES:
             return _import_module(f"{__name__}.{name}")
         if name in _HOMES:
             return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
@@ -110,7 +112,8 @@ __all__ = [
     "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean",
     "meshgrid", "min", "minimum", "models", "moveaxis", "multiply", "nan", "nan_to_num", "negative",
     "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad",
-    "permute_dims", "pi", "positive", "pow", "predict", "prod", "random", "ravel", "real", "reciprocal",
+    "permute_dims", "pi", "positive", "pow", "predict", "prod", "profile",
+    "random", "ravel", "real", "reciprocal",
     "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add",
     "searchsorted", "seed", "sequence", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh",
     "sort", "sparse", "spatial", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",

@@ -23,7 +23,7 @@ class Address(NamedTuple):
         return Address(self.register, self.offset + nbytes)
 
 
-class _Frame(NamedTuple):
+class Frame(NamedTuple):
     """Where one plan's slots and temporaries are."""
 
     slots: Sequence[Address]
@@ -78,10 +78,10 @@ class Assembler:
         """Emit the plan, and give a rough count of its work. That of inner loops counts there."""
         first = self._first_constant + len(self.constants)
         self.constants += plan.constants
-        frame = _Frame([*slots, *(Address(first + n) for n in range(len(plan.constants)))], temporaries)
+        frame = Frame([*slots, *(Address(first + n) for n in range(len(plan.constants)))], temporaries)
         return sum(self._step(kernel, frame) for kernel in plan.kernels)
 
-    def _step(self, kernel: Kernel, frame: _Frame) -> int:
+    def _step(self, kernel: Kernel, frame: Frame) -> int:
         if node := kernel.node_of(Kind.CONTROL):
             return {"cond": self._cond, "scan": self._scan, "while": self._while}[node.primitive.name](
                 kernel, node, frame
@@ -114,7 +114,7 @@ class Assembler:
         self._call(callbacks.address_of(callback), 1, addresses)
 
     def _ends(
-        self, kernel: Kernel, node: Node, frame: _Frame
+        self, kernel: Kernel, node: Node, frame: Frame
     ) -> tuple[list[Address], list[Address], list[Address]]:
         """Where the carries are, the other operands, and the other results."""
         carried = node.settings["carried"]
@@ -125,7 +125,7 @@ class Assembler:
             results[carried:],
         )
 
-    def _cond(self, kernel: Kernel, node: Node, frame: _Frame) -> int:
+    def _cond(self, kernel: Kernel, node: Node, frame: Frame) -> int:
         carries, (*others, index), results = self._ends(kernel, node, frame)
         chosen, exits, work = self._loaded(index), [], 0
         entries = [
@@ -145,7 +145,7 @@ class Assembler:
         self._land(done)
         return _STEP_WORK
 
-    def _scan(self, kernel: Kernel, node: Node, frame: _Frame) -> int:
+    def _scan(self, kernel: Kernel, node: Node, frame: Frame) -> int:
         carries, others, results = self._ends(kernel, node, frame)
         sliced, length, backwards = (node.settings[key] for key in ("sliced", "length", "reverse"))
         walked = [kernel.reads[value] for value in node.inputs[len(carries) : len(carries) + sliced]]
@@ -164,7 +164,7 @@ class Assembler:
         self._emit(Op.ADD, left, left, ZERO, -1)
         return self._repeat(work, head, done)
 
-    def _while(self, kernel: Kernel, node: Node, frame: _Frame) -> int:
+    def _while(self, kernel: Kernel, node: Node, frame: Frame) -> int:
         carries, others, tapes = self._ends(kernel, node, frame)
         sliced, sizes = (
             node.settings["sliced"],

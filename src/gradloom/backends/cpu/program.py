@@ -19,10 +19,12 @@ _MOST_KEPT_TAPE_BYTES = 2**25
 class Program:
     """Call it with a tuple of the plan's inputs and fresh outputs. It is safe from several threads."""
 
-    def __init__(self, plan: Plan, slots: int, target: Target, threads: int) -> None:
+    def __init__(
+        self, plan: Plan, slots: int, target: Target, threads: int, assembler: type[Assembler] = Assembler
+    ) -> None:
         check_fits(plan.arena_bytes, "the compiled function's working memory")
-        self.plan, self.target, self.threads = plan, target, threads
-        self._code = code = Assembler(plan, slots, target, threads)
+        self.plan, self.slots, self.target, self.threads = plan, slots, target, threads
+        self.code = code = assembler(plan, slots, target, threads)
         self.codes, self._constants = code.codes, tuple(code.constants)
         self._table = np.array(code.words, int64)
         self._table_address = address(self._table)
@@ -31,7 +33,7 @@ class Program:
         self._idle_arenas: list[Arena] = []
 
     def _new_arena(self) -> Arena:
-        code = self._code
+        code = self.code
         arguments = runtime.REGISTERS_OFFSET + aligned(8 * code.registers)
         temporaries = arguments + aligned(8 * code.most_arguments)
         shared = temporaries + self.plan.arena_bytes
@@ -65,6 +67,6 @@ class Program:
         if failure := arena.words.item(runtime.FAILURE):
             if arena.raised is not None:
                 raise arena.raised
-            error, message = self._code.failures[arena.words[runtime.FAILED_STEP]][failure - 1]
+            error, message = self.code.failures[arena.words[runtime.FAILED_STEP]][failure - 1]
             raise error(message.format(arena.words[runtime.FAILED_VALUE]))
         self._idle_arenas.append(arena)

@@ -33,7 +33,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 def _listing(plan: Plan, codes: Mapping[Kernel, KernelCode | None]) -> Iterator[str]:
     for number, kernel in enumerate(plan.kernels):
         if not kernel.plans:
-            yield f"{number:3} {_describe(kernel, codes[kernel])}"
+            yield f"{number:3} {describe(kernel, codes[kernel])}"
             continue
         (node,) = kernel.nodes
         trips = f", {_count(node.settings['length'], 'step')}" if "length" in node.settings else ""
@@ -47,7 +47,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _describe(kernel: Kernel, code: KernelCode | None) -> str:
+def describe(kernel: Kernel, code: KernelCode | None) -> str:
     names = " ".join(node.primitive.name for node in kernel.nodes)
     if code is None:
         return f"NumPy call-back: {names}"

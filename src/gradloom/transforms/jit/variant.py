@@ -176,6 +176,15 @@ class Variant:
         fresh = iter(outputs)
         return tree.unflatten(self._structure, [build(fresh) for build in self._builders])
 
+    def spare_arrays(self, varying: Sequence[Array]) -> tuple[Array, ...]:
+        """All that the program takes, with copies of what it would write."""
+        inputs = [*varying, *self._fixed]
+        for slot in {*self._written, *self._staged}:
+            inputs[slot] = np.array(
+                inputs[slot], self._staged.get(slot), order="C" if slot in self._staged else "K"
+            )
+        return *inputs, *(np.empty(*type) for type in self._result_types)
+
     def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         copies = {slot: np.array(inputs[slot], dtype, order="C") for slot, dtype in self._staged.items()}
         self.program((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs))

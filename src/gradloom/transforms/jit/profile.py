@@ -1,0 +1,122 @@
+"""Showing where a compiled function's time goes."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.backends import cpu
+from gradloom.backends.cpu.timing import TimingAssembler, peak_flops
+from gradloom.compiler import Access, Kernel
+from gradloom.ir import Array, Kind
+from gradloom.ir.types import float32
+from gradloom.transforms.jit.explain import describe
+from gradloom.transforms.jit.function import Jitted, jit
+
+_SECONDS, _LEAST_RUNS, _MOST_RUNS = 0.5, 3, 200
+_STREAMED_BYTES = 2**28  # more than any cache holds
+_LEAST_SHARE_SHOWN = 0.005
+
+
+class KernelTime(NamedTuple):
+    """For one call of the function. Only products have `flops`; `nbytes` counts each element once a run."""
+
+    description: str
+    runs: int
+    seconds: float
+    flops: int
+    nbytes: int
+
+
+class Profile(NamedTuple):
+    """The kernels, slowest first, and this machine's float32 operations and bytes a second."""
+
+    kernels: list[KernelTime]
+    peak_flops: float
+    peak_bytes: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def __repr__(self) -> str:
+        total = max(self.seconds, 1e-9)
+        rate, shown = sum(kernel.flops for kernel in self.kernels) / total, _LEAST_SHARE_SHOWN * total
+        lines = [
+            f"{total * 1e3:.3g} ms in kernels, at {rate / 1e9:.3g} GFLOP/s. This machine computes "
+            f"{self.peak_flops / 1e9:.0f} GFLOP/s at most, and reads memory at {self.peak_bytes / 1e9:.0f} "
+            "GB/s",
+            "        µs share   runs GFLOP/s   GB/s  kernel",
+        ]
+        for description, runs, seconds, flops, nbytes in (x for x in self.kernels if x.seconds >= shown):
+            speed = f"{flops / seconds / 1e9:.1f}" if flops else ""
+            spent = f"{seconds * 1e6:10,.1f} {seconds / total:5.0%} {runs:6,}"
+            lines.append(f"{spent} {speed:>7} {nbytes / seconds / 1e9:6.1f}  {description}")
+        if rest := [kernel.seconds for kernel in self.kernels if kernel.seconds < shown]:
+            lines.append(f"{sum(rest) * 1e6:10,.1f} {sum(rest) / total:5.0%} {'':22} {len(rest)} more")
+        return "\n".join(lines)
+
+
+def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
+    """Each kernel's median time in `function(*args, **kwargs)`, compiled. It writes only to copies."""
+    jitted = function if isinstance(function, Jitted) else jit(function)
+    variant, inputs = jitted.prepare(args, kwargs)
+    own = variant.program
+    program = cpu.Program(own.plan, own.slots, own.target, own.threads, TimingAssembler)
+    code, runs, started = program.code, list[Array](), time.perf_counter()
+    assert isinstance(code, TimingAssembler)
+    while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() - started < _SECONDS):
+        code.tallies[:] = 0
+        program(variant.spare_arrays(inputs))
+        runs.append(code.tallies.copy())
+    kernels = [
+        KernelTime(
+            describe(kernel, code.codes[kernel]),
+            count,
+            nanoseconds / 1e9,
+            count * _flops(kernel),
+            count * _bytes(kernel),
+        )
+        for kernel, (nanoseconds, count) in zip(
+            code.rows, np.median(runs, 0).astype(int).tolist(), strict=True
+        )
+        if count
+    ]
+    kernels.sort(key=lambda kernel: -kernel.seconds)
+    return Profile(kernels, peak_flops(own.target, own.threads), _peak_bytes(own.threads))
+
+
+def _flops(kernel: Kernel) -> int:
+    if product := kernel.node_of(Kind.CONTRACT):
+        return 2 * math.prod(
+            product.settings["labels"].extents(*(x.type.shape for x in product.inputs)).values()
+        )
+    if sparse := kernel.node_of(Kind.SPARSE):
+        return 2 * sparse.inputs[3].type.size * sparse.inputs[1].type.shape[1]
+    return 0
+
+
+def _bytes(kernel: Kernel) -> int:
+    def touched(access: Access) -> int:
+        distinct = math.prod(
+            n for n, stride in zip(access.layout.shape, access.layout.strides, strict=True) if stride
+        )
+        return min(min(distinct, most) * access.dtype.itemsize, access.buffer.nbytes) if access.buffer else 0
+
+    # A lookup reaches only some of its table.
+    picks = any(node.primitive.name == "take" or node.primitive.kind is Kind.SCATTER for node in kernel.nodes)
+    most = math.prod(kernel.domain) if picks else 2**63
+    return sum(map(touched, (*kernel.reads.values(), *kernel.writes.values())))
+
+
+@functools.cache
+def _peak_bytes(threads: int) -> float:
+    data, total, seconds = np.ones(_STREAMED_BYTES // 4, float32), jit(lambda x: x.sum()), []
+    for _ in range(5):
+        started = time.perf_counter()
+        total(data)
+        seconds.append(time.perf_counter() - started)
+    return _STREAMED_BYTES / min(seconds)
