@@ -266,3 +266,42 @@ def test_a_long_epoch_gets_plain_lines_where_there_is_no_terminal(capsys, monkey
     train(progress=True, epochs=1)
     line = capsys.readouterr().out.splitlines()[2]
     assert line.startswith("epoch 1/1  batch 3/5  loss ") and "examples/s" in line and line.endswith("s left")
+
+
+def test_an_infinite_loss_stops_and_a_nan_validation_loss_warns_once():
+    def infinite(prediction, target):
+        return prediction.mean() + np.inf
+
+    with pytest.raises(FloatingPointError, match="infinite at step 1 of epoch 1"):
+        _fit(nn.Linear(3, 2), infinite)
+    with pytest.raises(FloatingPointError, match=r"infinit.* epoch 1"):
+        _fit(nn.Linear(3, 2), infinite, strategy=gl.distributed.ParameterServer(2))
+    with pytest.warns(UserWarning, match="validation loss is nan after epoch 1") as caught:
+        history = _fit(nn.Linear(3, 2), validation=(X * np.nan, Y), epochs=3)
+    assert (len(caught), len(history["loss"])) == (1, 3)
+
+
+def test_a_finished_checkpoint_of_other_data_warns(tmp_path):
+    train(checkpoint=tmp_path)
+    with pytest.warns(UserWarning, match="nothing was trained.*rows was 40 and is 32"):
+        train((X[:32], Y[:32]), checkpoint=tmp_path)
+
+
+def test_a_run_that_stopped_early_goes_on_with_more_patience(tmp_path):
+    def epochs_done(patience, epochs):
+        stopping = gl.EarlyStopping("loss", min_delta=99, patience=patience)
+        return len(_fit(nn.Linear(3, 2), epochs=epochs, callbacks=[stopping], checkpoint=tmp_path)["loss"])
+
+    assert epochs_done(1, 9) == epochs_done(1, 9) == 2
+    with pytest.warns(UserWarning, match="more patience"):
+        assert epochs_done(1, 20) == 2
+    assert epochs_done(3, 20) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "best"), [("val_recall", 3), ("Precision", 3), ("mIoU", 3), ("dice_loss", 1), ("previous", 1)]
+)
+def test_early_stopping_tells_from_a_name_which_way_is_better(name, best):
+    stopping = gl.EarlyStopping(name)
+    _fit(nn.Linear(3, 2), epochs=3, callbacks=[lambda run: run.scores.update({name: run.epoch}), stopping])
+    assert stopping.best_epoch == best

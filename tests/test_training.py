@@ -128,15 +128,19 @@ def test_accuracy_leaves_ignored_labels_out():
     assert gl.accuracy(gl.eye(4), np.array([0, 2, -100, -100])).item() == 0.5
 
 
-def test_a_terminal_gets_a_live_bar(data, monkeypatch):
+@pytest.mark.parametrize(
+    ("width", "pieces"), [(100, ("2/3", "examples/s", "━")), (30, ("epoch 1/1 2/3 loss",))]
+)
+def test_a_terminal_gets_a_live_bar(width, pieces, data, monkeypatch):
     terminal, model = io.StringIO(), nn.Linear(3, 2)
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setenv("NO_COLOR", "1")
     monkeypatch.setattr("gradloom.training.progress._SECONDS_BETWEEN_REDRAWS", 0)
     gl.fit(model, nn.cross_entropy, optim.SGD(model), data)
-    assert all(piece in terminal.getvalue() for piece in ("2/3", "examples/s", "━"))
+    assert all(piece in terminal.getvalue() for piece in pieces) and "…" not in terminal.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -148,6 +152,7 @@ def test_a_terminal_gets_a_live_bar(data, monkeypatch):
         (lambda x, y: {"data": (x, y, y)}, r"\(inputs, targets\)"),
         (lambda x, y: {"data": [x, y]}, "as a tuple"),
         (lambda x, y: {"data": (x, y), "batch_size": 0}, "batch_size"),
+        (lambda x, y: {"data": (x, y), "batch_size": 99, "drop_last": True}, "drop_last leaves no batch"),
         (lambda x, y: {"data": (x, y), "metrics": ["f1"]}, "'f1'"),
         (lambda x, y: {"data": iter([(x, y)]), "epochs": 2}, "used up"),
     ],

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from gradloom.core import tree
 from gradloom.core.module import Module
 from gradloom.training.history import History
+
+_GAINS = re.compile(r"acc|auc|f1|r2|recall|precision|sensitivity|specificity|dice|iou(?![a-z])", re.I)
+_COSTS = re.compile(r"loss|error", re.I)
 
 
 @dataclass
@@ -33,6 +37,9 @@ class Callback:
 
     def on_start(self, run: Run) -> None:
         """Before training, and before a checkpoint is loaded."""
+
+    def on_resume(self, run: Run) -> None:
+        """After a checkpoint is loaded."""
 
     def on_step(self, run: Run) -> None:
         """After each step, with that batch's scores."""
@@ -79,13 +86,16 @@ def _snapshot(model: Any) -> Any:
 class EarlyStopping(Callback):
     """Stops once the score `monitor` has gone `patience` epochs without improving by more than `min_delta`.
 
-    `mode` is "min" or "max"; by default, higher is better if the name has "acc", "auc", "f1" or "r2".
+    `mode` is "min" or "max"; by default, higher is better if the name has "acc", "auc", "f1", "r2",
+    "recall", "precision", "sensitivity", "specificity", "dice" or "iou", and neither "loss" nor "error".
     With `restore_best_weights`, the model ends as it was after its `best_epoch`.
+    A run that it stopped goes on from its checkpoint if it is given more `patience`.
     """
 
     best: float
     best_epoch: int
     _weights: Any
+    _saved_patience: int | None
 
     def __init__(
         self,
@@ -101,18 +111,23 @@ class EarlyStopping(Callback):
                 "mode "
                 f"'min' or 'max', got {monitor!r}, {min_delta}, {patience} and {mode!r}"
             )
-        rises = mode == "max" or (
-            mode == "auto" and any(word in monitor for word in ("acc", "auc", "f1", "r2"))
-        )
+        is_gain = _GAINS.search(monitor) and not _COSTS.search(monitor)
+        rises = mode == "max" or (mode == "auto" and is_gain)
         self.monitor, self.min_delta, self.patience = monitor, min_delta, patience
         self.restore_best_weights, self._sign = restore_best_weights, -1 if rises else 1
         self._forget()
 
     def _forget(self) -> None:
         self.load_state_dict({"best": self._sign * math.inf, "best_epoch": 0, "weights": None})
+        self._saved_patience = None
 
     def on_start(self, run: Run) -> None:
         self._forget()
+
+    def on_resume(self, run: Run) -> None:
+        waited = run.epoch - self.best_epoch
+        if self._saved_patience is not None and max(self._saved_patience, 1) <= waited < self.patience:
+            run.stopped = False
 
     def on_epoch(self, run: Run) -> None:
         if self.monitor not in run.scores:
@@ -135,9 +150,15 @@ class EarlyStopping(Callback):
             run.model = tree.with_leaves(run.model, self._weights)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "best_epoch": self.best_epoch, "weights": self._weights}
+        return {
+            "best": self.best,
+            "best_epoch": self.best_epoch,
+            "weights": self._weights,
+            "patience": self.patience,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best = state["best"]
         self.best_epoch = state["best_epoch"]
         self._weights = state["weights"]
+        self._saved_patience = state.get("patience", 0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.module import Module, Parameter
+from gradloom.core.tensor import Tensor
 from gradloom.data.batching import Batches, weight_of
 from gradloom.data.rows import count_rows
 from gradloom.ir import DType
@@ -44,6 +45,11 @@ def batches_for(
     batches = (
         copy.copy(data) if isinstance(data, Batches) else Batches(data, batch_size, None, shuffle, drop_last)
     )
+    if batches.rows and not batches.count:
+        raise ValueError(
+            f"drop_last leaves no batch of {batches.batch_size} among {batches.rows} examples; "
+            "lower the batch_size, or leave drop_last out"
+        )
     batches.dtype = _float_dtype(model)
     return batches
 
@@ -71,7 +77,10 @@ def evaluate(
 
 
 def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
-    """The model's outputs for all rows of `inputs`, in evaluation mode. Packed ones come as lists."""
+    """The model's outputs for all rows of `inputs`, in evaluation mode. Packed ones come as lists.
+
+    `inputs` may be an iterable of batches, each the inputs alone, `(inputs,)` or `(inputs, targets)`.
+    """
 
     @jit
     def step(batch: Any) -> Any:
@@ -84,10 +93,35 @@ def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
             )
         return outputs
 
+    if isinstance(inputs, Batches) and inputs.shuffle:
+        raise ValueError("predict: expected the examples in their order, got Batches with shuffle=True")
+    is_batched = _is_batched(inputs)
+    data = map(_inputs_only, inputs) if is_batched else (inputs,)
     with in_mode(model, training=False):
-        outputs = [step(batch) for batch in batches_for(model, (inputs,), batch_size)] or [step((inputs,))]
+        outputs = [step(batch) for batch in batches_for(model, data, batch_size)]
+        if is_batched and not outputs:
+            raise ValueError("predict: got no batches; a generator is used up after one pass")
+        outputs = outputs or [step((inputs,))]
     columns = zip(*map(tree.parts, outputs), strict=True)
     return tree.with_parts(outputs[0], map(_joined, columns))
+
+
+def _is_batched(inputs: Any) -> bool:
+    if isinstance(inputs, list):  # one of arrays holds sequences
+        return bool(inputs) and all(isinstance(item, tuple) for item in inputs)
+    is_whole = isinstance(inputs, tuple | dict | str | Tensor | Packed) or hasattr(inputs, "__array__")
+    return isinstance(inputs, Iterable) and not is_whole
+
+
+def _inputs_only(batch: Any) -> tuple[Any]:
+    if not isinstance(batch, tuple | list):
+        return (batch,)
+    if len(batch) not in (1, 2):
+        raise ValueError(
+            f"predict: expected each batch as (inputs,) or (inputs, targets), got {len(batch)} parts; "
+            "put several inputs in a tuple of their own"
+        )
+    return (batch[0],)
 
 
 def _joined(batches: Sequence[Any]) -> Any:

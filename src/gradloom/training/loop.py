@@ -51,7 +51,8 @@ def fit(
     `data` and `validation` are `(inputs, targets)`, each any nesting of arrays, or iterables of such batches.
     A tuple of inputs calls `model(*inputs)`, lists of sequences are packed, and floats take the model's
     dtype. With a `checkpoint`, the same call goes on from where an earlier one was stopped. With `debug`,
-    a NaN or an infinity is traced to the op that made it.
+    a NaN or an infinity is traced to the op that made it. `batch_size`, `shuffle` and `drop_last` apply to a
+    tuple only: `Batches` and other iterables keep their own.
     """
     if operator.index(epochs) < 0:
         raise ValueError(f"fit: expected zero or more epochs, got {epochs}")
@@ -147,8 +148,8 @@ class _Epoch:
         except FloatingPointError as error:
             raise FloatingPointError(f"training diverged {where}: {error}") from None
         self._means.add(run.scores, batch)
-        if math.isnan(loss := self._means.totals["loss"] / self._means.weight):
-            raise diverged(f"the loss is NaN {where}")
+        if not math.isfinite(loss := self._means.totals["loss"] / self._means.weight):
+            raise diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} {where}")
         run.step += 1
         session.progress.advance(self._done, self._means.rows, loss)
         for callback in session.callbacks:

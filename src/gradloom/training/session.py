@@ -1,14 +1,16 @@
 """What surrounds the steps of a run, wherever they are taken: validation, callbacks, checkpoints, Ctrl-C."""
 
+import math
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 from gradloom import random
 from gradloom.training.callbacks import Callback, Run
-from gradloom.training.checkpoints import Checkpoint
+from gradloom.training.checkpoints import Checkpoint, diverged
 from gradloom.training.progress import Progress
 
 
@@ -43,6 +45,7 @@ class Session:
         self.checkpoint = checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint)
         self.interrupted, self._validate = False, validate
         self.seed: int | None = None  # of the workers' orders and draws, if it has workers
+        self._has_warned_of_validation = False
 
     @property
     def is_over(self) -> bool:
@@ -68,22 +71,41 @@ class Session:
             raise ValueError(
                 f"cannot resume from {self.checkpoint.path}: {reason}. To start afresh, remove it"
             ) from None
-        doing = "Nothing is left to train in" if self.is_over else "Resuming from"
-        self.progress.say(
-            f"{doing} {self.checkpoint.path}, after epoch {self.run.epoch} and step {self.run.step:,}"
-        )
+        for callback in self.callbacks:
+            callback.on_resume(self.run)
+        self._announce(self.checkpoint, state)
         place: dict[str, Any] | None = state["place"]
         return place
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        run, saved = self.run, state["arrangement"]
-        if state["place"] is not None and saved != self._arrangement:
-            keys = [
-                key for key in {**saved, **self._arrangement} if saved.get(key) != self._arrangement.get(key)
-            ]
-            changes = ", ".join(
-                f"{key} was {saved.get(key)} and is {self._arrangement.get(key)}" for key in keys
+    def _announce(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
+        run = self.run
+        where = f"{checkpoint.path}, after epoch {run.epoch} and step {run.step:,}"
+        if not self.is_over:
+            self.progress.say(f"Resuming from {where}")
+            return
+        self.progress.say(f"Nothing is left to train in {where}{': it stopped early' if run.stopped else ''}")
+        if changes := self._changes(state["arrangement"]):
+            warnings.warn(
+                f"nothing was trained: {checkpoint.path} holds a finished run, whose weights were loaded, "
+                f"but {changes}. To start afresh, remove it or choose another path",
+                stacklevel=2,
             )
+        elif run.stopped and self.epochs > state.get("epochs", self.epochs):
+            warnings.warn(
+                f"nothing was trained: a callback stopped the run in {checkpoint.path} after epoch "
+                f"{run.epoch}. If that was EarlyStopping, give it more patience",
+                stacklevel=2,
+            )
+
+    def _changes(self, saved: Mapping[str, Any]) -> str:
+        own = self._arrangement
+        changed = [key for key in {**saved, **own} if saved.get(key) != own.get(key)]
+        return ", ".join(f"{key} was {saved.get(key)} and is {own.get(key)}" for key in changed)
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        run = self.run
+        changes = self._changes(state["arrangement"])
+        if state["place"] is not None and changes:
             raise ValueError(f"it stopped within an epoch, and {changes}")
         self.learner.load_state_dict(state)
         for name, callback in self._named_callbacks().items():
@@ -104,6 +126,7 @@ class Session:
             "random": random.get_state(),
             "seed": self.seed,
             "epoch": self.run.epoch,
+            "epochs": self.epochs,
             "step": self.run.step,
             "stopped": self.run.stopped,
             "history": {name: list(scores) for name, scores in self.run.history.items()},
@@ -121,6 +144,8 @@ class Session:
 
     def end_epoch(self, scores: dict[str, float]) -> None:
         run = self.run
+        if math.isinf(scores.get("loss", 0)):  # a strategy's steps are not checked one by one here
+            raise diverged(f"the loss is infinite in epoch {run.epoch + 1}")
         run.epoch, run.scores = run.epoch + 1, dict(scores)
         self.progress.summarise(scores)
         for name, score in scores.items():
@@ -129,6 +154,13 @@ class Session:
             callback.on_epoch(run)
         for name in [name for name in run.scores if name not in scores]:
             run.history.setdefault(name, []).append(float(run.scores[name]))
+        if not math.isfinite(scores.get("val_loss", 0)) and not self._has_warned_of_validation:
+            self._has_warned_of_validation = True
+            warnings.warn(
+                f"the validation loss is {scores['val_loss']} after epoch {run.epoch}; check the validation "
+                "data for NaN and infinity, or try a lower learning rate",
+                stacklevel=2,
+            )
 
     def end(self) -> None:
         for callback in self.callbacks:
