@@ -242,6 +242,61 @@ def test_options_settle_what_is_open_and_notes_say_what_was_done(tmp_path):
     }
     assert table.notes == [
         "Skipped 1 row above the header, which is row 2",
-        "In column 'y', read 'Yes' as 'yes'",
+        "In column 'y', read 'Yes' as 'yes' (--verbatim keeps them apart)",
     ]
     assert _read(tmp_path, "a\n1,5\n2,25", numbers="a")["a"].tolist() == [1.5, 2.25]
+
+
+def test_an_assumed_decimal_mark_gets_a_note(tmp_path):
+    table = _read(tmp_path, "a,y\n1.234,x\n7,x")
+    assert (table["a"][0], table.decimal) == (1.234, ".") and "assumed a decimal point" in table.notes[0]
+    assert _read(tmp_path, "a,y\n1.234,x\n7,x", usual_decimal=",")["a"][0] == 1234
+    table = _read(tmp_path, "a,b\n1.234,0.5", usual_decimal=",")
+    assert (table["a"][0], table.notes) == (1.234, [])
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("a,b\nx,y\np,q,r\ns,t,u", "row 3 has 3 cells, but the header has 2"),
+        ("a,b\nx,y\nx,y\np,q,r,s,t", "row 4 has 5 cells, but the header has 2"),
+        ('"a"\t"b"\n"one"\t1\tx\n"two"\t2\ty', "row.names=FALSE"),
+        ("a\none,1\ntwo,2", "row 2 could be the header or data"),
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(contents, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        _read(tmp_path, contents)
+
+
+def test_a_row_of_totals_is_skipped_only_if_it_adds_up(tmp_path):
+    table = _read(tmp_path, "year;sales\n2023;1,5\n2024;2\nTotal:;3,5")
+    assert table["year"].tolist() == [2023, 2024] and table.notes == ["Skipped row 4, which holds the totals"]
+    table = _read(tmp_path, "brand,price\nShell,1.5\nEsso,2\nTotal,1.7")
+    assert len(table["price"]) == 3 and "Read row 4 as data" in table.notes[0]
+
+
+def test_a_first_row_may_lack_its_numbers(tmp_path):
+    assert np.isnan(_read(tmp_path, "a,b,y\nNA,NA,x\n1,2,x")["a"][0])
+    assert np.isnan(_read(tmp_path, "a,b,y\n-,-,x\n1,2,x", numbers=["a", "b"])["a"][0])
+
+
+def test_images_of_rarer_formats_are_read_or_refused(tmp_path):
+    (tmp_path / "a").mkdir()
+    Image.new("RGB", (8, 8)).save(tmp_path / "a" / "1.jfif")
+    Image.new("RGB", (8, 8)).save(tmp_path / "a" / "2.avif")
+    assert read_images(tmp_path).images[:].shape == (2, 3, 8, 8)
+    (tmp_path / "a" / "3.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(ValueError, match=r"3\.HEIC: cannot be read.*PNG or JPEG"):
+        read_images(tmp_path)
+
+
+def test_predict_takes_iterables_of_batches(rng):
+    model, x, y = nn.Linear(2, 3), rng.normal(size=(10, 2)), np.arange(10)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y)), 4)
+    for data in (loader, prefetch(loader), Batches((x,), 4), list(Batches((x, y), 4)), iter([x[:4], x[4:]])):
+        np.testing.assert_allclose(gl.predict(model, data), gl.predict(model, x), atol=1e-6)
+    refused = {"shuffle": Batches((x,), shuffle=True), "no batches": iter([]), "3 parts": [(x, x, y)]}
+    for message, data in refused.items():
+        with pytest.raises(ValueError, match=message):
+            gl.predict(model, data)

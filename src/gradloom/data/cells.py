@@ -4,7 +4,8 @@ import math
 import re
 import unicodedata
 
-_MISSING = {"", "-", "?", "#n/a", "n/a", "na", "nan", "none", "null"}
+_NEVER_LABELS = {"", "?", "#n/a", "n/a", "na", "nan", "null"}
+_MISSING = _NEVER_LABELS | {"-", "none"}
 _SPACES = " \u00a0\u202f\u2009'\u2019"  # which may stand between thousands, with either decimal mark
 _NUMBERS = {
     mark: re.compile(
@@ -29,6 +30,15 @@ def key(text: str) -> str:
 
 def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING
+
+
+def is_missing_label(cell: str) -> bool:
+    """Stricter than `is_missing`, since "none" and "-" are common names of classes."""
+    return cell.casefold() in _NEVER_LABELS
+
+
+def is_zero_padded(cell: str) -> bool:
+    return len(cell) > 1 and cell.startswith("0") and cell.isdecimal()
 
 
 def number(cell: str, mark: str) -> float | None:

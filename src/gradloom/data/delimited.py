@@ -4,7 +4,7 @@ import codecs
 import csv
 import itertools
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +82,15 @@ def _width(row: Sequence[str]) -> int:
     return max(place for place, cell in enumerate(row, 1) if cell.strip())
 
 
+def _below_titles(rows: Sequence[Sequence[str]]) -> int:
+    """The first row that is too wide for a title. The widest will not do: it may be a faulty row of data."""
+    lengths = Counter(len(row) for row in rows if _width(row) > 1)
+    if not lengths:
+        return 0
+    usual = min(lengths.most_common(1)[0][0], max(map(_width, rows)))
+    return next(place for place, row in enumerate(rows) if _width(row) > usual / 2)
+
+
 def _header(sample: Sequence[Row], wanted: Collection[str]) -> tuple[tuple[float, ...], int]:
     """How well the sample reads as a table, and the place of its header."""
 
@@ -89,7 +98,8 @@ def _header(sample: Sequence[Row], wanted: Collection[str]) -> tuple[tuple[float
         return len(set(map(cells.key, row)).intersection(wanted)), _width(row)
 
     merits = [merit(row) for _, row in sample]
-    (found, width), place = max(merits), merits.index(max(merits))
+    place = merits.index(max(merits)) if wanted else _below_titles([row for _, row in sample])
+    found, width = merits[place]
     fitting = [_width(row) <= width <= len(row) for _, row in sample[place + 1 :]]
     return (found, width > 1, sum(fitting) / max(len(fitting), 1), -place), place
 
@@ -109,6 +119,11 @@ def _parsed(path: Path, wanted: dict[str, str], encoding: str) -> Sheet:
         )
     if not wanted and all(cells.number(name, ".") is not None for name in names):
         raise ValueError(f"row {number} has numbers where the columns' names should be; add a header")
+    if not wanted and place and any(cells.number(name, ".") is not None for name in names if name):
+        raise ValueError(
+            f"row {number} could be the header or data: {_listed(names)}; name a column with expect=, or "
+            "remove the rows above the header"
+        )
     notes = [f"Skipped {place} row{'s' * (place > 1)} above the header, which is row {number}"] * bool(place)
     columns, numbers = _collected(itertools.islice(_rows(path, encoding, separator), place + 1, None), names)
     return Sheet(columns, numbers, separator, notes)
@@ -118,6 +133,16 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12]) + ", ..." * (len(names) > 12)
 
 
+def _ragged(number: int, row: Sequence[str], names: Sequence[str], is_first: bool) -> ValueError:
+    remedy = "mend or remove it, and put quotes around a cell that holds the separator"
+    if is_first and len(row) == len(names) + 1:
+        remedy += ". If the first cells are R's row names, write the table with row.names=FALSE"
+    return ValueError(
+        f"row {number} has {len(row)} cell{'s' * (len(row) > 1)}, but the header has {len(names)}: "
+        f"{_listed(row)}; {remedy}"
+    )
+
+
 def _collected(rows: Iterator[Row], names: Sequence[str]) -> tuple[list[Cells], Array]:
     """Each distinct text is kept once, so a table takes little more memory than its numbers will."""
     known = [defaultdict[str, int](itertools.count().__next__) for _ in names]
@@ -125,12 +150,7 @@ def _collected(rows: Iterator[Row], names: Sequence[str]) -> tuple[list[Cells], 
     while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         for number, row in chunk:
             if len(row) < len(names) or any(map(str.strip, row[len(names) :])):
-                raise ValueError(
-                    f"row {number} has {len(row)} cell{'s' * (len(row) > 1)}, but the header has "
-                    f"{len(names)}: "
-                    f"{_listed(row)}; mend or remove it, and put quotes around a cell that holds the "
-                    "separator"
-                )
+                raise _ragged(number, row, names, is_first=not numbers)
             numbers.append(number)
         for own, table, column in zip(
             codes, known, zip(*(row for _, row in chunk), strict=False), strict=False

@@ -3,7 +3,7 @@
 import functools
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +15,12 @@ from gradloom.formats.extras import require
 from gradloom.ir import Array
 from gradloom.ir.types import float32, int64
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_FORMATS = (
-    "BMP",
-    "GIF",
-    "JPEG",
-    "PNG",
-    "PPM",
-    "TIFF",
-    "WEBP",
-)  # Pillow would hand others to outside programs
+_JPEG_SUFFIXES = {".jfif", ".jpe", ".jpeg", ".jpg"}
+_OTHER_SUFFIXES = {".avif", ".bmp", ".gif", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+_REFUSED_SUFFIXES = {".heic", ".heif", ".jp2", ".jxl", ".tga"}  # listed, so that they do not go missing
+SUFFIXES = _JPEG_SUFFIXES | _OTHER_SUFFIXES | _REFUSED_SUFFIXES
+_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # others may run outside programs
+_CLUTTER = {"thumbs.db", "desktop.ini"}
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 _LARGEST_KEPT, _USUAL_SIDE = 64, 32
 
@@ -43,17 +39,23 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
 
-def image_paths(folder: Path) -> list[Path]:
+def _files(folder: Path) -> Iterator[Path]:
     """All below the folder, in order, but for hidden ones."""
-    found = []
     for path in _visible(folder):
-        if path.is_dir() and not folder.resolve().is_relative_to(
-            path.resolve()
-        ):  # a link back up would never end
-            found += image_paths(path)
-        elif path.suffix.lower() in SUFFIXES:
-            found.append(path)
-    return found
+        if not path.is_dir():
+            yield path
+        elif not folder.resolve().is_relative_to(path.resolve()):  # a link back up would never end
+            yield from _files(path)
+
+
+def image_paths(folder: Path) -> list[Path]:
+    return [path for path in _files(folder) if path.suffix.lower() in SUFFIXES]
+
+
+def left_out(folder: Path, used: Collection[Path]) -> list[Path]:
+    """The files below the folder that were not `used`, but for the system's own."""
+    known = set(used)
+    return [path for path in _files(folder) if path not in known and path.name.lower() not in _CLUTTER]
 
 
 def read_images(
@@ -100,11 +102,15 @@ def _opened(path: Path) -> Iterator[Any]:
     require("PIL", "images", "Reading images")
     from PIL import Image
 
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]  # an older Pillow lacks AVIF
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=formats) as image:
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path}: cannot be read as an image ({error}); replace or remove it") from None
+    except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
+        raise ValueError(
+            f"{path}: cannot be read as an image ({error}); save it as PNG or JPEG, or remove it"
+        ) from None
 
 
 def _decoded(paths: Sequence[Path], shape: Sequence[int], rows: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradloom.data import cells
 from gradloom.data.delimited import Cells, Sheet, read_sheet
+from gradloom.data.totals import drop_totals
 from gradloom.ir import Array
 from gradloom.ir.types import float32
 
@@ -20,11 +21,21 @@ class Table(Mapping[str, Array]):
     """Columns by name, in any letter case: float64 with NaN for a missing cell, or else strings.
 
     `notes` says what was skipped or merged, and `row_numbers` has each row's number in the file.
+    `decimal` is the mark that its numbers were read with, or None if it made no difference. `zero_padded`
+    names the columns of numbers that have a cell such as 007.
     """
 
     def __init__(
-        self, path: Path, columns: Mapping[str, Array], row_numbers: Array, notes: list[str]
+        self,
+        path: Path,
+        columns: Mapping[str, Array],
+        row_numbers: Array,
+        notes: list[str],
+        decimal: str | None = None,
+        zero_padded: Collection[str] = (),
     ) -> None:
+        self.decimal = decimal
+        self.zero_padded = zero_padded
         self.path, self.row_numbers, self.notes = path, row_numbers, notes
         self._columns, self._names = dict(columns), {cells.key(name): name for name in columns}
 
@@ -53,30 +64,35 @@ def read_table(
     expect: Collection[str] = (),
     text: Collection[str] = (),
     numbers: Collection[str] = (),
+    verbatim: Collection[str] = (),
     ignore: Collection[str] = (),
     others: bool = True,
     decimal: str | None = None,
+    usual_decimal: str | None = None,
     encoding: str | None = None,
 ) -> Table:
     """A CSV or TSV file. A cell that could be misread raises ValueError, with its row and column.
 
     The columns to `expect`, and those to read as `text` or as `numbers`, must be there, and tell which row
     is the header. Columns to `ignore` are not read, and nor, without `others`, are any that were not named.
+    Those to read `verbatim` are text whose spellings are not merged. `decimal` is the file's decimal mark,
+    and `usual_decimal` the one to assume if its numbers leave that open.
     """
     path = Path(path).expanduser()
-    if decimal not in (None, *cells.MARKS):
-        raise ValueError(f"expected the decimal mark as '.' or ',', got {decimal!r}")
-    expect, text, numbers, ignore = (
-        [x] if isinstance(x, str) else x for x in (expect, text, numbers, ignore)
+    for mark in (decimal, usual_decimal):
+        if mark not in (None, *cells.MARKS):
+            raise ValueError(f"expected the decimal mark as '.' or ',', got {mark!r}")
+    expect, text, numbers, verbatim, ignore = (
+        [x] if isinstance(x, str) else x for x in (expect, text, numbers, verbatim, ignore)
     )
-    named = [*expect, *text, *numbers]
+    named = [*expect, *text, *numbers, *verbatim]
+    declared = {"text": text, "numbers": numbers, "verbatim": verbatim}
+    kinds = {cells.key(name): kind for kind, names in declared.items() for name in names}
     try:
         sheet = read_sheet(path, [*named, *ignore], encoding)
-        columns = _chosen(sheet, named, ignore, others)
-        kinds = {
-            cells.key(name): kind for kind, names in (("text", text), ("numbers", numbers)) for name in names
-        }
-        return Table(path, _Reader(sheet, columns, kinds, decimal).columns, sheet.row_numbers, sheet.notes)
+        drop_totals(sheet)
+        reader = _Reader(sheet, _chosen(sheet, named, ignore, others), kinds, decimal, usual_decimal)
+        return Table(path, reader.columns, sheet.row_numbers, sheet.notes, reader.decimal, reader.zero_padded)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -103,34 +119,42 @@ def _chosen(sheet: Sheet, named: Sequence[str], ignore: Collection[str], others:
 
 class _Reader:
     def __init__(
-        self, sheet: Sheet, columns: Sequence[Cells], kinds: Mapping[str, str], decimal: str | None
+        self,
+        sheet: Sheet,
+        columns: Sequence[Cells],
+        kinds: Mapping[str, str],
+        decimal: str | None,
+        usual_decimal: str | None,
     ) -> None:
         self._sheet, marks = sheet, [decimal] if decimal else cells.MARKS
         readings: dict[str, dict[str, Array]] = {}
         for column in columns:
-            if (kind := kinds.get(cells.key(column.name))) != "text":
+            if (kind := kinds.get(cells.key(column.name))) not in ("text", "verbatim"):
                 found = self._readings(column, marks, is_declared=bool(kind))
                 readings |= {column.name: found} if found else {}
-        firsts = [column.texts[0] for column in columns if column.name in readings]
-        if (
-            len(sheet.row_numbers) > 1
-            and any(firsts)
-            and len(firsts) > 1
-            and all(map(cells.is_missing, firsts))
-        ):
+        numeric = [column for column in columns if column.name in readings]
+        firsts = [column.texts[0] for column in numeric if cells.key(column.name) not in kinds]
+        has_no_number = len(firsts) > 1 and "-" in firsts and all(map(cells.is_missing, firsts))
+        if has_no_number and len(sheet.row_numbers) > 1:
             raise ValueError(f"row {sheet.row_numbers[0]} has no number; if it is a row of units, remove it")
         # A column that can be read in one way only shows how the others were written.
         self._shown = {mark for found in readings.values() if len(found) == 1 for mark in found}
+        self._usual_decimal = usual_decimal
+        self.decimal = next(iter(self._shown)) if len(self._shown) == 1 else decimal
+        self.zero_padded = [column.name for column in numeric if any(map(cells.is_zero_padded, column.texts))]
         self.columns = {
             column.name: self._numbers(column, readings[column.name])
             if column.name in readings
-            else self._texts(column)
+            else self._texts(column, is_verbatim=kinds.get(cells.key(column.name)) == "verbatim")
             for column in columns
         }
 
-    def _fault(self, column: Cells, code: int, text: str) -> ValueError:
+    def _cell(self, column: Cells, code: int) -> str:
         row = self._sheet.row_numbers[np.argmax(column.codes == code)]
-        return ValueError(f"row {row}, column {column.name!r}: {column.texts[code][:60]!r} {text}")
+        return f"row {row}, column {column.name!r}: {column.texts[code][:60]!r}"
+
+    def _fault(self, column: Cells, code: int, text: str) -> ValueError:
+        return ValueError(f"{self._cell(column, code)} {text}")
 
     def _readings(self, column: Cells, marks: Sequence[str], is_declared: bool) -> dict[str, Array]:
         """The distinct cells' values under each decimal mark that fits them all. Text has none."""
@@ -154,19 +178,32 @@ class _Reader:
     def _numbers(self, column: Cells, readings: Mapping[str, Array]) -> Array:
         values, *others = readings.values()
         if others and (unsure := (values != others[0]) & ~np.isnan(values)).any():
-            code = int(unsure.argmax())
-            usual = "," not in column.texts[code] and self._sheet.separator != ";"
-            if len(self._shown) != 1 and (self._shown or not usual):
-                meanings = f"could be {values[code]:g} or {others[0][code]:g}"
-                raise self._fault(column, code, f"{meanings}; say which mark is the decimal one (--decimal)")
-            values = readings[next(iter(self._shown), ".")]
+            values = readings[self._settled(column, readings, int(unsure.argmax()))]
         if (huge := abs(values) > np.finfo(float32).max).any():
             raise self._fault(column, int(huge.argmax()), "is too large to compute with")
         return values[column.codes]
 
-    def _texts(self, column: Cells) -> Array:
+    def _settled(self, column: Cells, readings: Mapping[str, Array], code: int) -> str:
+        """The decimal mark of a column whose cell `code` reads well with either."""
+        if len(self._shown) == 1:
+            return next(iter(self._shown))
+        is_plain = "," not in column.texts[code] and self._sheet.separator != ";"
+        mark = self._usual_decimal or ("." if is_plain else None)
+        meanings = f"could be {readings['.'][code]:g} or {readings[','][code]:g}"
+        if self._shown or mark is None:
+            raise self._fault(column, code, f"{meanings}; say which mark is the decimal one (--decimal)")
+        if self.decimal is None:
+            self._sheet.notes.append(
+                f"In {self._cell(column, code)} {meanings}; assumed {_STYLES[mark]} (--decimal settles it)"
+            )
+        self.decimal = mark
+        return mark
+
+    def _texts(self, column: Cells, is_verbatim: bool) -> Array:
         """Spellings that differ in case, spacing or a full stop become the commonest of them."""
         spellings = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in column.texts]
+        if is_verbatim:
+            return np.array(spellings, object)[column.codes]
         counts: Counter[str] = Counter()
         for spelling, count in zip(spellings, np.bincount(column.codes).tolist(), strict=True):
             counts[spelling] += count
@@ -177,5 +214,7 @@ class _Reader:
                 next(iter(changed.items())),
                 f", and {len(changed) - 1} more" * (len(changed) > 1),
             )
-            self._sheet.notes.append(f"In column {column.name!r}, read {old!r} as {new!r}{more}")
+            self._sheet.notes.append(
+                f"In column {column.name!r}, read {old!r} as {new!r}{more} (--verbatim keeps them apart)"
+            )
         return np.array(merged, object)[column.codes]
