@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -135,7 +136,11 @@ def test_images(command, monkeypatch, rng):
     assert "3×8×8 pixels" in command("train lenet --data photos --size 8 --epochs 8 --out run")
     assert "100.00% on 24" in command("evaluate run --data photos")
     assert _rows(command("predict run photos/red/1.jpg"))[1][:2] == ["photos/red/1.jpg", "red"]
+    Path("photos/red/raw.cr2").touch()
     assert all(f"/{kind}/" in name for name, kind, _ in _rows(command("predict run photos"))[1:])
+    assert "Left out 1 file in photos" in command.notes
+    command("train mlp --data photos --size 8 --epochs 1")
+    assert "raw.cr2" in command.notes
 
 
 def test_resuming(command):
@@ -185,6 +190,8 @@ def test_a_run_that_has_only_metrics_and_weights_still_opens(command):
         ("train mlp --data birds.csv", "--target"),
         ("train mlp --data birds.csv --target kind", "has no column 'kind'; its header seems to be 'Length'"),
         ("train mlp --data birds.csv --target mass --ignore colour", "has no column 'colour'"),
+        ("train mlp --data birds.csv --target mass --ignore MASS", "is the --target"),
+        ("predict . birds.csv --out ./birds.csv --overwrite", "is the file to predict from"),
         ("train lenet --data birds.csv --target mass", "lenet expects images"),
         ("train mlp --data birds.csv --target island --task numbers", "row 2, column 'Island' is 'Dream'"),
         ("train mlp --data gap.csv --target y", "row 3, column 'y' is missing"),
@@ -219,3 +226,128 @@ def test_ctrl_c_saves_and_says_how_to_go_on(command):
             r"note: To go on: gradloom train mlp --out run --resume\s*", child.communicate()[1]
         )
     assert child.returncode == 130
+
+
+def _write_labels(labels):
+    rows = (f"{number % len(labels)}.5,{labels[number % len(labels)]}\n" for number in range(30))
+    Path("t.csv").write_text("x,y\n" + "".join(rows))
+
+
+def _encoding():
+    return json.loads(Path("run/settings.json").read_text())["encoding"]
+
+
+def _contents(folder="run"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+TABLE = "train mlp --data t.csv --target y --epochs 1 --hidden 4 --out run"
+
+
+@pytest.mark.parametrize(("cell", "option"), [("1.500", " --decimal ,"), ("1500,5", "")])
+def test_a_run_remembers_its_decimal_mark(cell, option, command):
+    Path("t.csv").write_text("x;y\n" + f"{cell};a\n900;b\n" * 5)
+    command(TABLE + option)
+    Path("plain.csv").write_text("x\n1234")
+    Path("open.csv").write_text("x\n1.234")
+    assert command("predict run plain.csv") == command("predict run open.csv")
+    assert "assumed a decimal comma" in command.notes
+
+
+@pytest.mark.parametrize("stored", ["uint8", "float32", "int64", "fractions", "mask"])
+def test_pixels_are_scaled_as_in_training_whatever_their_dtype(stored, command, rng):
+    x = rng.integers(2 if stored == "mask" else 256, size=(12, 4, 4))
+    forms = {name: x.astype(name) for name in ("uint8", "float32", "int64")}
+    forms |= {"fractions": x / 255} if stored in ("uint8", "fractions") else {}
+    np.savez("t.npz", x=forms.get(stored, forms["uint8"]), y=np.arange(12) % 2)
+    command(TABLE.replace("csv", "npz"))
+    printed = set()
+    for form in forms.values():
+        np.save("x.npy", form)
+        printed.add(command("predict run x.npy"))
+    assert len(printed) == 1
+    if stored == "uint8":
+        np.save("x.npy", x * 257)
+        assert "expected pixels from 0 to 255" in command("predict run x.npy", fails=True)
+
+
+def test_the_unused_parts_of_an_archive_are_named(command):
+    parts = {f"{name}_{part}": KINDS for name in "xy" for part in ("train", "valid", "test")}
+    np.savez("t.npz", **parts)
+    command(TABLE.replace("csv", "npz"))
+    assert "left out x_valid, y_valid" in command.notes
+    command("predict run t.npz")
+    assert "used x_test, y_test, and left out x_train" in command.notes
+
+
+@pytest.mark.parametrize("mark", ["NA", "?", "#N/A"])
+def test_a_missing_text_target_is_refused(mark, command):
+    _write_labels(["a", "b", mark])
+    assert "row 4, column 'y' is missing" in (error := command(TABLE, fails=True)) and "--verbatim" in error
+
+
+@pytest.mark.parametrize(
+    ("labels", "option"),
+    [(["AA", "Aa", "aa", "NA"], " --verbatim y"), (["-", "mild", "none"], ""), (["007", "010", "120"], "")],
+)
+def test_labels_stay_as_they_were_written(labels, option, command):
+    _write_labels(labels)
+    command(TABLE + option)
+    assert _encoding()["classes"] == labels
+    assert "on 30 examples" in command("evaluate run --data t.csv")
+    assert "on 6 held-out" in command("evaluate run")
+
+
+def test_targets_far_from_zero_keep_their_precision(command):
+    x = np.linspace(0, 1, 60)
+    Path("t.csv").write_text("x,y\n" + "".join(f"{own},{1e9 + own}\n" for own in x))
+    command("train mlp --data t.csv --target y --out run")
+    predicted = np.float64([row[1] for row in _rows(command("predict run t.csv"))[1:]])
+    assert np.abs(predicted - 1e9 - x).max() < 0.05 and "R² 1.0" in command("evaluate run --data t.csv")
+    command("export run model.onnx")
+    assert np.abs(runtime("model.onnx", np.float32(x[:, None]))[0][:, 0] - predicted).max() < 1e-4
+
+
+def test_an_empty_category_and_a_first_row_without_numbers(command):
+    Path("t.csv").write_text("a,b,kind,y\n" + "1,2,,p\n3,4,big,q\n" * 5)
+    command(TABLE)
+    assert "kind (0 for '', ...)" in command("export run model.onnx")
+    Path("new.csv").write_text("a,b,kind\nNA,-,big\n1,2,big")
+    assert len(_rows(command("predict run new.csv"))) == 3
+
+
+def test_an_interrupted_extension_is_used_as_its_checkpoint_has_it(command, monkeypatch):
+    def interrupt(run):
+        if run.epoch == 4:
+            raise KeyboardInterrupt
+
+    for folder, epochs in (("it's", 1), ("run", 3)):
+        command(f"train mlp --data birds.csv --target mass --epochs {epochs} --out {folder}")
+    monkeypatch.setattr("gradloom.cli.training._check_held_out_loss", interrupt)
+    command("train mlp --out it's --resume --epochs 9", fails=True)
+    assert shlex.split(command.notes)[-2] == "it's"
+    assert command("predict run birds.csv") == command("predict it's birds.csv")
+    assert "unfinished" in command.notes
+    before = _contents()
+    assert "has reached epoch 3" in command("train mlp --out run --resume --epochs 2", fails=True)
+    assert _contents() == before
+
+
+def test_a_run_that_stopped_early_needs_more_patience_to_go_on(command):
+    assert "Stopped early, after epoch 2" in command(BIRDS + " --lr 0 --patience 1")
+    assert "larger --patience" in command("train mlp --out run --resume --epochs 30", fails=True)
+    assert "Stopped early, after epoch 4" in command("train mlp --out run --resume --patience 3")
+
+
+def test_overwriting_loses_neither_a_model_to_a_failure_nor_another_programs_file(command):
+    _write_labels(["a", "b"])
+    command(TABLE)
+    before = _contents()
+    assert "diverged" in command(TABLE + " --overwrite --lr 1e30", fails=True)
+    assert _contents() == before
+    command(TABLE + " --overwrite --seed 1")
+    assert _contents().keys() == before.keys() and _contents() != before
+    Path("run/settings.json").write_text('{"version": 3}')
+    for line in (TABLE, TABLE + " --overwrite", TABLE + " --resume", "evaluate run"):
+        assert "not written by gradloom" in command(line, fails=True)
+    assert Path("run/settings.json").read_text() == '{"version": 3}'

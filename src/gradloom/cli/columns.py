@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from gradloom.cli.encoding import Encoding, is_blurred
 from gradloom.cli.terminal import counted, listed, note
 from gradloom.data import Table, cells
 from gradloom.ir import Array
@@ -16,12 +17,14 @@ def is_text(column: Array) -> bool:
 
 
 def distinct(column: Array) -> list[str]:
-    return sorted(set(column.tolist()), key=cells.key)
+    return sorted(set(column.tolist()), key=lambda text: (cells.key(text), text))
 
 
-def numbered(column: Array, names: Sequence[str]) -> Array:
-    """Each text's place among the names, however it is spelled, or -1."""
+def numbered(column: Array, names: Sequence[str], is_verbatim: bool) -> Array:
+    """Each text's place among the names, or -1. Its spelling matters only if it `is_verbatim`."""
     places = {cells.key(name): place for place, name in reversed(list(enumerate(names)))}
+    if is_verbatim:
+        places = {}
     places_as_spelled = {name: place for place, name in enumerate(names)}
     codes = {
         text: places_as_spelled.get(text, places.get(cells.key(text), -1)) for text in set(column.tolist())
@@ -46,15 +49,20 @@ def input_columns(table: Table, target: str, declared_text: Collection[str]) -> 
             found[name] = categories
             if categories is None and len(column) > _FEW_CATEGORIES and (np.diff(column) == 1).all():
                 note([f"Column {name!r} counts the rows; if it is only an id, pass --ignore for it"])
+            if categories is None and is_blurred(column):
+                note([f"Column {name!r} is too far from zero for float32; subtract a constant from it"])
     if not found:
         raise ValueError(f"{table.path}: has no column to learn {target!r} from")
     return found
 
 
-def matrix_of(table: Table, columns: dict[str, list[str] | None]) -> Array:
-    matrix = np.empty((len(table.row_numbers), len(columns)), np.float32)
-    for place, (name, categories) in enumerate(columns.items()):
-        matrix[:, place] = values = table[name] if categories is None else numbered(table[name], categories)
+def matrix_of(table: Table, encoding: Encoding) -> Array:
+    matrix = np.empty((len(table.row_numbers), len(encoding.columns)), np.float32)
+    for place, (name, categories) in enumerate(encoding.columns.items()):
+        values = table[name]
+        if categories is not None:
+            values = numbered(values, categories, name in encoding.verbatim)
+        matrix[:, place] = values
         if categories is None and (missing := np.isnan(values)).any():
             count = counted(int(missing.sum()), "missing cell")
             note([f"The training mean stands in for {count}, first in {table.place(name, missing)}"])

@@ -15,6 +15,8 @@ from gradloom.ops.gather import take
 from gradloom.ops.logic import isnan
 from gradloom.training import accuracy
 
+_MOST_SPREADS_FROM_ZERO = 1e4
+
 
 @dataclass
 class Encoding:
@@ -29,6 +31,9 @@ class Encoding:
     scale: list[float] = field(default_factory=list)
     target_mean: list[float] = field(default_factory=list)
     target_scale: list[float] = field(default_factory=list)
+    target_offset: list[float] = field(default_factory=list)  # taken off in float64, where float32 would blur
+    verbatim: list[str] = field(default_factory=list)  # the columns whose spellings are not merged
+    decimal: str | None = None  # the training table's mark
 
     @property
     def features(self) -> Shape:
@@ -37,6 +42,18 @@ class Encoding:
     @property
     def outputs(self) -> int:
         return len(self.classes or self.target_mean)
+
+    def with_offset(self, outputs: Array) -> Array:
+        """A pipeline's numbers in the targets' own terms."""
+        return np.asarray(outputs.astype(np.float64) + np.array(self.target_offset or 0.0))
+
+
+def is_blurred(values: Array) -> bool:
+    """Whether float32 keeps fewer than three digits of their differences."""
+    known = values[np.isfinite(values)]
+    return bool(
+        known.size and np.ptp(known) > 0 and abs(known.mean()) > _MOST_SPREADS_FROM_ZERO * known.std()
+    )
 
 
 def moments(values: Array, axis: int | None = 0) -> tuple[list[float], list[float]]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradloom.cli import settings
+from gradloom.cli import folders
 from gradloom.cli.encoding import Encoding, Pipeline
 from gradloom.cli.sources import Pair
 from gradloom.cli.terminal import show_table
@@ -56,11 +56,10 @@ class Scores:
 
     def draw(self, folder: Path) -> None:
         if (classes := self._encoding.classes) is None:
-            plotting.scatter(
-                folder / settings.PREDICTIONS, self._true, self._predicted, self._encoding.target
-            )
+            true, predicted = map(self._encoding.with_offset, (self._true, self._predicted))
+            plotting.scatter(folder / folders.PREDICTIONS, true, predicted, self._encoding.target)
         elif len(classes) <= _MOST_CLASSES_DRAWN:
-            plotting.confusion(folder / settings.CONFUSION, self._confusion(), classes)
+            plotting.confusion(folder / folders.CONFUSION, self._confusion(), classes)
 
 
 def _rounded(number: float) -> str:

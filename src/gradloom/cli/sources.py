@@ -4,41 +4,25 @@ import functools
 import math
 import re
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradloom.cli import columns
+from gradloom.cli import arrays, columns
 from gradloom.cli.encoding import Encoding, moments
-from gradloom.cli.settings import Settings, Task
-from gradloom.cli.terminal import listed, note
-from gradloom.data import Rows, cells, images, read_arrays, read_images, read_table, split
-from gradloom.data.rows import lazily
+from gradloom.cli.examples import TEST_NAMES, Examples, by_position
+from gradloom.cli.pixels import Scale, scale_of_run
+from gradloom.cli.settings import Settings
+from gradloom.cli.targets import are_classes, choose_task, targets_of
+from gradloom.cli.terminal import counted, listed, note
+from gradloom.data import Rows, Table, cells, images, read_images, read_table, split
 from gradloom.datasets import load_mnist
 from gradloom.ir import Array
 
 Pair: TypeAlias = tuple[Any, Array]  # inputs, as an array or Rows, and targets
 
-_MOST_NUMBERED_CLASSES, _MOST_CLASSES = 20, 10_000
 _MOST_BYTES_HELD, _MOST_BYTES_SAMPLED = 2**29, 2**24
-_TARGET_NAMES = ("y", "label", "labels", "target", "targets")
-_TEST_NAMES = ("test", "val", "valid", "validation")
-
-
-@dataclass
-class Examples:
-    inputs: Any
-    labels: Array | None  # as the file has them: texts or numbers
-    place: Callable[[Array], str]  # where the first of the chosen labels is
-    names: Sequence[Any] = ()  # of the rows, to show beside predictions
-    heading: str = "index"
-
-
-def _by_position(path: Any) -> Callable[[Array], str]:
-    return lambda chosen: f"{path}: the target at index {np.argmax(chosen)}"
 
 
 def _is_table(path: Path) -> bool:
@@ -55,101 +39,87 @@ def _holds_idx(folder: Path) -> bool:
     )
 
 
-def _table(path: Path, table: Any, encoding: Encoding, labelled: bool) -> Examples:
+def _table(path: Path, table: Table, encoding: Encoding, labelled: bool) -> Examples:
     def place(chosen: Array) -> str:
         return f"{path}: {table.place(encoding.target, chosen)}"
 
     labels = table[encoding.target] if labelled else None
-    return Examples(columns.matrix_of(table, encoding.columns), labels, place, table.row_numbers, "row")
+    return Examples(columns.matrix_of(table, encoding), labels, place, table.row_numbers.tolist(), "row")
 
 
-def _as_floats(path: Path, array: Array) -> Rows:
-    """Images become (channels, height, width), and their bytes run from 0 to 1."""
-    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
-        raise ValueError(f"{path}: expected rows of numbers, got {array.dtype} of shape {array.shape}")
-    channels_last = array.ndim == 4 and array.shape[3] in (1, 3, 4) and array.shape[1] not in (1, 3, 4)
-    source = lazily(array)
+def _training_table(path: Path, settings: Settings, earlier: Encoding | None) -> tuple[Encoding, Examples]:
+    if settings.target is None:
+        raise ValueError(f"{path}: name the column to predict with --target")
+    if cells.key(settings.target) in map(cells.key, settings.ignore):
+        raise ValueError(f"--ignore: {settings.target!r} is the --target, so it cannot be left out")
+    read = functools.partial(
+        read_table,
+        path,
+        expect=[settings.target],
+        verbatim=settings.verbatim,
+        ignore=settings.ignore,
+        decimal=settings.decimal,
+    )
+    table = read(text=settings.text)
+    names = {cells.key(name): name for name in table}
+    target = names[cells.key(settings.target)]
+    may_be_text = earlier is None or earlier.text_labels
+    if may_be_text and target in table.zero_padded and are_classes(table[target], settings.task):
+        table = read(text=[*settings.text, target])  # so that 007 stays 007
+    note(table.notes)
+    inputs = columns.input_columns(table, target, [*settings.text, *settings.verbatim])
+    verbatim = [name for key, name in names.items() if key in map(cells.key, settings.verbatim)]
+    encoding = Encoding([len(inputs)], target, columns=inputs, verbatim=verbatim, decimal=table.decimal)
+    return encoding, _table(path, table, encoding, labelled=True)
 
-    def read(rows: Array) -> Array:
-        with np.errstate(over="ignore"):
-            batch: Array = source[rows].astype(np.float32)
-        if (bad := ~np.isfinite(batch).reshape(len(rows), math.prod(array.shape[1:])).all(1)).any():
-            raise ValueError(
-                f"{path}: the example at index {rows[bad][0]} holds NaN or infinity; mend or remove it"
-            )
-        batch = batch / 255 if array.dtype == np.uint8 and array.ndim > 2 else batch
-        return (
-            batch.transpose(0, 3, 1, 2)
-            if channels_last
-            else batch[:, None]
-            if array.ndim in (1, 3)
-            else batch
-        )
 
-    return Rows(len(array), read)
+def _new_table(path: Path, encoding: Encoding, labelled: bool, decimal: str | None) -> Examples:
+    is_text = {name: bool(categories) for name, categories in encoding.columns.items()}
+    if labelled:
+        is_text[encoding.target] = encoding.text_labels
+    table = read_table(
+        path,
+        text=[name for name in is_text if is_text[name]],
+        numbers=[name for name in is_text if not is_text[name]],
+        verbatim=[name for name in is_text if name in encoding.verbatim],
+        others=False,
+        decimal=decimal,
+        usual_decimal=encoding.decimal,
+    )
+    note(table.notes)
+    return _table(path, table, encoding, labelled)
 
 
-def _arrays(path: Path, target: str | None, labelled: bool) -> tuple[list[Examples], bool]:
-    """One set, or two where names such as x_train and x_test say so; and whether they are pixels."""
-    arrays, sets = read_arrays(path), []
-    groups = {
-        part: {
-            re.sub(rf"_?{part}_?", "", name, flags=re.I): x
-            for name, x in arrays.items()
-            if part in name.lower()
-        }
-        for part in ("train", *_TEST_NAMES)
-    }
-    tests = [group for part, group in groups.items() if group and part != "train"]
-    for group in [groups["train"], tests[0]] if groups["train"] and tests else [arrays]:
-        group = dict(group)
-        wanted = [re.sub("_?train_?", "", target.lower()), target.lower()] if target else _TARGET_NAMES
-        key = next((name for name in group if name.lower() in wanted), None) if len(group) > 1 else None
-        if key is None and labelled and not (target and Path(target).is_file()):
-            raise ValueError(
-                f"{path}: has {listed(list(arrays))}; with --target, name the targets' array or their file"
-            )
-        labels = (
-            group.pop(key) if key else next(iter(read_arrays(str(target)).values())) if labelled else None
-        )
-        if len(group) != 1:
-            raise ValueError(
-                f"{path}: expected one array of inputs, got {listed(list(group))}; save it with the "
-                "targets alone"
-            )
-        (inputs,) = group.values()
-        rows = _as_floats(path, inputs)
-        if labels is not None and (
-            labels.shape[:1] != (len(rows),) or labels.ndim > 2 or labels.dtype.kind not in "biufSU"
-        ):
-            raise ValueError(
-                f"{path}: expected a target for each of {len(rows):,} examples, got {labels.dtype} of "
-                f"shape {labels.shape}"
-            )
-        labels = labels if labels is None else labels.astype(str if labels.dtype.kind in "SU" else np.float64)
-        sets.append(Examples(rows, labels, _by_position(path), range(len(rows))))
-    return sets, inputs.dtype == np.uint8 and inputs.ndim > 2
+def _note_left_out(folder: Path, used: list[Path]) -> None:
+    if paths := images.left_out(folder, used):
+        note([f"Left out {counted(len(paths), 'file')} in {folder}, first {paths[0].relative_to(folder)}"])
 
 
 def _image_folders(folder: Path) -> list[Path]:
     inside = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    tests = [inside[name] for name in _TEST_NAMES if name in inside]
+    tests = [inside[name] for name in TEST_NAMES if name in inside]
     return [inside["train"], *tests[:1]] if "train" in inside and tests else [folder]
 
 
 def _images(folder: Path, size: Any, channels: int | None) -> Examples:
     found = read_images(folder, size, channels)
     labels = np.array(found.classes, object)[found.labels]
-    return Examples(found.images, labels, lambda chosen: str(found.paths[np.argmax(chosen)]))
+    return Examples(
+        found.images, labels, lambda chosen: str(found.paths[np.argmax(chosen)]), found.paths, "file"
+    )
 
 
 def _idx(folder: Path | None) -> list[Examples]:
-    return [Examples(x, y.astype(np.float64), _by_position(folder)) for x, y in load_mnist(folder)]
+    return [Examples(x, y.astype(np.float64), by_position(folder)) for x, y in load_mnist(folder)]
 
 
-def training_data(settings: Settings) -> tuple[Encoding, Pair, Pair]:
-    """The encoding that the data calls for, and the encoded parts to train and to test on."""
+def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[Encoding, Pair, Pair]:
+    """The encoding that the data calls for, and the encoded parts to train and to test on.
+
+    The choices of a run's `earlier` encoding stand, so that the same data gives the same examples.
+    """
     path, is_scaled = Path(settings.data) if settings.data else None, True
+    known_classes = list(earlier.classes or []) if earlier else []
     if path is None or (path.is_dir() and _holds_idx(path)):
         sets, encoding = _idx(path), Encoding([1, 28, 28], classes=list(map(str, range(10))))
     elif not path.exists():
@@ -159,26 +129,21 @@ def training_data(settings: Settings) -> tuple[Encoding, Pair, Pair]:
         sets = [_images(first, settings.size, None)]
         encoding = Encoding(list(sets[0].inputs[0].shape))
         sets += [_images(other, tuple(encoding.shape[1:]), encoding.shape[0]) for other in others]
+        _note_left_out(path, [name for own in sets for name in own.names])
+        known_classes += [name for own in sets if own.labels is not None for name in set(own.labels)]
     elif _is_table(path):
-        if settings.target is None:
-            raise ValueError(f"{path}: name the column to predict with --target")
-        table = read_table(
-            path,
-            expect=[settings.target],
-            text=settings.text,
-            ignore=settings.ignore,
-            decimal=settings.decimal,
-        )
-        note(table.notes)
-        inputs = columns.input_columns(table, settings.target, settings.text)
-        target = next(name for name in table if cells.key(name) == cells.key(str(settings.target)))
-        encoding, is_scaled = Encoding([len(inputs)], target, columns=inputs), False
-        sets = [_table(path, table, encoding, labelled=True)]
+        encoding, examples = _training_table(path, settings, earlier)
+        sets, is_scaled = [examples], False
     else:
-        sets, is_scaled = _arrays(path, settings.target, labelled=True)
+        was_pixels = earlier is not None and not earlier.mean
+        sets, scale = arrays.training_sets(path, settings.target, Scale.pixels if was_pixels else None)
+        is_scaled = scale is Scale.pixels
         encoding = Encoding(list(sets[0].inputs[0].shape), "target")
+        encoding.verbatim = [encoding.target] if settings.verbatim else []
     if encoding.classes is None:
-        _choose_task(encoding, sets, settings.task)
+        choose_task(encoding, sets, settings.task, set(known_classes))
+    if earlier:
+        encoding.target_offset = earlier.target_offset
     pairs = [(_held(_checked(own, encoding, path)), targets_of(own, encoding)) for own in sets]
     if len(pairs[0][1]) < 2:
         raise ValueError(f"{path}: has one example, and training needs at least two")
@@ -188,58 +153,6 @@ def training_data(settings: Settings) -> tuple[Encoding, Pair, Pair]:
     if encoding.classes is None:
         encoding.target_mean, encoding.target_scale = moments(training[1])
     return encoding, training, test
-
-
-def _choose_task(encoding: Encoding, sets: Sequence[Examples], task: str | None) -> None:
-    labels = np.concat([own.labels for own in sets if own.labels is not None])
-    encoding.text_labels = columns.is_text(labels)
-    if encoding.text_labels:
-        if task == Task.numbers:
-            raise ValueError(
-                f"{sets[0].place(np.ones(1))} is {labels.flat[0]!r}, but --task numbers needs numbers"
-            )
-        encoding.classes = [name for name in columns.distinct(labels.ravel()) if name]
-    elif labels.size == len(labels):
-        values = np.unique(labels[np.isfinite(labels)])
-        few_whole = len(values) <= _MOST_NUMBERED_CLASSES and (values == values.round()).all()
-        if task == Task.classes or (task is None and few_whole):
-            encoding.classes = list(map(_class_name, values))
-    elif task == Task.classes:
-        raise ValueError(
-            f"expected one class for each example, got targets of shape {labels.shape}; take their argmax"
-        )
-    if encoding.classes is not None and not 2 <= len(encoding.classes) <= _MOST_CLASSES:
-        raise ValueError(
-            f"expected from 2 to {_MOST_CLASSES:,} classes in {encoding.target!r}, got "
-            f"{len(encoding.classes):,}: "
-            f"{listed(encoding.classes, 3)}"
-        )
-
-
-def _class_name(number: float) -> str:
-    return f"{number + 0.0:.15g}"
-
-
-def targets_of(examples: Examples, encoding: Encoding) -> Array:
-    labels = examples.labels
-    assert labels is not None
-    rows = labels.reshape(len(labels), -1)
-    missing = np.asarray((rows == "" if columns.is_text(labels) else ~np.isfinite(rows)).any(1))
-    if missing.any():
-        raise ValueError(f"{examples.place(missing)} is missing or infinite; fill it in, or remove the row")
-    if encoding.classes is None:
-        return rows.astype(np.float32)
-    names = labels.ravel()
-    if not columns.is_text(labels):
-        values, places = np.unique(names, return_inverse=True)
-        names = np.array(list(map(_class_name, values)), object)[places]
-    codes = columns.numbered(names, encoding.classes)
-    if (codes < 0).any():
-        raise ValueError(
-            f"{examples.place(codes < 0)} is of the class {names[codes < 0][0]!r}, "
-            f"but the run knows only {listed(encoding.classes)}"
-        )
-    return codes
 
 
 def _choose_scaling(encoding: Encoding, inputs: Any) -> None:
@@ -282,24 +195,25 @@ def new_data(
         )
         raise ValueError(f"{path}: expected {expected}, as in training")
     if encoding.columns:
-        kinds = {name: bool(own) for name, own in encoding.columns.items()}
-        kinds |= {encoding.target: encoding.text_labels} if labelled else {}
-        text, numbers = ([name for name in kinds if kinds[name] == wanted] for wanted in (True, False))
-        table = read_table(path, text=text, numbers=numbers, others=False, decimal=decimal)
-        note(table.notes)
-        return _table(path, table, encoding, labelled)
+        return _new_table(path, encoding, labelled, decimal)
+    scale = scale_of_run(encoding)
     if path.is_dir() and any(path.glob("*-ubyte*")):
+        if scale is Scale.numbers:
+            raise ValueError(f"{path}: expected arrays, as in training, got a folder of IDX files")
+        note([f"Of {path}, used the t10k files alone"])
         examples = _idx(path)[1]
         examples.names = range(len(examples.inputs))
     elif not path.is_dir() and path.suffix.lower() not in images.SUFFIXES:
-        examples = _arrays(path, target, labelled)[0][-1]
+        examples = arrays.new_set(path, target, labelled, scale)
     elif encoding.mean or encoding.shape[0] not in (1, 3) or len(encoding.shape) != 3:
         raise ValueError(f"{path}: expected arrays, as in training, got images")
     elif labelled:
         examples = _images(_image_folders(path)[-1], tuple(encoding.shape[1:]), encoding.shape[0])
     elif paths := images.image_paths(path) if path.is_dir() else [path]:
-        examples = Examples(images.pixels(paths, encoding.shape), None, _by_position(path), paths, "file")
+        examples = Examples(images.pixels(paths, encoding.shape), None, by_position(path), paths, "file")
     else:
         raise ValueError(f"{path}: holds no images")
+    if examples.heading == "file" and path.is_dir():
+        _note_left_out(path, list(examples.names))
     _checked(examples, encoding, path)
     return examples

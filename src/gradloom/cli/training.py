@@ -1,8 +1,9 @@
 """`gradloom train`."""
 
-import dataclasses
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,25 +12,20 @@ from typer import Argument, Option
 
 from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
-from gradloom.cli import settings as folders
+from gradloom.cli import folders
 from gradloom.cli.encoding import Encoding
+from gradloom.cli.folders import Saved
+from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores
-from gradloom.cli.settings import Model, Saved, Settings, Task
+from gradloom.cli.settings import Model, Settings, Task, build
 from gradloom.cli.sources import Pair, fingerprint, training_data
 from gradloom.cli.terminal import counted, listed, note, say
 from gradloom.data import Batches, Rows
 from gradloom.formats.weights import save
-from gradloom.training import Checkpoint, EarlyStopping, History, fit
+from gradloom.training import Checkpoint, EarlyStopping, History, Run, fit
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 8, 100, 500
 _OVERFITTED = 1.25  # times the best held-out loss
-_FREE_ON_RESUMING = (
-    "epochs",
-    "threads",
-    "backend",
-    "address",
-    "data",
-)  # data may move, since its contents are checked
 
 
 def _option(panel: str, help: str, default: Any = False, **limits: Any) -> Any:
@@ -127,6 +123,12 @@ def train(
         bool | None, Option("--model-averaging", help="Push whole models.", rich_help_panel="Workers")
     ] = None,
     address: Annotated[str | None, _option("Workers", "For ray: the cluster to join.", "a local one")] = None,
+    verbatim: Annotated[
+        list[str] | None,
+        _option(
+            "Data", "A text column in which case matters, and NA is a label. Repeatable.", metavar="COLUMN"
+        ),
+    ] = None,
 ) -> None:
     """Train a network, and report how it does on held-out examples."""
     given = {
@@ -150,24 +152,28 @@ def train(
             raise FileNotFoundError(f"{Checkpoint(out).path}: is missing, so the run cannot go on")
     if resume and not earlier:
         note([f"{out} holds no run to resume, so a new one starts"])
-    settings = _resumed(earlier.settings, given) if earlier else Settings(**given)
+    settings = resumed(out, earlier.settings, given) if out and earlier else Settings(**given)
     try:
         _run(settings, out, earlier)
     except FloatingPointError as error:
         raise ValueError(f"{str(error).partition(';')[0]}; try a lower --lr") from None
-    except KeyboardInterrupt:
-        note([f"To go on: gradloom train {model} --out {out} --resume"] if out else [])
-        raise
 
 
-def _resumed(settings: Settings, given: dict[str, Any]) -> Settings:
-    for name, value in given.items():
-        if name not in _FREE_ON_RESUMING and value != (own := getattr(settings, name)):
-            raise ValueError(
-                f"--resume: the run has {name.replace('_', '-')} {own}, not {value}; leave that out, or "
-                "start another run"
-            )
-    return dataclasses.replace(settings, **given)
+def _check_held_out_loss(run: Run) -> None:
+    if not math.isfinite(run.scores["val_loss"]):
+        raise FloatingPointError("training diverged: the held-out loss is not finite")
+
+
+@contextlib.contextmanager
+def _kept_in(out: Path, saved: Saved, is_new: bool) -> Iterator[None]:
+    with folders.starting_afresh(out) if is_new else contextlib.nullcontext():
+        folders.save_settings(out, saved)
+        try:
+            yield
+        except KeyboardInterrupt:
+            if Checkpoint(out).path.exists():
+                note([f"To go on: {command_to_resume(saved.settings.model, out)}"])
+            raise
 
 
 def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
@@ -175,7 +181,7 @@ def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
     if settings.workers:  # a file's rows may be sorted by class
         settings.partition = settings.partition or "random"
     strategy = settings.strategy()
-    encoding, training, test = training_data(settings)
+    encoding, training, test = training_data(settings, earlier.encoding if earlier else None)
     saved = Saved(settings, earlier.encoding if earlier else encoding, fingerprint(training, test))
     if earlier and earlier.fingerprint != saved.fingerprint:
         raise ValueError(
@@ -183,16 +189,11 @@ def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
         )
     _describe(saved.encoding, training, test)
     random.seed(settings.seed)
-    pipeline, optimizer = folders.build(settings, saved.encoding)
+    pipeline, optimizer = build(settings, saved.encoding)
     lazy = isinstance(training[0], Rows)
     batches = Batches(training, settings.batch_size, shuffle=True, prefetch=2 * lazy)
     enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / (batches.count or 1))), _MOST_EPOCHS)
     settings.epochs, settings.lr, settings.threads = settings.epochs or enough, optimizer.lr, threads
-    if out is not None:
-        out.mkdir(parents=True, exist_ok=True)
-        for name in () if earlier else folders.FILES:
-            (out / name).unlink(missing_ok=True)
-        folders.save_settings(out, saved)
     size = sum(parameter.size for parameter in pipeline.parameters().values())
     team = (
         f" on {counted(strategy.workers, 'worker')}"
@@ -200,27 +201,27 @@ def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
         else f", compiled for {counted(threads, 'thread')}"
     )
     say(f"Training {settings.model} ({size:,} parameters){team}")
-    started, stopping = (
-        time.perf_counter(),
-        EarlyStopping(patience=settings.patience or 0, restore_best_weights=True),
-    )
-    history = fit(
-        pipeline,
-        optimizer=optimizer,
-        data=batches,
-        **pipeline.scoring(),
-        epochs=settings.epochs,
-        batch_size=settings.batch_size,
-        validation=test,
-        callbacks=[stopping] * bool(settings.patience),
-        strategy=strategy,
-        checkpoint=out and Checkpoint(out),
-    )
-    if not math.isfinite(history["val_loss"][-1]):
-        raise FloatingPointError("training diverged: the held-out loss is not finite")
+    started = time.perf_counter()
+    stopping = EarlyStopping(patience=settings.patience or 0, restore_best_weights=True)
+    with _kept_in(out, saved, is_new=earlier is None) if out else contextlib.nullcontext():
+        history = fit(
+            pipeline,
+            optimizer=optimizer,
+            data=batches,
+            **pipeline.scoring(),
+            epochs=settings.epochs,
+            batch_size=settings.batch_size,
+            validation=test,
+            callbacks=[_check_held_out_loss, stopping] if settings.patience else [_check_held_out_loss],
+            strategy=strategy,
+            checkpoint=out and Checkpoint(out),
+        )
     scores, seconds = Scores(pipeline, saved.encoding, test), time.perf_counter() - started
-    if settings.patience:
-        say(f"Kept the weights of epoch {stopping.best_epoch}, whose held-out loss was lowest")
+    if (done := len(history["loss"])) < settings.epochs:
+        say(f"Stopped early, after epoch {done}; with a larger --patience, it would go on")
+    if stopping.best_epoch:
+        since = "" if stopping.best <= min(history["val_loss"]) else " since --patience was given"
+        say(f"Kept the weights of epoch {stopping.best_epoch}, whose held-out loss was lowest{since}")
     elif history["val_loss"][-1] > _OVERFITTED * (best := min(history["val_loss"])):
         epoch = history["val_loss"].index(best) + 1
         note([f"The held-out loss was lowest after epoch {epoch}; --patience 10 would keep that model"])

@@ -13,15 +13,17 @@ import numpy as np
 from typer import Argument, Option
 
 from gradloom import nn, training
+from gradloom.cli.folders import load_pipeline, load_settings
 from gradloom.cli.graphs import Overwrite
 from gradloom.cli.scores import Scores
-from gradloom.cli.settings import load_pipeline, load_settings
-from gradloom.cli.sources import fingerprint, new_data, targets_of, training_data
+from gradloom.cli.sources import fingerprint, new_data, training_data
+from gradloom.cli.targets import targets_of
 from gradloom.cli.terminal import check_free, counted, for_spreadsheet, listed, say
 from gradloom.cli.training import DecimalMark
 from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
 from gradloom.graphs import trace
+from gradloom.ir.types import float64
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of gradloom train.")]
 
@@ -47,7 +49,7 @@ def evaluate(
     elif saved.fingerprint is None:
         raise ValueError(f"{folder}: does not say what it was trained on; pass that as --data")
     else:
-        _, trained_on, examples = training_data(saved.settings)
+        _, trained_on, examples = training_data(saved.settings, encoding)
         if fingerprint(trained_on, examples) != saved.fingerprint:
             raise ValueError(
                 f"{saved.settings.data}: has changed since the training; pass new examples as --data"
@@ -68,6 +70,8 @@ def predict(
 ) -> None:
     """Write a trained model's predictions as CSV."""
     if out is not None:
+        if out.exists() and out.samefile(file):
+            raise ValueError(f"{out}: is the file to predict from; choose another --out")
         check_free(out, overwrite)
     saved = load_settings(folder)
     encoding = saved.encoding
@@ -80,7 +84,10 @@ def predict(
         headings = [
             encoding.target + f"_{place}" * (encoding.outputs > 1) for place in range(encoding.outputs)
         ]
-        rows = [[f"{number:.7g}" for number in own] for own in np.asarray(outputs)]
+        digits = 15 if encoding.target_offset else 7
+        rows = [
+            [f"{number:.{digits}g}" for number in own] for own in encoding.with_offset(np.asarray(outputs))
+        ]
     lines = [
         [examples.heading, *headings],
         *([str(name), *row] for name, row in zip(examples.names, rows, strict=True)),
@@ -105,19 +112,20 @@ def export(
     pipeline, encoding = load_pipeline(folder, saved), saved.encoding
 
     def model(inputs: Tensor) -> dict[str, Tensor]:
-        return (
-            {"probabilities": nn.softmax(pipeline(inputs))}
-            if encoding.classes
-            else {"values": pipeline(inputs)}
-        )
+        outputs = pipeline(inputs)
+        if encoding.classes:
+            return {"probabilities": nn.softmax(outputs)}
+        if encoding.target_offset:
+            outputs = outputs.astype(float64) + np.array(encoding.target_offset)
+        return {"values": outputs}
 
     graph = trace(model, np.zeros((2, *encoding.shape), np.float32))
     onnx.save(graph, out, dynamic_batch=True, metadata={"encoding": json.dumps(dataclasses.asdict(encoding))})
     say(f"Saved {out}")
-    names = [f"{name} (0 for {own[0]}, ...)" if own else name for name, own in encoding.columns.items()]
+    names = [f"{name} (0 for {own[0]!r}, ...)" if own else name for name, own in encoding.columns.items()]
     meaning = listed(names, 16) if names else "unscaled" if encoding.mean else "pixels from 0 to 1"
     say(f"  inputs: float32[batch, {', '.join(map(str, encoding.shape))}], {meaning}")
     say(
-        f"  {graph.outputs[0]}: float32[batch, {encoding.outputs}], "
+        f"  {graph.outputs[0]}: float{64 if encoding.target_offset else 32}[batch, {encoding.outputs}], "
         f"{listed(encoding.classes or [encoding.target], 10)}"
     )

@@ -1,0 +1,52 @@
+"""What `--resume` may change in a run."""
+
+import dataclasses
+import os
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from gradloom.cli.folders import epochs_begun
+from gradloom.cli.settings import Settings
+from gradloom.cli.terminal import note
+from gradloom.training import Checkpoint
+
+_FREE = ("epochs", "patience", "threads", "backend", "address", "data")  # the data's contents are checked
+
+
+def resumed(folder: Path, earlier: Settings, given: dict[str, Any]) -> Settings:
+    for name, value in given.items():
+        if name not in _FREE and value != (own := getattr(earlier, name)):
+            raise ValueError(
+                f"--resume: the run has {name.replace('_', '-')} {own}, not {value}; leave that out, or "
+                "start another run"
+            )
+    settings = dataclasses.replace(earlier, **given)
+    is_changed = settings.epochs != earlier.epochs or settings.patience != earlier.patience
+    if is_changed and (state := Checkpoint(folder).read()):
+        _check_length(settings, earlier, state)
+    return settings
+
+
+def _check_length(settings: Settings, earlier: Settings, state: dict[str, Any]) -> None:
+    begun = epochs_begun(state)
+    if settings.epochs is not None and settings.epochs < begun:
+        raise ValueError(
+            f"--resume: the run has reached epoch {begun}, so --epochs cannot be {settings.epochs}; raise "
+            "it, or start another run"
+        )
+    if state["stopped"] and (settings.patience or 0) <= (earlier.patience or 0):
+        raise ValueError(
+            f"--resume: the run stopped early, after epoch {begun}, with --patience {earlier.patience}; "
+            "pass a larger --patience to go on"
+        )
+    if settings.patience and not earlier.patience:
+        note(
+            [f"--patience counts only the epochs after {state['epoch']}, since no earlier weights were kept"]
+        )
+
+
+def command_to_resume(model: str, folder: Path) -> str:
+    words = ["gradloom", "train", model, "--out", str(folder), "--resume"]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
