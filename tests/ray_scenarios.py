@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from ray.cluster_utils import Cluster
 
 import gradloom as gl
 from gradloom import nn, optim
-from gradloom.distributed import ParameterServer
+from gradloom.distributed import ParameterServer, on_ray
 
 X = np.random.default_rng(0).normal(size=(37, 3))
 Y = X @ [[1], [-2], [0.5]]
@@ -44,6 +45,9 @@ def on_a_ray_of_its_own():
         noisy=False, shuffle=False, strategy=ParameterServer(2, partition="round_robin", backend="ray")
     )
     np.testing.assert_allclose(found, _fit(noisy=False, shuffle=False, batch_size=16), atol=1e-12)
+    assert not ray.is_initialized()
+    with pytest.raises(ValueError, match="room for 0 of the 2 workers"):
+        _fit(strategy=ParameterServer(2, backend="ray", ray_options={"resources": {"absent": 1}}))
     assert not ray.is_initialized()
 
 
@@ -90,6 +94,78 @@ def modes_and_errors():
     with pytest.raises(ConnectionError, match="keeps dying"):
         train(ParameterServer(1, backend="ray"), gradients=lambda *_: os._exit(1))
     assert ray.is_initialized() and not _live_actors()
+
+
+_NAMED = nn.Sequential(nn.SparseLinear(3, 5, density=0.7), nn.Tanh(), nn.Linear(5, 1)).astype("float64")
+
+
+def _penalised(found, wanted):
+    """A worker that imported this function would find another model."""
+    return nn.mse_loss(found, wanted) + (_NAMED[2].weight ** 2).sum()
+
+
+def _prune_and_freeze(run):
+    weight = run.model[0].weight
+    dense = np.array(weight.to_dense())
+    dense[weight.rows[0].item(), weight.indices[0].item()] = 0
+    weight.restructure(gl.sparse.csr(dense), np.arange(1, weight.nnz))
+    run.model[2].bias.requires_grad = False
+
+
+def _fit_named(start, **options):
+    _NAMED.requires_grad_().load_state_dict(start)
+    optimizer = optim.Adam(_NAMED, 0.02)
+    gl.fit(
+        _NAMED,
+        _penalised,
+        optimizer,
+        (X, Y),
+        epochs=3,
+        shuffle=False,
+        callbacks=[_prune_and_freeze],
+        **options,
+    )
+    return np.concat([np.asarray(x, float).ravel() for x in _NAMED.state_dict().values()])
+
+
+def _scaling_in_place(model, hyperparams, x, y):
+    x *= hyperparams["scale"]
+    return x.sum(0)
+
+
+def changes_and_placing():
+    ray.init(num_cpus=2, include_dashboard=False)
+    start = _NAMED.state_dict()
+    found = _fit_named(
+        start, batch_size=8, strategy=ParameterServer(2, partition="round_robin", backend="ray")
+    )
+    np.testing.assert_allclose(found, _fit_named(start, batch_size=16), atol=1e-10)
+
+    hyperparams = {"scale": 2}
+
+    def change(run):
+        hyperparams["scale"] *= 10
+        run.model = -run.model
+
+    found = ParameterServer(1, backend="ray").train(
+        np.zeros(3),
+        [(X, Y)],
+        gradients=_scaling_in_place,
+        aggregate=_add_in_place,
+        hyperparams=hyperparams,
+        epochs=2,
+        callbacks=[change],
+    )
+    np.testing.assert_allclose(found, -(20 - 2) * X.sum(0))
+
+    on_ray._SECONDS_TO_START = 0
+    crowded = ParameterServer(2, backend="ray", ray_options={"num_cpus": 2})
+    for silenced, expected in (("none", "room for 1 of the 2 workers"), (".*room for", "has not started")):
+        with warnings.catch_warnings(), pytest.raises(UserWarning, match=expected):
+            warnings.simplefilter("error", UserWarning)
+            warnings.filterwarnings("ignore", silenced)
+            _fit(strategy=crowded)
+    assert not _live_actors()
 
 
 class _Loader:
@@ -141,10 +217,8 @@ def _drive(address, folder):
 
 
 def faults_on_two_nodes():
-    cluster, root = (
-        Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}),
-        Path(sys.argv[1]),
-    )
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    root = Path(sys.argv[1])
     try:
         second = cluster.add_node(num_cpus=1)
         cluster.wait_for_nodes()

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import traceback
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import gradloom as gl
 from gradloom import nn, optim
 from gradloom.distributed import ParameterServer
 from gradloom.distributed.protocol import SYNCS, Place, Push, Rules
+from gradloom.distributed.replicas import ModuleReplica
 from harness import assert_close
 
 X = np.random.default_rng(0).normal(size=(37, 3))
@@ -33,8 +35,8 @@ def _rules(sync, workers, epochs=1, staleness=1):
     return Rules(sync, epochs, [Place(0)] * workers, [0] * workers, staleness, backups=1)
 
 
-def _push(rules, worker, round=None):
-    verdict = rules.push(Push(worker, rules.places[worker], 1, rules.round if round is None else round))
+def _push(rules, worker):
+    verdict = rules.push(Push(worker, rules.places[worker], 1, 0))
     return [push.worker for push in verdict.applied]
 
 
@@ -57,6 +59,15 @@ def test_backup_drops_the_late_push():
     assert rules.push(Push(1, Place(0), 1, 0)).late and rules.may_start(1) and rules.places[1] == Place(0, 1)
 
 
+def test_backup_has_a_straggler_skip_the_rounds_that_it_missed():
+    rules = _rules("backup", 2)
+    assert [_push(rules, 0) for _ in range(3)] == [[0]] * 3
+    assert rules.push(Push(1, Place(0), 1, 0)).late
+    assert (rules.missed(0), rules.missed(1)) == (0, 2)
+    assert rules.push(Push(1, Place(0, 1), 3, 0, turns=3)).applied
+    assert (rules.missed(0), rules.missed(1)) == (1, 0)
+
+
 def test_ssp_holds_a_worker_that_is_too_far_ahead():
     rules = _rules("ssp", 2)
     assert (_push(rules, 0), rules.may_start(0), _push(rules, 0), rules.may_start(0)) == (
@@ -74,18 +85,25 @@ def test_any_order_of_messages_with_repeats_ends_and_counts_each_batch_once(sync
         sizes = rng.integers(5, size=rng.integers(2, 6))
         rules, taken, sent, counted = _rules(sync, len(sizes), epochs=3), {}, [], []
         while rules.completed < 3:
-            taken = {w: rules.round for w in range(len(sizes)) if rules.may_start(w)} | taken
+            ready = [w for w in range(len(sizes)) if rules.may_start(w)]
+            taken = {w: (rules.round, rules.missed(w)) for w in ready} | taken
             assert taken, "every worker is waiting"
             worker = rng.choice(list(taken))
-            place, round = rules.places[worker], taken.pop(worker)
-            if place.batch < sizes[worker]:
-                sent.append(Push(worker, place, 1, round))
+            place = rules.places[worker]
+            round, skips = taken.pop(worker)
+            if count := min(skips + 1, sizes[worker] - place.batch):
+                sent.append(Push(worker, place, count, 0, contents=round, turns=count))
                 verdict = rules.push(sent[-1])
             else:
                 verdict = rules.finish(worker, place)
             assert not sent or rules.push(sent[rng.integers(len(sent))]) == ((), ())
             assert sync == "backup" or not verdict.late
-            counted += [(push.worker, *push.start) for push in (*verdict.applied, *verdict.late)]
+            assert sync != "backup" or all(push.contents == rules.round - 1 for push in verdict.applied)
+            for push in (*verdict.applied, *verdict.late):
+                counted += [
+                    (push.worker, push.start.epoch, push.start.batch + n) for n in range(push.batches)
+                ]
+        assert sync != "backup" or rules.round == 3 * max(sizes)
         assert sorted(counted) == [
             (w, e, b) for w, size in enumerate(sizes) for e in range(3) for b in range(size)
         ]
@@ -200,6 +218,27 @@ def test_a_stalled_worker_holds_no_other_back(sync):
     assert done.is_set()
 
 
+@pytest.mark.parametrize("every", ["batch", "epoch"])
+def test_a_straggler_does_not_go_on_alone(every):
+    done = threading.Event()
+
+    def stalling(model, hyperparams, x, rows):
+        if rows[0] < 19:
+            assert done.wait(30)
+        return np.array([rows[0] < 19, rows[0] >= 19], float)
+
+    def adding(model, hyperparams, pushed):
+        if model[1] + pushed[1] == 10:  # the other's last batch
+            done.set()
+        return model + pushed
+
+    server = ParameterServer(2, "backup", every)
+    found = server.train(
+        np.zeros(2), (X, np.arange(37)), gradients=stalling, aggregate=adding, epochs=2, batch_size=4
+    )
+    assert found.tolist() == [0, 10]
+
+
 def _counts(server, rows, **options):
     def marks(model, hyperparams, x, ids):
         return np.bincount(ids, minlength=rows).astype(float)
@@ -237,6 +276,136 @@ def test_a_loader_for_each_worker_and_a_list_of_batches():
         _counts(server, 4, data=iter(batch))
     with pytest.raises(ValueError, match="no examples"):
         _counts(server, 0)
+
+
+def _one_row_batches(*rows):
+    return [(np.zeros(1), np.array([row])) for row in rows]
+
+
+def test_a_generator_function_is_called_for_each_epoch():
+    def generating():
+        yield from _one_row_batches(0, 1)
+
+    server = ParameterServer(2, reduce="sum")
+    assert _counts(server, 3, data=[generating, lambda: iter(_one_row_batches(2))]).tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match="worker 1's loader is used up in epoch 2"):
+        _counts(server, 3, data=[generating, gl.data.prefetch(generating())])
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_a_list_of_batches_for_each_worker(kind):
+    loaders = [[kind(batch) for batch in _one_row_batches(*rows)] for rows in ([0, 1, 2], [3], [])]
+    assert _counts(ParameterServer(3, reduce="sum"), 4, data=loaders).tolist() == [2, 2, 2, 2]
+    assert _counts(ParameterServer(2, reduce="sum"), 3, data=loaders[0]).tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match="expected 2 loaders"):
+        _counts(ParameterServer(2), 4, data=loaders)
+
+
+def test_whole_shares_in_a_list_are_warned_of():
+    shares = [(X[:19], Y[:19]), (X[19:], Y[19:])]
+    with pytest.warns(UserWarning, match="ready batches of up to 19 rows"):
+        _train(ParameterServer(2), shares)
+    advised = [gl.data.Batches(share, 4) for share in shares]
+    assert_close(_train(ParameterServer(2), advised), _train(ParameterServer(2)), 1e-12)
+
+
+def test_functions_may_write_to_their_data():
+    def halving(model, hyperparams, x, y):
+        x /= 2
+        return gradients(model, hyperparams, x, y)
+
+    def validate(model, hyperparams, x, y):
+        x /= 2
+        return x.sum()
+
+    doubled = 2 * X
+    doubled.flags.writeable = False
+    server = ParameterServer(1)
+    found = _train(
+        server, [(doubled, Y)], batch_size=37, gradients=halving, validation=(doubled, Y), validate=validate
+    )
+    assert_close(found, _train(ParameterServer(1), batch_size=37), 1e-12)
+    assert server.history["val_loss"] == [X.sum()] * 2
+
+
+def test_validation_as_a_list():
+    server = ParameterServer(2)
+    _train(server, validation=[X, Y], validate=lambda model, _, x, y: len(x) + len(y))
+    assert server.history["val_loss"] == [74, 74]
+    with pytest.raises(TypeError, match="validation as a tuple"):
+        _train(server, gradients=pytest.fail, validation=[(X, Y)], validate=pytest.fail)
+
+
+def test_a_callback_replaces_the_model_and_changes_the_hyperparameters():
+    hyperparams = dict(HYPER)
+
+    def change(run):
+        run.model = [run.model[0] / 2, np.zeros(3)]
+        hyperparams["lr"] /= 2
+
+    model = START
+    for rate in (0.02, 0.01):
+        for (rows,) in _groups(np.arange(37), "batch"):
+            model = aggregate(model, {"lr": rate}, gradients(model, None, X[rows], Y[rows]))
+        model = [model[0] / 2, np.zeros(3)]
+    assert_close(_train(ParameterServer(1), hyperparams=hyperparams, callbacks=[change]), model, 1e-12)
+
+
+def test_aggregate_may_reorder_a_dict_whose_leaves_start_as_one_array():
+    def reordering(model, hyperparams, pushed):
+        weight, velocity = aggregate([model["weight"], model["velocity"]], HYPER, pushed)
+        return {"velocity": velocity, "weight": weight}
+
+    found = ParameterServer(2).train(
+        dict.fromkeys(["weight", "velocity"], np.zeros(3)),
+        (X, Y),
+        gradients=lambda model, *others: gradients([model["weight"]], *others),
+        aggregate=reordering,
+        epochs=2,
+        batch_size=4,
+    )
+    assert_close([found["weight"], found["velocity"]], _train(ParameterServer(2)), 1e-12)
+
+
+def test_work_under_way_is_done_again_for_a_new_model():
+    """Worker 1 is within its second epoch when the callback gives the model another shape."""
+    ahead = threading.Event()
+    changed = threading.Event()
+    calls = itertools.count(1)
+
+    def marking(model, hyperparams, x, ids):
+        if ids[0] == 0:
+            assert ahead.wait(30)
+        elif next(calls) == 2:
+            ahead.set()
+            assert changed.wait(30)
+        return np.bincount(ids, minlength=len(model))
+
+    def widen(run):
+        run.model = np.append(run.model, 0)
+        changed.set()
+
+    found = ParameterServer(2, "asp").train(
+        np.zeros(2),
+        (np.zeros(2), np.arange(2)),
+        gradients=marking,
+        aggregate=lambda model, _, pushed: model + pushed,
+        epochs=2,
+        callbacks=[widen],
+    )
+    assert found.tolist() == [2, 2, 0, 0]
+
+
+def test_ctrl_c_between_short_epochs(tmp_path):
+    def interrupt(run):
+        if run.epoch == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        _train(ParameterServer(2), epochs=5, callbacks=[interrupt], checkpoint=tmp_path)
+    assert gl.load(gl.Checkpoint(tmp_path).path)["epoch"] == 2
+    resumed = _train(ParameterServer(2), epochs=5, checkpoint=tmp_path)
+    assert np.array_equal(resumed, _train(ParameterServer(2), epochs=5))
 
 
 def test_validation_and_early_stopping_with_own_functions():
@@ -304,6 +473,181 @@ def test_two_workers_with_half_batches_match_one_process():
         )
 
     assert_close(outcome(strategy=ParameterServer(2, partition="round_robin")), outcome(batch_size=16), 1e-12)
+
+
+def _module_gradients(model, hyperparams, x, y):
+    return gl.grad(lambda net: nn.mse_loss(net(x), y[:, None]))(model["net"])
+
+
+def _module_step(model, hyperparams, pushed):
+    model["optimizer"].step(pushed)
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 2, "model_averaging": True}])
+def test_train_with_a_module_and_its_optimiser_matches_fit(options, tmp_path):
+    def setup():
+        return _setup(nn.BatchNorm1d(5), make=lambda model, lr: optim.SGD(model, optim.Plateau(lr), 0.9))
+
+    def train(epochs):
+        net, optimizer = setup()
+        return ParameterServer(1, **options).train(
+            {"optimizer": optimizer, "net": net},
+            (X, Y),
+            gradients=_module_gradients,
+            aggregate=_module_step,
+            epochs=epochs,
+            batch_size=8,
+            checkpoint=tmp_path,
+        )
+
+    plain, optimizer = setup()
+    _fit(plain, optimizer, shuffle=False)
+    train(2)
+    found = train(3)
+    assert_close(_flat(found["net"]), _flat(plain), 1e-6)
+    assert found["optimizer"].state_dict()["steps"] == 15
+    assert found["optimizer"].param_groups[0].params["0.weight"] is found["net"][0].weight
+
+
+def test_train_with_an_optimiser_of_bare_tensors():
+    weight = gl.zeros(3, gl.float64)
+    found, _ = ParameterServer(2).train(
+        [weight, optim.SGD([weight], 0.02, 0.9)],
+        (X, Y),
+        gradients=lambda model, *others: gradients([np.asarray(model[0])], *others),
+        aggregate=lambda model, _, pushed: model[1].step(pushed),
+        epochs=2,
+        batch_size=4,
+    )
+    assert_close(found, _train(ParameterServer(2))[0], 1e-12)
+
+
+def _assert_like_one_process(build):
+    """`build` gives a model, an optimiser, and any other arguments of `fit`."""
+
+    def outcome(**options):
+        gl.seed(0)
+        model, optimizer, own = build()
+        usual = {"loss": nn.mse_loss, "data": (X, Y[:, None]), "epochs": 3, "shuffle": False}
+        history = gl.fit(model, optimizer=optimizer, progress=False, **usual | own | options)
+        return np.concat([_flat(model), history["loss"]])
+
+    spread = outcome(batch_size=8, strategy=ParameterServer(2, partition="round_robin"))
+    assert_close(spread, outcome(batch_size=16), 1e-10)
+
+
+class _Scaled(nn.Module):
+    def __init__(self):
+        self.factor = 1.0
+        self.mask = gl.ones(5, gl.float64)
+        self.frozen = nn.Parameter(gl.ones(5), requires_grad=False)
+
+    def forward(self, x):
+        return x * self.factor * self.mask * self.frozen
+
+
+CHANGES = {
+    "freezing": lambda run: run.model[0].requires_grad_(run.epoch == 2),
+    "a float": lambda run: setattr(run.model[1], "factor", 0.5**run.epoch),
+    "a constant": lambda run: run.model[1].mask.__setitem__(run.epoch, 0),
+    "a frozen parameter": lambda run: run.model[1].frozen.__setitem__(run.epoch, 0),
+    "a schedule": lambda run: setattr(run.optimizer, "lr", optim.ExponentialDecay(0.1 / run.epoch, 0.9)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_callback_changes_beside_the_state_takes_effect(change):
+    _assert_like_one_process(lambda: (*_setup(_Scaled()), {"callbacks": [CHANGES[change]]}))
+
+
+@pytest.mark.parametrize("change", ["rewire", "prune", "grow"])
+def test_a_callback_restructures_a_sparse_network(change):
+    def restructure(run):
+        gl.seed(run.epoch)
+        getattr(run.model, change)(10 if change == "grow" else 0.2)
+
+    def build():
+        model = gl.spatial.Network(3, 1, cells=40, steps=2, dtype="float64")
+        return model, optim.SGD(model, 0.02, 0.9), {"callbacks": [restructure], "epochs": 2}
+
+    _assert_like_one_process(build)
+
+
+def test_callbacks_that_change_only_the_state_make_no_new_copies(monkeypatch):
+    copies = []
+    usual = ModuleReplica.copy
+    monkeypatch.setattr(ModuleReplica, "copy", lambda self: copies.append(self) or usual(self))
+
+    def change(run):
+        run.model[0].weight *= 0.5
+        run.model[1].running_mean[...] = 0
+        plateau.observe(1.0)
+        run.optimizer.param_groups[1].lr /= 2
+        run.optimizer.reset()
+
+    model, _ = _setup(nn.BatchNorm1d(5))
+    plateau = optim.Plateau(0.02, patience=0)
+    optimizer = optim.Adam([{"params": model[0], "lr": plateau}, {"params": model[3]}])
+    callbacks = [change, gl.EarlyStopping(restore_best_weights=True)]
+    _fit(model, optimizer, strategy=ParameterServer(2), callbacks=callbacks, validation=(X, Y[:, None]))
+    assert len(copies) == 3  # the server's and the workers'
+
+
+def _penalty_in_the_loss(model):
+    return {"loss": lambda found, wanted: nn.mse_loss(found, wanted) + (model[0].weight ** 2).sum()}
+
+
+def _penalty_by_a_global(model):
+    scope = {"model": model, "nn": nn, "__name__": "script"}
+    exec("def penalty(): return sum((x**2).sum() for x in model.parameters().values())", scope)
+    exec("def loss(found, wanted): return nn.mse_loss(found, wanted) + penalty()", scope)
+    return {"loss": scope["loss"]}
+
+
+def _lambda_in_a_module(model):
+    model[2].forward = lambda x, bias=model[0].bias: gl.tanh(x * model[0].weight[:, 0] + bias)
+    return {}
+
+
+class _Trainer:
+    def __init__(self, model):
+        self.model = model
+        self.lock = threading.Lock()  # which cannot be copied
+
+    def objective(self, _, batch):
+        return nn.mse_loss(self.model(batch[0]), batch[1])
+
+
+def _bound_method(model):
+    return {"loss": None, "objective": _Trainer(model).objective}
+
+
+@pytest.mark.parametrize(
+    "naming", [_penalty_in_the_loss, _penalty_by_a_global, _lambda_in_a_module, _bound_method]
+)
+def test_functions_that_name_the_model_get_its_gradients(naming):
+    def build():
+        model, optimizer = _setup(_Scaled())
+        return model, optimizer, naming(model)
+
+    _assert_like_one_process(build)
+
+
+def test_a_class_or_a_python_module_that_names_the_model_is_warned_of():
+    class Naming(nn.Module):
+        def forward(self, x):
+            return x + model[0].bias
+
+    model, optimizer = _setup(Naming())
+    with pytest.warns(UserWarning, match="Naming.forward will go on naming the original"):
+        _fit(model, optimizer, strategy=ParameterServer(2), epochs=1)
+
+    model, optimizer = _setup()
+    scope = {"config": types.ModuleType("config"), "__name__": "script"}
+    scope["config"].model = model
+    exec("def loss(found, wanted): return config.model[0].bias.sum()", scope)
+    with pytest.warns(UserWarning, match="config.model will go on"):
+        gl.fit(model, scope["loss"], optimizer, (X, Y), strategy=ParameterServer(2), progress=False)
 
 
 @pytest.mark.parametrize("every", [2, "epoch"])

@@ -17,7 +17,9 @@ def test_the_guard_leaves_only_loopback():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["on_a_ray_of_its_own", "modes_and_errors", "faults_on_two_nodes"])
+@pytest.mark.parametrize(
+    "scenario", ["on_a_ray_of_its_own", "modes_and_errors", "changes_and_placing", "faults_on_two_nodes"]
+)
 def test_scenario(scenario, tmp_path):
     script = f"import ray_scenarios; ray_scenarios.{scenario}(); print('held')"
     assert "held\n" in run_python(script, str(tmp_path), timeout=600, prefix=without_network())

@@ -1,21 +1,21 @@
 """The server and its workers as threads of this process, which share its cores."""
 
-import copy
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
 from gradloom.backends import cpu
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Plan, Server
+from gradloom.distributed.server import Parcel, Plan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 
 
 class Threads:
     def __init__(self, plan: Plan, replica: Replica, shares: Sequence[Share], *for_server: Any) -> None:
-        self._server, self._errors = Server(plan, copy.deepcopy(replica), *for_server), list[BaseException]()
-        workers = [Worker(number, plan, copy.deepcopy(replica), share) for number, share in enumerate(shares)]
+        self._server = Server(plan, replica.copy(), *for_server)
+        self._errors: list[BaseException] = []
+        workers = [Worker(number, plan, replica.copy(), share) for number, share in enumerate(shares)]
         cores = max(1, cpu.get_num_threads() // plan.workers)
         self._threads = [
             threading.Thread(
@@ -23,6 +23,10 @@ class Threads:
             )
             for number, worker in enumerate(workers)
         ]
+
+    @staticmethod
+    def pack(replica: Replica) -> Parcel:
+        return replica.copy().copy  # the first copy stays as it is while the driver goes on
 
     def _run(self, worker: Worker, number: int, cores: int) -> None:
         try:

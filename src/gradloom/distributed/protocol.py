@@ -23,8 +23,9 @@ class Push:
     worker: int
     start: Place
     batches: int
-    round: int  # in which its worker took the model
+    issued: int  # the epochs that the server had ended when its worker took the model
     contents: Any = None
+    turns: int = 1  # the pushes that it stands for, with those that its worker skipped to catch up
 
 
 class Verdict(NamedTuple):
@@ -44,10 +45,13 @@ class Rules:
         staleness: int,
         backups: int,
     ) -> None:
-        self._sync, self._epochs, self._staleness = sync, epochs, staleness
+        self._sync = sync
+        self._epochs = epochs
+        self._staleness = staleness
         self._quorum = {"bsp": len(places), "backup": len(places) - backups}.get(sync, 1)
-        self.places, self.clocks = list(places), list(clocks)  # a clock counts a worker's pushes
-        self.round = 0
+        self.places = list(places)
+        self.clocks = list(clocks)  # a clock counts a worker's turns
+        self.round = max(clocks)  # under "backup", each round is one turn of every worker
         self._pending: dict[int, Push] = {}
 
     @property
@@ -65,19 +69,22 @@ class Rules:
         return [worker for worker, place in enumerate(self.places) if place.epoch < horizon]
 
     def may_start(self, worker: int) -> bool:
-        if worker in self._pending or worker not in (active := self.active):
+        active = self.active
+        if worker in self._pending or worker not in active:
             return False
-        return (
-            self._sync != "ssp"
-            or self.clocks[worker] - min(self.clocks[w] for w in active) <= self._staleness
-        )
+        lead = self.clocks[worker] - min(self.clocks[other] for other in active)
+        return self._sync != "ssp" or lead <= self._staleness
+
+    def missed(self, worker: int) -> int:
+        """The pushes that a straggler must skip. Else it would go on alone after the others are done."""
+        return max(0, self.round - self.clocks[worker]) if self._sync == "backup" else 0
 
     def push(self, push: Push) -> Verdict:
         if push.start != self.places[push.worker] or push.worker in self._pending:
             return Verdict()  # a repeat, from a worker or from the one that it replaces
         self.places[push.worker] = Place(push.start.epoch, push.start.batch + push.batches)
-        self.clocks[push.worker] += 1
-        if self._sync == "backup" and push.round < self.round:
+        self.clocks[push.worker] += push.turns
+        if self._sync == "backup" and self.clocks[push.worker] <= self.round:
             return Verdict(late=[push])
         self._pending[push.worker] = push
         return self._ripe()
@@ -91,9 +98,15 @@ class Rules:
     def _ripe(self) -> Verdict:
         if not self._pending or len(self._pending) < min(self._quorum, len(self.active)):
             return Verdict()
-        pushes, self._pending = [self._pending[worker] for worker in sorted(self._pending)], {}
+        pushes = [self._pending[worker] for worker in sorted(self._pending)]
+        self._pending = {}
         self.round += 1
         return Verdict(pushes)
+
+    def withdraw(self) -> None:
+        """Have the pushes that wait made again."""
+        self.places, self.clocks = self.settled()
+        self._pending = {}
 
     def settled(self) -> tuple[list[Place], list[int]]:
         """The places and clocks as if the pushes that wait had never come. A run can go on from these."""

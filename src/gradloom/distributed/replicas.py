@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -11,13 +12,24 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradloom.core import tree
-from gradloom.core.module import Module, Parameter, state_of
+from gradloom.core.module import Buffer, Module, Parameter, state_of
 from gradloom.core.tensor import Tensor
+from gradloom.distributed.copying import copied
+from gradloom.distributed.outline import Outline
 from gradloom.optim import Optimizer
 from gradloom.training.learner import Learner, differences
 
 
 class Replica(Protocol):
+    @property
+    def owned(self) -> Any:
+        """What each copy has for itself."""
+
+    def copy(self) -> Replica: ...
+
+    def outline(self) -> Outline:
+        """While it stays the same, `state_dict` and `weights` are enough to bring copies up to date."""
+
     def weights(self, with_optimizer: bool) -> Any:
         """A snapshot of all that training changes."""
 
@@ -43,16 +55,28 @@ class ModuleReplica:
     """A copy or a pickle of it has a model and an optimiser of its own, and compiles its own steps."""
 
     def __init__(self, model: Module, optimizer: Optimizer, score: Callable[..., Any]) -> None:
-        self._learner = learner = Learner(model, optimizer, score)
-        self.gradients, self.update = learner.gradients, learner.update
-        self.state_dict, self.load_state_dict = learner.state_dict, learner.load_state_dict
-        for name, parameter in model.parameters().items():  # the server steps without ever calling `grad`
-            parameter.record_gradient_key(name)
-        self._buffers = {name: x for name, x in state_of(model).items() if not isinstance(x, Parameter)}
+        self._learner = Learner(model, optimizer, score)
+        self.gradients = self._learner.gradients
+        self.update = self._learner.update
+        self.state_dict = self._learner.state_dict
+        self.load_state_dict = self._learner.load_state_dict
+        _record_gradient_keys(model)
+        self._buffers = _buffers_of(model)
         self._tensors = {**model.parameters(), **self._buffers}
 
+    @property
+    def owned(self) -> tuple[Module, Optimizer, Callable[..., Any]]:
+        return self._learner.model, self._learner.optimizer, self._learner.score
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._learner.model, self._learner.optimizer, self._learner.score)
+        return ModuleReplica, self.owned
+
+    def copy(self) -> ModuleReplica:
+        return ModuleReplica(*copied(self.owned))
+
+    def outline(self) -> Outline:
+        model = self._learner.model
+        return Outline(self.owned, carried=[*model.parameters().values(), *_buffers_of(model).values()])
 
     def weights(self, with_optimizer: bool) -> Any:
         arrays = {name: np.array(x) for name, x in self._tensors.items()}
@@ -62,9 +86,10 @@ class ModuleReplica:
         return {name: np.array(x) for name, x in self._buffers.items()}
 
     def load(self, weights: Any) -> None:
-        self.load_statistics(weights[0])
-        if weights[1] is not None:
-            self._learner.load_optimizer_state(weights[1])
+        arrays, optimizer_state = weights
+        self.load_statistics(arrays)
+        if optimizer_state is not None:
+            self._learner.load_optimizer_state(optimizer_state)
 
     def load_statistics(self, statistics: Any) -> None:
         for name, array in statistics.items():
@@ -77,25 +102,38 @@ class FunctionReplica:
     def __init__(
         self, model: Any, gradients: Callable[..., Any], aggregate: Callable[..., Any], hyperparams: Any
     ) -> None:
-        self.model, self._gradients, self._aggregate, self._hyperparams = (
-            model,
-            gradients,
-            aggregate,
-            hyperparams,
-        )
+        self.model = model
+        self._gradients = gradients
+        self._aggregate = aggregate
+        self._hyperparams = hyperparams
+        for module in self._modules():
+            _record_gradient_keys(module)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> FunctionReplica:
-        return FunctionReplica(copy.deepcopy(self.model), self._gradients, self._aggregate, self._hyperparams)
+    @property
+    def owned(self) -> Any:
+        return self.model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FunctionReplica, (self.model, self._gradients, self._aggregate, self._hyperparams)
+
+    def copy(self) -> FunctionReplica:
+        return FunctionReplica(copied(self.model), self._gradients, self._aggregate, self._hyperparams)
+
+    def outline(self) -> Outline:
+        roots = [self.model, self._gradients, self._aggregate, self._hyperparams]
+        return Outline(roots, carried=tree.leaves(self.model, with_buffers=True))
 
     def weights(self, with_optimizer: bool) -> Any:
-        return copy.deepcopy(self.model)
+        return self.state_dict()
 
     def load(self, weights: Any) -> None:
-        self.model = copy.deepcopy(weights)
+        self.load_state_dict(weights)
 
-    def _buffers(self) -> list[Tensor]:
-        modules = [part for part in tree.flatten(self.model)[0] if isinstance(part, Module)]
-        return [x for module in modules for x in state_of(module).values() if not isinstance(x, Parameter)]
+    def _modules(self) -> list[Module]:
+        return [part for part in tree.parts(self.model) if isinstance(part, Module)]
+
+    def _buffers(self) -> list[Buffer]:
+        return [buffer for module in self._modules() for buffer in _buffers_of(module).values()]
 
     def statistics(self) -> Any:
         return [np.array(x) for x in self._buffers()]
@@ -117,23 +155,74 @@ class FunctionReplica:
         self.model = self.model if updated is None else updated
 
     def state_dict(self) -> dict[str, Any]:
-        """Its leaves, by their positions."""
-        leaves = tree.leaves(self.model, with_buffers=True)
-        return {"model": {str(place): copy.deepcopy(leaf) for place, leaf in enumerate(leaves)}}
+        return {"model": {path: _snapshot(leaf) for path, leaf in _by_path(self.model).items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        own = self.state_dict()["model"]
-        if mismatch := differences(own, state["model"]):
-            raise ValueError(mismatch)
-        leaves = [_like(leaf, state["model"][name]) for name, leaf in own.items()]
-        self.model = tree.with_leaves(self.model, leaves)
+        """Modules, optimisers and their tensors refer to each other, so they are written in place."""
+        own = _by_path(self.model)
+        saved = state["model"]
+        outer: dict[str, Any] = {
+            path: {} if isinstance(x, Module | Optimizer) else x for path, x in own.items()
+        }
+        if mismatch := differences(outer, saved):
+            raise ValueError(f"{mismatch}. A model keeps its nesting and shapes, through aggregate too")
+        optimizers = {path: leaf for path, leaf in own.items() if isinstance(leaf, Optimizer)}
+        stepped = {
+            id(tensor)
+            for optimizer in optimizers.values()
+            for group in optimizer.param_groups
+            for tensor in group.params.values()
+        }
+        for path, leaf in own.items():
+            if isinstance(leaf, Module):
+                leaf.load_state_dict(saved[path])
+            elif isinstance(leaf, Buffer) or id(leaf) in stepped:
+                leaf[...] = saved[path]
+            elif path not in optimizers:  # it may share its memory with another leaf, or with a constant
+                own[path] = _like(leaf, saved[path])
+        for path, optimizer in optimizers.items():  # last, since a sparse module may have changed its sizes
+            _learner_of(optimizer).load_optimizer_state(saved[path])
+        _, structure = tree.flatten(self.model, with_fixed=False)
+        self.model = tree.unflatten(structure, own.values())
+
+
+def _record_gradient_keys(module: Module) -> None:
+    """The server steps without ever calling `grad`, which would do this."""
+    for name, parameter in module.parameters().items():
+        parameter.record_gradient_key(name)
+
+
+def _buffers_of(module: Module) -> dict[str, Buffer]:
+    return {name: x for name, x in state_of(module).items() if not isinstance(x, Parameter)}
+
+
+def _by_path(model: Any) -> dict[str, Any]:
+    """The leaves, with modules whole. Unlike positions, paths hold when `aggregate` reorders a dict."""
+    paths = tree.paths(tree.with_parts(model, itertools.repeat(0)))
+    found: dict[str, Any] = {}
+    for path, part in zip(paths, tree.parts(model), strict=True):
+        found.update([(path, part)] if isinstance(part, Module) else tree.named_leaves(part, path))
+    return found
+
+
+def _learner_of(optimizer: Optimizer) -> Learner:
+    """One that never steps. It knows how to save the optimiser together with its schedules."""
+    return Learner(Module(), optimizer, Module())
+
+
+def _snapshot(leaf: Any) -> Any:
+    if isinstance(leaf, Module):
+        return leaf.state_dict()
+    if isinstance(leaf, Optimizer):
+        return _learner_of(leaf).optimizer_state()
+    return copy.deepcopy(leaf)
 
 
 def _like(original: Any, value: Any) -> Any:
     """A copy of `value`, as the kind of array that the user gave."""
     if isinstance(original, np.ndarray | np.generic):
         return np.array(value)
-    return Tensor(value) if isinstance(value, Tensor | np.ndarray) else value
+    return Tensor(value) if isinstance(value, Tensor | np.ndarray) else copy.deepcopy(value)
 
 
 def weighted_sum(nestings: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -147,14 +236,14 @@ def blended(nestings: Sequence[Any], weights: Sequence[float]) -> Any:
     """The weighted mean of states. What is alike in all keeps its bits, and a count is the largest."""
 
     def mean(*leaves: Any) -> Any:
-        first, arrays = leaves[0], list(map(np.asarray, leaves))
+        first = leaves[0]
+        arrays = [np.asarray(leaf) for leaf in leaves]
         if all(np.array_equal(arrays[0], other) for other in arrays[1:]):
             return first
         found = functools.reduce(np.maximum, arrays)
         if found.dtype.kind == "f":
-            found = np.where(
-                found == functools.reduce(np.minimum, arrays), found, weighted_sum(arrays, weights)
-            )
+            alike = found == functools.reduce(np.minimum, arrays)
+            found = np.where(alike, found, weighted_sum(arrays, weights))
         return _like(first, np.asarray(found)) if hasattr(first, "shape") else found.item()
 
     columns = zip(*(tree.leaves(nesting, with_buffers=True) for nesting in nestings), strict=True)

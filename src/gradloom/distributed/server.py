@@ -8,9 +8,9 @@ import dataclasses
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.distributed.protocol import Place, Push, Rules, Verdict
 from gradloom.distributed.replicas import Replica, blended, weighted_sum
@@ -18,6 +18,9 @@ from gradloom.training.checkpoints import Checkpoint, diverged
 from gradloom.training.scoring import Means
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+
+# A replica on its way to the server or the workers. Each call makes a copy of it.
+Parcel: TypeAlias = Callable[[], Replica]
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,10 @@ class Work(NamedTuple):
 
 class Order(NamedTuple):
     place: Place
-    round: int
     weights: Any
+    skips: int  # pushes to leave out first
+    issued: int  # the epochs that the server has ended
+    edition: int  # the epoch after which the replica was last sent whole
 
 
 class Report(NamedTuple):
@@ -70,16 +75,27 @@ class Server:
         place: Mapping[str, Any] | None,
     ) -> None:
         """`record` is the driver's part of a checkpoint. `place` is the server's, within an epoch."""
-        self._plan, self._replica, self._checkpoint, self._record = plan, replica, checkpoint, record
+        self._plan = plan
+        self._replica = replica
+        self._checkpoint = checkpoint
+        self._record = record
         self._step: int = record["step"]
-        self._means, self._batches = defaultdict[int, Means](Means), defaultdict[int, int](int)
-        places, clocks = [Place(record["epoch"])] * plan.workers, [0] * plan.workers
+        self._means = defaultdict[int, Means](Means)
+        self._batches = defaultdict[int, int](int)
+        places = [Place(record["epoch"])] * plan.workers
+        clocks = [0] * plan.workers
         if place is not None:
-            places, clocks = [Place(*own) for own in place["places"]], place["clocks"]
+            places = [Place(*own) for own in place["places"]]
+            clocks = place["clocks"]
             self._means.update({epoch: Means(**means) for epoch, means in place["means"].items()})
             self._batches.update(place["batches"])
         self._rules = Rules(plan.sync, plan.epochs, places, clocks, plan.staleness, plan.backups)
-        self._turn, self._weights, self.stopped = threading.Condition(), None, False
+        self._turn = threading.Condition()
+        self._weights: Any = None
+        self._edition = 0
+        self._parcel: Parcel | None = None
+        self._void_before = 0  # pushes that were issued before this epoch are made again
+        self.stopped = False
 
     @property
     def _is_paused(self) -> bool:
@@ -98,11 +114,20 @@ class Server:
                 return None
             if self._weights is None:
                 self._weights = self._replica.weights(self._plan.steps_privately)
-            return Order(rules.places[worker], rules.round, self._weights)
+            place = rules.places[worker]
+            has_scores = self._means.get(place.epoch, Means()).rows > 0
+            skips = rules.missed(worker) if has_scores else 0  # an epoch that all skip would have no loss
+            return Order(place, self._weights, skips, self._record["epoch"], self._edition)
+
+    def latest(self) -> tuple[int, Parcel]:
+        """For a worker whose replica is of an earlier edition."""
+        with self._turn:
+            assert self._parcel is not None
+            return self._edition, self._parcel
 
     def push(self, push: Push) -> Order | None:
         with self._turn:
-            if self._wait_for_driver():
+            if self._wait_for_driver() and push.issued >= self._void_before:
                 self._carry_out(self._rules.push(push))
             return self.join(push.worker)
 
@@ -128,7 +153,8 @@ class Server:
                 self._batches[push.start.epoch] += push.batches
             if works := [push.contents for push in verdict.applied if push.contents.means.weight]:
                 self._apply(works)
-                self._step, self._weights = self._step + 1, None
+                self._step += 1
+                self._weights = None
                 if self._checkpoint is not None and self._checkpoint.is_due(self._step):
                     self._save()
         except BaseException:
@@ -138,8 +164,11 @@ class Server:
             self._turn.notify_all()
 
     def _apply(self, works: Sequence[Work]) -> None:
-        plan, replica, sizes = self._plan, self._replica, [work.means.weight for work in works]
-        shares, results = [size / sum(sizes) for size in sizes], [work.result for work in works]
+        plan = self._plan
+        replica = self._replica
+        sizes = [work.means.weight for work in works]
+        shares = [size / sum(sizes) for size in sizes]
+        results = [work.result for work in works]
         if plan.averages_models:
             replica.load(blended(results, [1 / len(works)] * len(works) if plan.sums else shares))
             return
@@ -147,7 +176,8 @@ class Server:
         statistics = [work.statistics for work in works]
         if plan.sync in ("asp", "ssp"):  # one worker's are from its share alone, so they get only its part
             part = 1 / len(self._rules.active)
-            statistics, shares = [*statistics, replica.statistics()], [part, 1 - part]
+            statistics.append(replica.statistics())
+            shares = [part, 1 - part]
         replica.load_statistics(blended(statistics, shares))
 
     def _save(self) -> None:
@@ -178,20 +208,32 @@ class Server:
                 self._step, self._batches[epoch], means, self._replica.state_dict() if ended else None
             )
 
-    def carry_on(self, state: Mapping[str, Any], record: dict[str, Any]) -> None:
-        """Take the state back as the callbacks left it, and start the next epoch."""
+    def carry_on(self, state: Mapping[str, Any] | Parcel, record: dict[str, Any]) -> None:
+        """Take back the state, or the whole replica, as the callbacks left it, and start the next epoch."""
         with self._turn:
-            self._replica.load_state_dict(state)
+            if callable(state):
+                self._replica = state()
+                self._parcel = state
+                self._edition = record["epoch"]
+            else:
+                self._replica.load_state_dict(state)
+            # Work under way may not fit a new replica, and a whole model would undo what callbacks wrote.
+            if callable(state) or self._plan.averages_models:
+                self._rules.withdraw()
+                self._void_before = record["epoch"]
             for totals in (self._means, self._batches):
                 totals.pop(self._record["epoch"], None)
-            self._record, self._weights, self.stopped = record, None, record["stopped"]
+            self._record = record
+            self._weights = None
+            self.stopped = record["stopped"]
             self._save()
             self._turn.notify_all()
 
     def stop(self, saves: bool = False) -> int:
         """End the workers, and give the number of steps taken."""
         with self._turn:
-            was_running, self.stopped = not self.stopped, True
+            was_running = not self.stopped
+            self.stopped = True
             self._turn.notify_all()
             if saves and was_running:
                 self._save()

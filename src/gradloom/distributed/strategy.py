@@ -1,6 +1,5 @@
 """`ParameterServer`: its settings, and the driver that starts a run and follows it."""
 
-import copy
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +9,12 @@ from typing import Any
 
 from gradloom.data.batching import Batches, new_seed
 from gradloom.data.rows import as_columns, count_rows
+from gradloom.distributed.copying import copied, warn_of_fixed_names
 from gradloom.distributed.on_threads import Threads
 from gradloom.distributed.protocol import SYNCS
 from gradloom.distributed.replicas import FunctionReplica, ModuleReplica, Replica
-from gradloom.distributed.server import Plan, Report
-from gradloom.distributed.shares import PARTITIONS, shares_of
+from gradloom.distributed.server import Parcel, Plan, Report
+from gradloom.distributed.shares import PARTITIONS, is_batch, shares_of, writable
 from gradloom.training import Callback, Checkpoint, History, Run
 from gradloom.training.callbacks import as_callbacks
 from gradloom.training.learner import Learner
@@ -77,9 +77,8 @@ class ParameterServer:
 
     def fit(self, session: Session, learner: Learner, batches: Batches, batch_size: int | None) -> None:
         """What `gl.fit` calls."""
-        self._drive(
-            session, ModuleReplica(learner.model, learner.optimizer, learner.score), batches, batch_size
-        )
+        replica = ModuleReplica(learner.model, learner.optimizer, learner.score)
+        self._drive(session, replica, batches, batch_size)
 
     def train(
         self,
@@ -105,24 +104,21 @@ class ParameterServer:
         `validation`. It returns a loss, a loss and an accuracy, or a dict, which go in `self.history`.
         """
         _expect(operator.index(epochs) >= 0, "zero or more epochs", epochs)
-        replica, batches = (
-            FunctionReplica(copy.deepcopy(model), gradients, aggregate, hyperparams),
-            Batches(data, batch_size, shuffle=shuffle),
-        )
-        validates = bool(validation) and count_rows(as_columns(tuple(validation))) > 0
+        replica = FunctionReplica(copied(model), gradients, aggregate, hyperparams)
+        batches = Batches(data, batch_size, shuffle=shuffle)
+        validates = _has_rows(validation)
         _expect(not validates or callable(validate), "a function validate for the validation data", validate)
 
         def scores() -> dict[str, float]:
             assert validate is not None
-            found = validate(replica.model, hyperparams, *validation)
+            found = validate(replica.model, hyperparams, *writable(validation))
             if isinstance(found, Mapping):
                 return dict(found)
-            return dict(
-                zip(("loss", "accuracy"), found if isinstance(found, tuple | list) else [found], strict=False)
-            )
+            values = found if isinstance(found, tuple | list) else [found]
+            return dict(zip(("loss", "accuracy"), values, strict=False))
 
         run = Run(replica.model, None, History())
-        following = [_Following(replica), *as_callbacks(callbacks)]
+        following = [_ShowingModel(replica), *as_callbacks(callbacks), _TakingModel(replica)]
         shown = Progress(epochs, None, progress)
         session = Session(run, replica, epochs, scores if validates else None, following, checkpoint, shown)
         self.history = run.history
@@ -146,15 +142,23 @@ class ParameterServer:
             session.seed = new_seed() if batches.seed is None else batches.seed
         group = {"batch": 1, "epoch": None}[self.every] if isinstance(self.every, str) else self.every
         plan = Plan(
-            self.workers, self.sync, group, self.reduce == "sum", self.model_averaging,
-            self.staleness, self.backup_workers, session.epochs, session.seed,
-        )  # fmt: skip
+            workers=self.workers,
+            sync=self.sync,
+            group=group,
+            sums=self.reduce == "sum",
+            averages_models=self.model_averaging,
+            staleness=self.staleness,
+            backups=self.backup_workers,
+            epochs=session.epochs,
+            seed=session.seed,
+        )
         shares = shares_of(batches, batch_size, self.partition, self.workers, plan.seed)
         if session.is_over:
             return
         session.progress.batches = (
             None if batches.rows is None else sum(share.batches(0).count or 0 for share in shares)
         )
+        warn_of_fixed_names(replica.owned)
         parts = plan, replica, shares, session.checkpoint, session.record(), place
         if self.backend == "ray":
             team = import_module("gradloom.distributed.on_ray").Actors(
@@ -166,13 +170,16 @@ class ParameterServer:
             team.start()
             try:
                 while not session.is_over:
-                    _follow_epoch(session, team.call)
+                    scores = _follow_epoch(session, team.call)
+                    team.call("carry_on", _end_epoch(session, scores, replica, team.pack), session.record())
+                    if session.interrupted:
+                        raise Interrupted
             except Interrupted:
                 session.run.step = team.call("stop", True)
                 raise session.interruption() from None
 
 
-def _follow_epoch(session: Session, call: Callable[..., Any]) -> None:
+def _follow_epoch(session: Session, call: Callable[..., Any]) -> dict[str, float]:
     with session.progress.epoch(session.run.epoch + 1):
         report: Report = call("report")
         while report.state is None:
@@ -182,19 +189,57 @@ def _follow_epoch(session: Session, call: Callable[..., Any]) -> None:
                 session.progress.advance(report.batches, report.means.rows, report.means.scores().get("loss"))
             report = call("report")
         session.learner.load_state_dict(report.state)
-        session.run.step, scores = report.step, session.validated(report.means.scores())
+        session.run.step = report.step
+        return session.validated(report.means.scores())
+
+
+def _end_epoch(
+    session: Session, scores: dict[str, float], replica: Replica, pack: Callable[[Replica], Parcel]
+) -> dict[str, Any] | Parcel:
+    """Run the callbacks. It gives the whole replica only if need be, since a new one compiles again."""
+    before = replica.outline() if session.callbacks else None
     session.end_epoch(scores)
-    call("carry_on", session.learner.state_dict(), session.record())
+    if before is None or before.matches(replica.outline()):
+        return replica.state_dict()
+    return pack(replica)
 
 
-class _Following(Callback):
-    """The user's functions make new models, and the other callbacks are to see the latest."""
+def _has_rows(validation: Any) -> bool:
+    if validation is None:
+        return False
+    is_whole = isinstance(validation, tuple) or (
+        isinstance(validation, list) and not any(map(is_batch, validation))
+    )
+    if not is_whole:
+        raise TypeError(
+            "ParameterServer: expected validation as a tuple (features, labels), which validate gets whole; "
+            f"got a {type(validation).__name__}. Join any batches first"
+        )
+    return bool(validation) and count_rows(as_columns(tuple(validation))) > 0
+
+
+class _ShowingModel(Callback):
+    """The first callback. The user's functions make new models, and the others are to see the latest."""
 
     def __init__(self, replica: FunctionReplica) -> None:
         self._replica = replica
 
     def on_epoch(self, run: Run) -> None:
         run.model = self._replica.model
+
+
+class _TakingModel(Callback):
+    """The last callback. Training goes on with a copy of any model that the others have assigned."""
+
+    def __init__(self, replica: FunctionReplica) -> None:
+        self._replica = replica
+
+    def on_start(self, run: Run) -> None:
+        self.on_epoch(run)
+
+    def on_epoch(self, run: Run) -> None:
+        if run.model is not self._replica.model:
+            run.model = self._replica.model = copied(run.model)
 
 
 def _expect(holds: bool, wanted: str, got: Any) -> None:

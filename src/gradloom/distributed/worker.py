@@ -11,8 +11,8 @@ from gradloom import random
 from gradloom.data.batching import weight_of
 from gradloom.distributed.protocol import Place, Push
 from gradloom.distributed.replicas import Replica, weighted_sum
-from gradloom.distributed.server import Order, Plan, Work
-from gradloom.distributed.shares import Share
+from gradloom.distributed.server import Order, Parcel, Plan, Work
+from gradloom.distributed.shares import Share, writable
 from gradloom.training.scoring import Means
 
 
@@ -23,6 +23,8 @@ class Link(Protocol):
 
     def join(self, worker: int) -> Order | None: ...
 
+    def latest(self) -> tuple[int, Parcel]: ...
+
     def push(self, push: Push) -> Order | None: ...
 
     def finish(self, worker: int, place: Place) -> Order | None: ...
@@ -30,7 +32,11 @@ class Link(Protocol):
 
 class Worker:
     def __init__(self, number: int, plan: Plan, replica: Replica, share: Share) -> None:
-        self._number, self._plan, self._replica, self._share = number, plan, replica, share
+        self._number = number
+        self._plan = plan
+        self._replica = replica
+        self._edition = 0
+        self._share = share
 
     def _seed(self, *purpose: int) -> int:
         """Its draws depend on its place alone, and not on what it did before."""
@@ -40,22 +46,54 @@ class Worker:
     def run(self, server: Link) -> None:
         with random.own_state():
             random.seed(self._seed())
-            source, order = self._share.batches(self._seed()), server.join(self._number)
-            reached, batches = None, iter(())
+            source = self._share.batches(self._seed())
+            batches: Iterator[Any] = iter(())
+            reached = None
+            had_batches = False
+            order = server.join(self._number)
             while order is not None:
+                if order.edition != self._edition:
+                    self._edition, parcel = server.latest()
+                    self._replica = parcel()
+                    order = server.join(self._number)
+                    continue
                 if order.place != reached:
                     random.seed(self._seed(order.place.epoch))
                     batches = source.epoch(*order.place)
-                count, work = self._computed(order, batches, server)
-                reached = Place(order.place.epoch, order.place.batch + count)
-                if count:
-                    order = server.push(Push(self._number, order.place, count, order.round, work))
+                push = self._next_push(order, batches, server)
+                reached = Place(order.place.epoch, order.place.batch + push.batches)
+                if had_batches and not reached.batch:
+                    raise ValueError(
+                        f"ParameterServer: worker {self._number}'s loader is used up in epoch "
+                        f"{reached.epoch + 1}; give a list, or a generator function in place of a generator"
+                    )
+                if push.batches:
+                    had_batches = True
+                    order = server.push(push)
                 else:
                     order = server.finish(self._number, reached)
 
-    def _computed(self, order: Order, batches: Iterator[Any], server: Link) -> tuple[int, Work]:
+    def _next_push(self, order: Order, batches: Iterator[Any], server: Link) -> Push:
+        """It has no batches if the epoch has none left."""
+        skipped = turns = 0
+        while turns < order.skips:
+            count = sum(1 for _ in itertools.islice(batches, self._plan.group))
+            if not count:
+                break
+            skipped += count
+            turns += 1
+        start = Place(order.place.epoch, order.place.batch + skipped)
+        count, work = self._computed(start, order.weights, batches, server)
+        if count:
+            turns += 1
+        return Push(self._number, order.place, skipped + count, order.issued, work, turns)
+
+    def _computed(self, start: Place, weights: Any, batches: Iterator[Any], server: Link) -> tuple[int, Work]:
         """One group of batches. Between them, it steps its own copy of the model."""
-        plan, replica, means, count = self._plan, self._replica, Means(), 0
+        plan = self._plan
+        replica = self._replica
+        means = Means()
+        count = 0
         total = latest = None
         for count, batch in enumerate(itertools.islice(batches, plan.group), 1):
             if server.stopped:
@@ -63,11 +101,11 @@ class Worker:
             if not weight_of(batch):
                 continue
             if latest is None:
-                replica.load(order.weights)
+                replica.load(weights)
             else:
                 replica.update(copy.deepcopy(latest) if latest is total else latest)
-            random.seed(self._seed(order.place.epoch, order.place.batch + count))
-            scores, latest = replica.gradients(batch)
+            random.seed(self._seed(start.epoch, start.batch + count))
+            scores, latest = replica.gradients(writable(batch))
             means.add(scores, batch)
             if not plan.averages_models:
                 total = latest if total is None else weighted_sum([total, latest], [1.0, 1.0])
