@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-all lint docs bench clean
+.PHONY: run test test-all test-gpu lint docs bench clean
 
 run: $(VENV)/.core
 	$(BIN)/gradloom train lenet $(ARGS)
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+test-gpu: $(VENV)/.test $(VENV)/.cuda
+	GRADLOOM_TEST_GPU=1 $(BIN)/pytest tests/test_cuda.py tests/test_cuda_ops.py tests/test_ray.py::test_workers_on_gpus $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check src tests benchmarks examples
@@ -34,6 +37,6 @@ $(VENV)/.core: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

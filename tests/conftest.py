@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import gpu
 import gradloom as gl
 from gradloom.backends import cpu
 from harness import TARGETS
@@ -35,3 +36,11 @@ def target(request, monkeypatch):
     chosen = TARGETS[request.param]()
     monkeypatch.setattr(cpu.settings, "target", chosen)
     return chosen
+
+
+@pytest.fixture
+def cuda():
+    """The device. Each kernel that the test generates for it is assembled afterwards."""
+    gpu.start()
+    yield "cuda"
+    gpu.assemble_new_kernels()

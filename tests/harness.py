@@ -48,15 +48,15 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def _as(dtype, arrays):
-    return [gl.asarray(array.astype(dtype) if array.dtype.kind == "f" else array) for array in arrays]
+def _as(dtype, arrays, device):
+    return [gl.asarray(a.astype(dtype) if a.dtype.kind == "f" else a, device=device) for a in arrays]
 
 
 def _with_others(function, before, after, x):
-    return function(*map(gl.asarray, before), x, *map(gl.asarray, after))
+    return function(*_as(np.float64, before, x.device), x, *_as(np.float64, after, x.device))
 
 
-def check_op(function, oracle, arrays, differentiable=True):
+def check_op(function, oracle, arrays, differentiable=True, device="cpu"):
     """Check `function` eager and compiled, in float32 and float64, against `oracle` in float64.
 
     Gradients are checked, under a random cotangent, against central differences of the oracle, and
@@ -79,16 +79,19 @@ def check_op(function, oracle, arrays, differentiable=True):
     exact = None
     for dtype in (np.float64, np.float32) if floats else (np.float64,):
         for run in (with_gradients, gl.jit(with_gradients)):
-            gradients, result = run(*_as(dtype, [cotangent, *arrays]))
+            gradients, result = run(*_as(dtype, [cotangent, *arrays], device))
+            assert result.device == device
             assert result.dtype == (dtype if floats and expected.dtype.kind == "f" else expected.dtype)
             assert_close(result, expected, TOLERANCES[dtype])
             exact = exact or gradients
             for gradient, reference in zip(gradients, exact, strict=True):
-                assert gradient.dtype == dtype
+                assert (gradient.dtype, gradient.device) == (dtype, device)
                 assert_close(gradient, reference, TOLERANCES[dtype])
     for place, gradient in zip(argnums, exact, strict=True):
         before, (x, *after), along = arrays[:place], arrays[place:], rng.normal(size=gradient.shape)
-        _, slope = gl.jvp(partial(_with_others, function, before, after), (x,), (along,))
+        _, slope = gl.jvp(
+            partial(_with_others, function, before, after), _as(np.float64, [x], device), (along,)
+        )
         assert (slope * cotangent).sum().item() == pytest.approx((gradient * along).sum().item(), rel=1e-9)
         assert gradient.shape == arrays[place].shape
         for _ in range(3):

@@ -15,6 +15,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
+import gpu
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.distributed import ParameterServer, on_ray
@@ -23,10 +24,11 @@ X = np.random.default_rng(0).normal(size=(37, 3))
 Y = X @ [[1], [-2], [0.5]]
 
 
-def _fit(data=(X, Y), noisy=True, **options):
+def _fit(data=(X, Y), noisy=True, device="cpu", **options):
     gl.seed(0)
     middle = [nn.Dropout(), nn.BatchNorm1d(5)] * noisy
     model = nn.Sequential(nn.Linear(3, 5), *middle, nn.Tanh(), nn.Linear(5, 1)).astype("float64")
+    model.to_device(device)
     gl.fit(model, nn.mse_loss, optim.Adam(model, 0.02), data, **{"epochs": 3, "batch_size": 8} | options)
     return np.concat([np.asarray(x, float).ravel() for x in model.state_dict().values()])
 
@@ -38,6 +40,23 @@ def _live_actors():
     ) and time.monotonic() < deadline:
         time.sleep(0.2)
     return live
+
+
+def on_gpus():
+    def cards(model, hyperparams, features, labels):
+        assert model.device == "cuda"
+        return gl.eye(2, device="cuda")[int(os.environ["CUDA_VISIBLE_DEVICES"])]
+
+    ray.init("local", num_cpus=2, include_dashboard=False, num_gpus=None if gpu.IS_REAL else 2)
+    try:
+        found = _fit(device="cuda", strategy=ParameterServer(2, backend="ray"))
+        np.testing.assert_allclose(found, _fit(strategy=ParameterServer(2)), atol=1e-6)
+        if not gpu.IS_REAL:  # the stand-in's node claims two cards, and each worker must take another
+            server, start = ParameterServer(2, backend="ray", reduce="sum"), gl.zeros(2, device="cuda")
+            counts = server.train(start, (X[:2], Y[:2]), gradients=cards, aggregate=lambda m, _, g: m + g)
+            assert counts.tolist() == [1, 1]
+    finally:
+        ray.shutdown()
 
 
 def on_a_ray_of_its_own():

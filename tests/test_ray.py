@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import gpu
 from harness import run_python, without_network
 
 
@@ -23,6 +24,13 @@ def test_the_guard_leaves_only_loopback():
 def test_scenario(scenario, tmp_path):
     script = f"import ray_scenarios; ray_scenarios.{scenario}(); print('held')"
     assert "held\n" in run_python(script, str(tmp_path), timeout=600, prefix=without_network())
+
+
+@pytest.mark.slow
+def test_workers_on_gpus():
+    script = "import ray_scenarios; ray_scenarios.on_gpus(); print('held')"
+    gpu.start()
+    assert "held\n" in run_python(script, timeout=600, prefix=without_network())
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from gradloom.core.errors import user_line
 from gradloom.core.tape import Tape
 from gradloom.core.tensor import Number, Tensor
 from gradloom.ir import Array, Kind, Node, Primitive, Value
+from gradloom.ir.devices import CPU, moved
 from gradloom.ops.rules import no_slope
 
 __all__ = ["find_nan", "print"]
@@ -21,7 +22,7 @@ _TENSOR = object()
 
 
 def _print(*arrays: Array, template: str, structure: tree.Structure, others: tuple[Any, ...]) -> list[Array]:
-    values = (array[()] for array in arrays)
+    values = (moved(array, CPU)[()] for array in arrays)
     args, kwargs = tree.unflatten(structure, [next(values) if x is _TENSOR else x for x in others])
     builtins.print(template.format(*args, **kwargs))
     return []
@@ -45,7 +46,7 @@ def print(template: str, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _contents(value: Value) -> Array:
-    return cast(Array, value.array)
+    return moved(cast(Array, value.array), CPU)
 
 
 class _Witness(Tape):

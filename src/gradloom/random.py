@@ -17,7 +17,7 @@ from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
-from gradloom.ops.creation import iota
+from gradloom.ops.creation import home, iota, placed
 from gradloom.ops.elementary import cos, log, sqrt
 from gradloom.ops.gather import take
 from gradloom.ops.manipulation import broadcast_to, stack
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 # The seed, then how many numbers have been drawn. Compiled code reads and writes it like any tensor.
-_shared = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64))
+_shared = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64), portable=True)
 
 
 class _Thread(threading.local):
@@ -51,7 +51,7 @@ _thread = _Thread()
 @contextmanager
 def own_state() -> Iterator[None]:
     """Give this thread a sequence that no other draws from, in compiled functions too."""
-    outer, _thread.state = _thread.state, get_state()
+    outer, _thread.state = _thread.state, constant(np.array(_thread.state))
     try:
         yield
     finally:
@@ -82,9 +82,9 @@ def set_state(state: TensorLike) -> None:
     write(_thread.state, state)
 
 
-def _bits(shape: Shape) -> Tensor:
+def _bits(shape: Shape, device: str | None = None) -> Tensor:
     count = math.prod(shape)
-    counters = iota(count).reshape(shape).astype(uint64) + _thread.state[1]
+    counters = placed(iota(count), device).reshape(shape).astype(uint64) + _thread.state[1]
     bits = bind(threefry_p, broadcast_to(_thread.state[0], shape), counters)
     write(_thread.state, _thread.state + constant(np.array([0, count], uint64)))
     return bits
@@ -106,10 +106,10 @@ def numpy_generator() -> np.random.Generator:
     return np.random.default_rng(int(randint((), 2**63 - 1)))
 
 
-def _unit(shape: Shape, dtype: DType) -> Tensor:
+def _unit(shape: Shape, dtype: DType, device: str | None) -> Tensor:
     """Uniform in [0, 1), from as many top bits as the dtype holds exactly."""
     digits = np.finfo(dtype).nmant + 1
-    top = _bits(shape) >> (64 - digits)
+    top = _bits(shape, device) >> (64 - digits)
     return (top.astype(uint32) if dtype == float32 else top).astype(dtype) * 2.0**-digits
 
 
@@ -121,29 +121,45 @@ def _float_dtype(name: str, dtype: Any) -> DType:
 
 
 def uniform(
-    shape: ShapeLike = (), low: TensorLike = 0.0, high: TensorLike = 1.0, dtype: Any = None
+    shape: ShapeLike = (),
+    low: TensorLike = 0.0,
+    high: TensorLike = 1.0,
+    dtype: Any = None,
+    *,
+    device: str | None = None,
 ) -> Tensor:
     """Uniform between `low` and `high`."""
     dtype = _float_dtype("uniform", dtype)
     low, high = as_tensor(low, dtype), as_tensor(high, dtype)
-    return _unit(as_shape("uniform", shape), dtype) * (high - low) + low
+    return _unit(as_shape("uniform", shape), dtype, device) * (high - low) + low
 
 
-def normal(shape: ShapeLike = (), mean: TensorLike = 0.0, std: TensorLike = 1.0, dtype: Any = None) -> Tensor:
+def normal(
+    shape: ShapeLike = (),
+    mean: TensorLike = 0.0,
+    std: TensorLike = 1.0,
+    dtype: Any = None,
+    *,
+    device: str | None = None,
+) -> Tensor:
     """Normally distributed, by the Box-Muller transform."""
     shape, dtype = as_shape("normal", shape), _float_dtype("normal", dtype)
-    radius = sqrt(-2 * log(1 - _unit(shape, dtype)))
-    return radius * cos(math.tau * _unit(shape, dtype)) * as_tensor(std, dtype) + as_tensor(mean, dtype)
+    radius = sqrt(-2 * log(1 - _unit(shape, dtype, device)))
+    return radius * cos(math.tau * _unit(shape, dtype, device)) * as_tensor(std, dtype) + as_tensor(
+        mean, dtype
+    )
 
 
-def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5) -> Tensor:
+def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5, *, device: str | None = None) -> Tensor:
     """Bools that are true with probability `p`."""
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise ValueError(f"bernoulli: expected a probability from 0 to 1, got {p}")
-    return _unit(as_shape("bernoulli", shape), float32) < p
+    return _unit(as_shape("bernoulli", shape), float32, device) < p
 
 
-def randint(shape: ShapeLike, low: int, high: int | None = None, dtype: Any = None) -> Tensor:
+def randint(
+    shape: ShapeLike, low: int, high: int | None = None, dtype: Any = None, *, device: str | None = None
+) -> Tensor:
     """Integers from `low` up to, but not including, `high`. Given one bound, from 0 up to it."""
     if isinstance(high, tuple | list):
         raise TypeError(f"randint: expected (shape, low, high), got {high} as high; the shape comes first")
@@ -153,7 +169,7 @@ def randint(shape: ShapeLike, low: int, high: int | None = None, dtype: Any = No
         raise TypeError(f"randint: expected an integer dtype, got {dtype}")
     if not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1:
         raise ValueError(f"randint: expected low < high within the range of {dtype}, got {low} and {high}")
-    bits = _bits(as_shape("randint", shape))
+    bits = _bits(as_shape("randint", shape), device)
     # The remainder favours some values by at most (high - low) / 2**64.
     return ((bits % (high - low) if high - low < 2**64 else bits) + low % 2**64).astype(dtype)
 
@@ -167,13 +183,13 @@ def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
             f"then logits with a last axis of classes, got {shape} and {scores.shape}"
         )
     # The largest logit plus Gumbel noise. Noise of -inf would rule a class out, so the draw stays above 0.
-    noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype).clip(1e-30)))
+    noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype, home(scores)).clip(1e-30)))
     return (scores + noise).argmax(-1)
 
 
-def permutation(x: int | TensorLike) -> Tensor:
+def permutation(x: int | TensorLike, *, device: str | None = None) -> Tensor:
     """The integers below `x` in random order or, given a tensor, its rows."""
     if isinstance(x, int | np.integer):
-        return argsort(_bits(as_shape("permutation", int(x))))
-    rows = as_tensor(x)
-    return take(rows, permutation(len(rows)), axis=0)
+        return argsort(_bits(as_shape("permutation", int(x)), device))
+    rows = as_tensor(x) if device is None else as_tensor(x).to_device(device)
+    return take(rows, permutation(len(rows), device=home(rows)), axis=0)

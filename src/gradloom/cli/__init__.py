@@ -11,6 +11,7 @@ from gradloom.cli.settings import Model
 from gradloom.cli.training import train
 from gradloom.cli.using import evaluate, export, predict
 from gradloom.graphs.listing import printable
+from gradloom.ir.devices import DeviceError
 from gradloom.version import __version__
 
 __all__ = ["Model", "app", "main", "train"]
@@ -40,7 +41,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gradloom")
-    except (OSError, ValueError, MemoryError, FloatingPointError, ModuleNotFoundError) as error:
+    except (OSError, ValueError, MemoryError, FloatingPointError, ModuleNotFoundError, DeviceError) as error:
         from_system = isinstance(error, OSError) and error.filename is not None
         message = (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and from_system else error

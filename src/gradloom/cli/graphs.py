@@ -13,11 +13,13 @@ import typer
 
 from gradloom.cli.terminal import check_free
 from gradloom.core import tree
+from gradloom.core.tracing import making_on
 from gradloom.data import read_arrays
 from gradloom.formats.files import write_atomically
 from gradloom.graphs import Graph
 from gradloom.graphs.listing import printable
 from gradloom.ir import Array, Type
+from gradloom.ir.devices import as_device
 
 GraphFile = Annotated[
     Path, typer.Argument(metavar="FILE", help="An ONNX file, or a SameDiff file whose name ends in .fb.")
@@ -38,6 +40,9 @@ def inspect(file: GraphFile) -> None:
     print(_load(file))
 
 
+Device = Annotated[str, typer.Option(help="cpu, or cuda for an NVIDIA GPU.")]
+
+
 def run(
     file: GraphFile,
     inputs: Annotated[
@@ -49,12 +54,13 @@ def run(
     outputs: Outputs = None,
     out: Annotated[Path | None, typer.Option(metavar="Y.npz", help="Save the results, by name.")] = None,
     overwrite: Overwrite = False,
+    device: Device = "cpu",
 ) -> None:
     """Run a graph once, and show its results."""
     if out is not None:
         check_free(out, overwrite)
-    graph = _load(file)
-    with _as_user_error():
+    graph = _load(file).to_device(device)
+    with _as_user_error(), making_on(as_device(device)):
         found = graph.run(dict(_feed(graph, given) for given in inputs or ()), outputs or None)
     results = {
         name: np.asarray(x)

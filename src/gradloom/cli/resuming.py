@@ -12,7 +12,15 @@ from gradloom.cli.settings import Settings
 from gradloom.cli.terminal import note
 from gradloom.training import Checkpoint
 
-_FREE = ("epochs", "patience", "threads", "backend", "address", "data")  # the data's contents are checked
+_FREE = (
+    "epochs",
+    "patience",
+    "threads",
+    "device",
+    "backend",
+    "address",
+    "data",
+)  # the data's contents are checked
 
 
 def resumed(folder: Path, earlier: Settings, given: dict[str, Any]) -> Settings:

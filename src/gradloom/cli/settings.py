@@ -43,6 +43,7 @@ class Settings:
     patience: int | None = None
     seed: int = 0
     threads: int | None = None
+    device: str = "cpu"
     cells: int = 2000
     hidden: list[int] = field(default_factory=lambda: [128, 128])
     workers: int | None = None

@@ -22,6 +22,7 @@ from gradloom.cli.sources import Pair, fingerprint, training_data
 from gradloom.cli.terminal import counted, listed, note, say
 from gradloom.data import Batches, Rows
 from gradloom.formats.weights import save
+from gradloom.ir.devices import CPU, as_device
 from gradloom.training import Checkpoint, EarlyStopping, History, Run, fit
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 8, 100, 500
@@ -123,6 +124,7 @@ def train(
         bool | None, Option("--model-averaging", help="Push whole models.", rich_help_panel="Workers")
     ] = None,
     address: Annotated[str | None, _option("Workers", "For ray: the cluster to join.", "a local one")] = None,
+    device: Annotated[str | None, _option("Training", "cpu, or cuda for an NVIDIA GPU.", "cpu")] = None,
     verbatim: Annotated[
         list[str] | None,
         _option(
@@ -177,6 +179,7 @@ def _kept_in(out: Path, saved: Saved, is_new: bool) -> Iterator[None]:
 
 
 def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
+    device = as_device(settings.device)
     set_num_threads(threads := settings.threads or get_num_threads())
     if settings.workers:  # a file's rows may be sorted by class
         settings.partition = settings.partition or "random"
@@ -190,6 +193,7 @@ def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
     _describe(saved.encoding, training, test)
     random.seed(settings.seed)
     pipeline, optimizer = build(settings, saved.encoding)
+    pipeline.to_device(device)
     lazy = isinstance(training[0], Rows)
     batches = Batches(training, settings.batch_size, shuffle=True, prefetch=2 * lazy)
     enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / (batches.count or 1))), _MOST_EPOCHS)
@@ -198,7 +202,7 @@ def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
     team = (
         f" on {counted(strategy.workers, 'worker')}"
         if strategy
-        else f", compiled for {counted(threads, 'thread')}"
+        else f", compiled for {counted(threads, 'thread') if device == CPU else 'the GPU'}"
     )
     say(f"Training {settings.model} ({size:,} parameters){team}")
     started = time.perf_counter()

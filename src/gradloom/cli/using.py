@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from gradloom import nn, training
 from gradloom.cli.folders import load_pipeline, load_settings
-from gradloom.cli.graphs import Overwrite
+from gradloom.cli.graphs import Device, Overwrite
 from gradloom.cli.scores import Scores
 from gradloom.cli.sources import fingerprint, new_data, training_data
 from gradloom.cli.targets import targets_of
@@ -38,10 +38,11 @@ def evaluate(
         str | None, Option(metavar="NAME", help="For arrays: the targets' array or file.")
     ] = None,
     decimal: DecimalMark = None,
+    device: Device = "cpu",
 ) -> None:
     """Show how well a trained model does."""
     saved = load_settings(folder)
-    pipeline, encoding = load_pipeline(folder, saved), saved.encoding
+    pipeline, encoding = load_pipeline(folder, saved).to_device(device), saved.encoding
     if data is not None:
         own = saved.settings.target if not Path(saved.settings.target or "").is_absolute() else None
         found = new_data(data, encoding, True, target or own, decimal)
@@ -67,6 +68,7 @@ def predict(
     ] = None,
     overwrite: Overwrite = False,
     decimal: DecimalMark = None,
+    device: Device = "cpu",
 ) -> None:
     """Write a trained model's predictions as CSV."""
     if out is not None:
@@ -76,7 +78,7 @@ def predict(
     saved = load_settings(folder)
     encoding = saved.encoding
     examples = new_data(file, encoding, False, saved.settings.target, decimal)
-    outputs = training.predict(load_pipeline(folder, saved), examples.inputs)
+    outputs = training.predict(load_pipeline(folder, saved).to_device(device), examples.inputs)
     if encoding.classes:
         chances, headings = np.asarray(nn.softmax(outputs)), [encoding.target, "probability"]
         rows = [[encoding.classes[own.argmax()], f"{own.max():.4f}"] for own in chances]

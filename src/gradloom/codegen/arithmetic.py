@@ -1,5 +1,6 @@
 """Arithmetic with NumPy's results where the machine's instruction differs, traps or is undefined."""
 
+from gradloom.codegen.elementary import from_c
 from gradloom.codegen.expr import Expr
 
 
@@ -22,7 +23,7 @@ def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    remainder = a % b
+    remainder = from_c("fmod")(a, b)
     quotient = (a - remainder) / b
     overshot = remainder.differs(0.0) & ((b < 0.0) ^ (remainder < 0.0))
     quotient = overshot.select(quotient - 1.0, quotient)

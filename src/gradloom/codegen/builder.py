@@ -22,6 +22,9 @@ Index: TypeAlias = Expr | int
 class Builder:
     """One LLVM module, written a function at a time."""
 
+    _convention = ""
+    _attributes = 'nounwind "min-legal-vector-width"="512" "no-builtins"'
+
     def __init__(self) -> None:
         self._declarations: dict[str, str] = {}
         self._functions: list[str] = []
@@ -54,8 +57,8 @@ class Builder:
         self._stack_slots, self._lines = [], []
         arguments = [kind(self, f"%a{position}", int64) for position, kind in enumerate(parameters)]
         yield arguments
-        attributes = 'nounwind "min-legal-vector-width"="512" "no-builtins"'
-        head = f"define void @{name}({', '.join(map(str, arguments))}) {attributes} {{"
+        signature = f"@{name}({', '.join(map(str, arguments))})"
+        head = f"define {self._convention}void {signature} {self._attributes} {{"
         self._functions.append("\n".join([head, *self._stack_slots, *self._lines, "  ret void", "}"]))
 
     def call(self, result: str, function: str | Pointer, *arguments: Expr | Pointer) -> str:

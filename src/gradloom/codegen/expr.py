@@ -143,7 +143,7 @@ class Expr:
         return self._binary(other, "", "sdiv", "udiv")
 
     def __mod__(self, other: Operand) -> Expr:
-        return self._binary(other, "frem", "srem", "urem")
+        return self._binary(other, "", "srem", "urem")
 
     def __and__(self, other: Operand) -> Expr:
         return self._binary(other, "", "and")

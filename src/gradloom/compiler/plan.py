@@ -1,10 +1,9 @@
 """What the compiler hands to a back end."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import numpy as np
 
 from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
 
@@ -48,10 +47,24 @@ class Kernel:
     def node_of(self, kind: Kind) -> Node | None:
         return next((node for node in self.nodes if node.primitive.kind is kind), None)
 
+    @functools.cached_property
+    def control_accesses(self) -> tuple[list[Access], list[Access], list[Access]]:
+        """For a branch or a loop: its carries, its other operands, and its other results."""
+        (node,) = self.nodes
+        carried, results = node.settings["carried"], [self.writes[value] for value in node.outputs]
+        return results[:carried], [self.reads[value] for value in node.inputs[carried:]], results[carried:]
+
+    @property
+    def scan_strides(self) -> list[int]:
+        """The bytes from one step to the next, in what a scan slices and then in what it stacks."""
+        _, others, results = self.control_accesses
+        walked = [*others[: self.nodes[0].settings["sliced"]], *results]
+        return [access.layout.strides[0] * access.dtype.itemsize for access in walked]
+
     def evaluate(self, reads: Mapping[Value, Array], writes: Mapping[Value, Array]) -> None:
         """Run it on the primitives' references, given an array over the memory of each access."""
         # Copies, because a reference may keep its operands.
-        values = {value: np.array(array) for value, array in reads.items()}
+        values = {value: array.copy() for value, array in reads.items()}
         for node in self.nodes:
             operands = [values[value] for value in node.inputs]
             if node.primitive.kind is Kind.SCATTER:

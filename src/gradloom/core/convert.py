@@ -39,9 +39,13 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
             raise TypeError("a tensor has no mask, got a masked array; call its filled() first")
         type = Type(data.shape, as_dtype(data.dtype))
         if state.trace is None:
-            tensor = Tensor.of_array(native(np.asarray(data)))
+            tensor = Tensor.of_array(native(np.asarray(data)), portable=True)
         else:
             tensor = Tensor.of_storage(state.trace.adopt(data), type)
+    elif hasattr(data, "__cuda_array_interface__"):
+        raise TypeError(
+            f"expected a tensor, got {data.__class__.__name__} on a GPU; share it with gl.from_dlpack"
+        )
     elif hasattr(data, "to_scipy") or hasattr(data, "tocsr"):
         raise TypeError(
             f"expected a dense tensor, got {data.__class__.__name__}; multiply a gl.sparse.csr with @, "

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gradloom.core.tensor import Tensor, ViewStep
 from gradloom.core.tracing import native, state
 from gradloom.ir import Array, Primitive, Value
+from gradloom.ir.devices import CPU, CUDA, fill, is_writable, may_share_memory, mixed
 
 
 def bind_all(primitive: Primitive, *operands: Tensor, **settings: Any) -> list[Tensor]:
@@ -17,12 +16,16 @@ def bind_all(primitive: Primitive, *operands: Tensor, **settings: Any) -> list[T
         return [Tensor.of_value(value) for value in values]
     primitive.check_memory(primitive.result_types([operand.type for operand in operands], settings))
     arrays = [native(operand._array()) for operand in operands]
-    return [Tensor.of_array(_fresh(result, arrays)) for result in primitive.evaluate(arrays, settings)]
+    homes = {operand._storage.home for operand in operands}
+    if CUDA in homes and CPU in homes:
+        raise mixed(primitive.name)
+    results = primitive.evaluate(arrays, settings, CPU if CPU in homes else state.device)
+    return [Tensor.of_array(_fresh(result, arrays), portable=CPU not in homes) for result in results]
 
 
 def _fresh(result: Array, operands: Sequence[Array]) -> Array:
-    shared = any(result is operand or np.may_share_memory(result, operand) for operand in operands)
-    return np.array(result, order="C", copy=True if shared or not result.flags.writeable else None)
+    shared = any(result is operand or may_share_memory(result, operand) for operand in operands)
+    return result.copy() if shared or not (result.flags.c_contiguous and is_writable(result)) else result
 
 
 def bind(primitive: Primitive, *operands: Tensor, **settings: Any) -> Tensor:
@@ -32,7 +35,8 @@ def bind(primitive: Primitive, *operands: Tensor, **settings: Any) -> Tensor:
     (base,) = operands
     result = primitive.shape(base.type, **settings)
     if state.trace is None:
-        return Tensor.of_array(primitive.reference(native(base._array()), **settings))
+        view = primitive.reference(native(base._array()), **settings)
+        return Tensor.of_array(view, portable=base._storage.home is None)
     if primitive.view(base._layout(), **settings) is None:
         return bind_all(primitive, base, **settings)[0]
     return Tensor.of_storage(base._storage, result, (*base._steps, (primitive, settings)))
@@ -40,7 +44,9 @@ def bind(primitive: Primitive, *operands: Tensor, **settings: Any) -> Tensor:
 
 def constant(array: Array) -> Tensor:
     """A tensor that takes `array` over. In a trace it starts from these contents at every call."""
-    return Tensor.of_array(array) if state.trace is None else Tensor.of_value(Value.constant(array))
+    if state.trace is None:
+        return Tensor.of_array(array, portable=True)
+    return Tensor.of_value(Value.constant(array))
 
 
 def read_only() -> ValueError:
@@ -51,13 +57,13 @@ def write(target: Tensor, source: Tensor) -> None:
     """Replace the contents of `target`, and so of all that shares its storage, by those of `source`."""
     assert target.type == source.type
     storage, trace = target._storage, state.trace
-    frozen = storage.array is not None and not storage.array.flags.writeable
+    frozen = storage.array is not None and not is_writable(storage.array)
     if frozen or any(primitive.restore is None for primitive, _ in target._steps):
         raise read_only()
     if trace is None:
-        into, contents = target._array(), source._array()
-        # NumPy's own guard against overlap misses vectors of unequal strides, as in x[::2] = x[:3].
-        into[...] = contents.copy() if np.may_share_memory(into, contents) else contents
+        if {storage.home, source._storage.home} == {CPU, CUDA}:
+            raise mixed("assignment")
+        fill(target._array(), source._array())
     else:
         trace.write(storage, _restore(Tensor.of_value(trace.read(storage)), target._steps, source)._value())
 

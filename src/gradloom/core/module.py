@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -12,10 +13,11 @@ import numpy as np
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
 from gradloom.core.errors import TracingError, user_line
-from gradloom.core.tensor import Tensor, TensorLike, check_device
-from gradloom.core.tracing import state
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tracing import making_on, state
 from gradloom.core.watched import Watched, clock
 from gradloom.ir import Shape, Type
+from gradloom.ir.devices import CUDA, as_device, gpu_is_in_use
 from gradloom.ir.types import as_dtype
 
 
@@ -35,7 +37,7 @@ class Buffer(Tensor):
     def rearrange(self, contents: TensorLike, sources: TensorLike | None = None) -> None:
         """Take contents of any shape. `sources` has the former place of each row, or -1 for a new one."""
         check_untraced()
-        self._become(as_tensor(contents, self.dtype).copy())
+        self._become(as_tensor(contents, self.dtype).to_device(self.device).copy())
         clock.tick()
 
 
@@ -84,7 +86,7 @@ class Parameter(Buffer):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._contents("pickling"), self.requires_grad)
+        return type(self), (self._contents("pickling"), self.requires_grad), self.device
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self, self.requires_grad)
@@ -116,7 +118,14 @@ class Module(Watched):
         raise NotImplementedError(f"{type(self).__name__} has no forward method; define one to call it")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if not gpu_is_in_use() or state.trace is not None or state.device or not self._meets_gpu(args):
+            return self.forward(*args, **kwargs)
+        with making_on(CUDA):
+            return self.forward(*args, **kwargs)
+
+    def _meets_gpu(self, args: Iterable[Any]) -> bool:
+        members = (member for _, member in self._members() if isinstance(member, Buffer))
+        return any(getattr(x, "device", None) == CUDA for x in (*args, next(members, None)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         current: Any = self.__dict__.get(name)
@@ -205,9 +214,9 @@ class Module(Watched):
         updates = [
             (
                 x,
-                _fitted(
-                    f"load_state_dict: {name}", Type(shapes.get(id(x), x.shape), x.dtype), state[name]
-                ).copy(),
+                _fitted(f"load_state_dict: {name}", Type(shapes.get(id(x), x.shape), x.dtype), state[name])
+                .to_device(x.device)
+                .copy(),
             )
             for name, x in own.items()
             if name in state
@@ -243,8 +252,18 @@ class Module(Watched):
         return self
 
     def to_device(self, device: str) -> Self:
-        check_device(device)
+        """Move the parameters and buffers, which stay the same objects, and its other tensors."""
+        device = as_device(device)
+        check_untraced()
+        for module in self.modules():
+            _move_items(vars(module), device, {})
+        clock.tick()
         return self
+
+    def _start_on(self, device: str | None) -> None:
+        """End a constructor that takes a `device`."""
+        if device is not None and state.trace is None:
+            self.to_device(device)
 
     def extra_repr(self) -> str:
         """The settings to show between the parentheses of `repr`."""
@@ -257,6 +276,27 @@ class Module(Watched):
             for name, child in children
         ]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+
+
+def _move_items(container: Any, device: str, done: dict[int, Any]) -> None:
+    for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+        if (there := _moved(item, device, done)) is not item:
+            container[key] = there
+
+
+def _moved(item: Any, device: str, done: dict[int, Any]) -> Any:
+    if isinstance(item, Buffer):
+        item._become(item.to_device(device))
+    elif isinstance(item, list | dict) and id(item) not in done:
+        done[id(item)] = item
+        _move_items(item, device, done)
+    elif hasattr(type(item), "to_device") and not isinstance(item, Module | np.ndarray | np.generic):
+        return item.to_device(device)
+    elif isinstance(item, tuple):
+        parts = [_moved(part, device, done) for part in item]
+        if any(map(operator.is_not, parts, item)):
+            return getattr(item, "_make", type(item))(parts)
+    return item
 
 
 def state_of(module: Module) -> dict[str, Buffer]:

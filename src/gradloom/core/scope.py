@@ -52,6 +52,7 @@ class Scope(Trace):
     def __init__(self, parent: Trace, unknown: str | None = None) -> None:
         super().__init__()
         self.parent, self.immediate = parent, parent.immediate and unknown is None
+        self.root = parent.root
         self._unknown = unknown or parent._unknown
         self._inputs: list[Value] = []
         self._own: set[Value] = set()

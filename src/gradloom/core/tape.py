@@ -9,6 +9,7 @@ from typing import cast
 
 from gradloom.core.tracing import Storage, Trace, escaped, native, state
 from gradloom.ir import Array, Value
+from gradloom.ir.devices import CPU, dense_copy, fill
 
 
 class Tape(Trace):
@@ -18,7 +19,7 @@ class Tape(Trace):
 
     def __init__(self, outlived: bool) -> None:
         super().__init__()
-        self._outlived = outlived
+        self._outlived, self.device = outlived, state.device
         self._held: weakref.WeakSet[Storage] = weakref.WeakSet()
 
     def forget(self, start: int) -> None:
@@ -32,7 +33,7 @@ class Tape(Trace):
 
     def adopt(self, array: Array) -> Storage:
         # NumPy may change the array between two uses, or before the backward pass, so each use is a snapshot.
-        storage = Storage(array)
+        storage = super().adopt(array)
         borrowed = self.borrow(storage)
         if borrowed.current is borrowed.input and not self._outlived:  # else it is a copy already
             borrowed.current = Value.constant(_array(borrowed.input).copy())
@@ -47,12 +48,13 @@ class Tape(Trace):
         """Make surviving tensors ordinary ones, and carry out the writes to outside arrays."""
         for storage in list(self._held):
             if storage.value is not None and storage.value.array is not None:
-                storage.array, storage.value, storage.trace = storage.value.array.copy(), None, None
+                array = dense_copy(storage.value.array, storage.value.type.dtype, self.device or CPU)
+                storage.array, storage.value, storage.trace = array, None, None
         # Copied first, because one array's new contents may be a view of another that is also written.
         for target, contents in [
             (borrowed.array, _array(borrowed.current).copy()) for borrowed in self._written
         ]:
-            target[...] = contents
+            fill(target, contents)
 
 
 def _array(value: Value) -> Array:

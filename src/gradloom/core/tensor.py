@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from gradloom.core.errors import missing_name
+from gradloom.core.errors import TracingError, missing_name, user_line
 from gradloom.core.tracing import Storage, escaped, native, state
 from gradloom.ir import Array, DType, Layout, Primitive, Shape, Type, Value
+from gradloom.ir.devices import CPU, CUDA, as_device, dense_copy, device_of, moved
 from gradloom.ir.types import float64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 ViewStep: TypeAlias = tuple[Primitive, dict[str, Any]]
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+DLPACK_CPU = 1
 
 # The ops layer sits above this one, so operators and methods find their functions here by name.
 _functions: dict[str, Callable[..., Any]] = {}
@@ -83,6 +85,7 @@ class Tensor:
 
     def __init__(self, data: TensorLike, dtype: Any = None) -> None:
         self._become(_functions["asarray"](data, dtype=dtype, copy=True))
+        self._storage.portable = False
 
     def _become(self, other: Tensor) -> None:
         self._storage, self._steps = other._storage, other._steps
@@ -95,9 +98,9 @@ class Tensor:
         return self
 
     @classmethod
-    def of_array(cls, array: Array) -> Self:
+    def of_array(cls, array: Array, portable: bool = False) -> Self:
         """A tensor over a native array's memory. It outlives any trace that it is made in."""
-        return cls.of_storage(Storage(array), array)
+        return cls.of_storage(Storage(array, None, None, portable), array)
 
     @classmethod
     def of_value(cls, value: Value) -> Self:
@@ -131,7 +134,9 @@ class Tensor:
         return layout
 
     def _contents(self, purpose: str) -> Array:
-        return native(self._array()) if state.trace is None else state.trace.contents(self._value(), purpose)
+        if state.trace is None:
+            return native(moved(self._array(), CPU))
+        return state.trace.contents(self._value(), purpose)
 
     def _scalar(self, purpose: str) -> Any:
         if self.size != 1:
@@ -155,7 +160,10 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return "cpu"
+        storage = self._storage
+        if storage.trace is not None:
+            return storage.trace.root.device or CPU
+        return storage.home or CPU
 
     @property
     def real(self) -> Tensor:
@@ -165,8 +173,20 @@ class Tensor:
     def imag(self) -> Tensor:
         return _method("imag")(self)
 
-    def to_device(self, device: str, /, *, stream: None = None) -> Self:
-        check_device(device)
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """The tensor itself if it is on `device`, "cpu" or "cuda", or else a copy there."""
+        device = as_device(device)
+        if state.trace is None:
+            array = self._array()
+            return (
+                self if device_of(array) == device else Tensor.of_array(dense_copy(array, self.dtype, device))
+            )
+        if (self._storage.home or state.trace.root.device or device) != device:
+            raise TracingError(
+                "to_device: a function under jit or grad runs on one device, so it cannot move a tensor "
+                f"between 'cpu' and 'cuda'; move it before the call.{user_line()}"
+            )
+        state.trace.settle_on(CUDA if device == CUDA else None)
         return self
 
     @property
@@ -201,10 +221,13 @@ class Tensor:
         return self.__array__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if state.trace is None:
+        if state.trace is None and self.device == CPU:
             return np.array(self._array(), dtype, copy=copy)
+        if copy is False and self.device == CUDA:
+            raise ValueError("a tensor on 'cuda' must be copied to become a NumPy array, got copy=False")
         snapshot = np.array(self._contents("conversion to a NumPy array"), dtype)
-        state.trace.check_export(self._value())
+        if state.trace is not None:
+            state.trace.check_export(self._value())
         snapshot.flags.writeable = bool(copy)  # a write could not reach the tensor, so refuse it
         return snapshot
 
@@ -214,10 +237,12 @@ class Tensor:
         return sys.modules["gradloom"]
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.__array__().__dlpack__(**options)
+        return (self._array() if state.trace is None else self.__array__()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # DLPack's code for the CPU, and its only device
+        if state.trace is None:
+            return self._array().__dlpack_device__()
+        return DLPACK_CPU, 0
 
     def __bool__(self) -> bool:
         return bool(self._scalar("a Python `if`, `while` or bool()"))
@@ -251,7 +276,10 @@ class Tensor:
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._contents("copying or pickling"),)
+        return type(self), (self._contents("copying or pickling"),), self.device
+
+    def __setstate__(self, device: str) -> None:
+        self._become(self.to_device(device))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.copy()
@@ -267,7 +295,8 @@ class Tensor:
         name, array = type(self).__name__, self._shown()
         if array is None:
             return f"{name}(traced {self.type})"
-        return f"{name}({np.array2string(array, separator=', ', prefix=name + '(')}, dtype={self.dtype})"
+        details = f"dtype={self.dtype}" + ", device='cuda'" * (self.device == CUDA)
+        return f"{name}({np.array2string(moved(array, CPU), separator=', ', prefix=name + '(')}, {details})"
 
     def __format__(self, spec: str) -> str:
         return format(self._scalar("formatting"), spec) if spec else repr(self)
@@ -333,8 +362,3 @@ TensorLike: TypeAlias = (
     Tensor | Array | np.generic | bool | int | float | complex | list[Any] | tuple[Any, ...]
 )
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
-
-
-def check_device(device: str | None) -> None:
-    if device not in (None, "cpu"):
-        raise ValueError(f"expected the device 'cpu', got {device!r}; this release has no other back end")

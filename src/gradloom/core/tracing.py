@@ -13,19 +13,38 @@ import numpy as np
 from gradloom.core import memory
 from gradloom.core.errors import TracingError, user_line
 from gradloom.ir import Array, Graph, Layout, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir.devices import CPU, CUDA, mixed, moved, on_gpu, outline
 from gradloom.ir.primitive import registry
 from gradloom.ir.types import as_dtype, is_inexact
 
 
 class Storage:
-    """What a tensor and its views share: an array or, when made inside a trace, that trace's value."""
+    """What a tensor and its views share: an array or, when made inside a trace, that trace's value.
 
-    __slots__ = ("__weakref__", "array", "trace", "value")
+    A `portable` one lies on the CPU, but is copied to the GPU for an op there. Scalars are portable, and so
+    is all that came from NumPy, from Python or from Gradloom's own constants, and from no tensor.
+    """
 
-    def __init__(self, array: Array | None, value: Value | None = None, trace: Trace | None = None) -> None:
+    __slots__ = ("__weakref__", "array", "portable", "trace", "value")
+
+    def __init__(
+        self,
+        array: Array | None,
+        value: Value | None = None,
+        trace: Trace | None = None,
+        portable: bool = False,
+    ) -> None:
         self.array = array
         self.value = value
         self.trace = trace
+        self.portable = portable
+
+    @property
+    def home(self) -> str | None:
+        """The device that ops on its array must run on, if there is one."""
+        if self.array is None:
+            return None
+        return CUDA if on_gpu(self.array) else None if self.portable or not self.array.ndim else CPU
 
     @property
     def layout(self) -> Layout:
@@ -46,7 +65,7 @@ class Borrowed:
     written: bool = False
 
     def __post_init__(self) -> None:
-        self.start, self.stop = np.lib.array_utils.byte_bounds(self.array)
+        self.start, self.stop = np.lib.array_utils.byte_bounds(outline(self.array))
 
 
 _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps nothing
@@ -54,6 +73,7 @@ _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps no
 
 class _State(threading.local):
     trace: Trace | None = None
+    device: str | None = None  # see `making_on`
     order = 0  # how many derivatives will be taken of the code that is running
 
 
@@ -74,6 +94,16 @@ def differentiating(times: int = 1) -> Iterator[None]:
         state.order -= times
 
 
+@contextmanager
+def making_on(device: str | None) -> Iterator[None]:
+    """Have new tensors made, and portable ones computed with, on `device`."""
+    outer, state.device = state.device, device or state.device
+    try:
+        yield
+    finally:
+        state.device = outer
+
+
 def escaped() -> TracingError:
     return TracingError(
         "this tensor was made while gl.jit or another transform traced a function, and has no contents "
@@ -90,6 +120,8 @@ class Trace:
     _unknown = "which gl.jit does not know until the compiled function runs"
 
     def __init__(self) -> None:
+        self.root = self  # the outermost trace
+        self.device: str | None = None  # the root's holds for all
         self.nodes: list[Node] = []
         self.borrowed: dict[Storage, Borrowed] = {}
         self._written: dict[Borrowed, None] = {}
@@ -110,6 +142,12 @@ class Trace:
         finally:
             state.trace = outer
 
+    def settle_on(self, device: str | None) -> None:
+        """All that is traced together runs on one device."""
+        if device is not None and self.root.device not in (None, device):
+            raise mixed("a function under jit or grad")
+        self.root.device = device or self.root.device
+
     def apply(
         self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
     ) -> tuple[Value, ...]:
@@ -129,7 +167,8 @@ class Trace:
         """Add a node. Where they are known already, its `results` spare computing it."""
         if self.immediate:
             if results is None:
-                results = node.primitive.evaluate([cast(Array, v.array) for v in node.inputs], node.settings)
+                arrays = [cast(Array, value.array) for value in node.inputs]
+                results = node.primitive.evaluate(arrays, node.settings, self.root.device)
             for value, array in zip(node.outputs, results, strict=True):
                 value.array = array
         if node.primitive.name != "stop_gradient" and not self._differentiated.isdisjoint(node.inputs):
@@ -150,7 +189,7 @@ class Trace:
 
     def adopt(self, array: Array) -> Storage:
         """The storage that stands for a NumPy array which is used as an operand."""
-        return Storage(array)
+        return Storage(array, portable=True)
 
     def lies_within(self, trace: Trace) -> bool:
         return trace is self
@@ -180,6 +219,7 @@ class Trace:
 
     def borrow(self, storage: Storage) -> Borrowed:
         if storage not in self.borrowed:
+            self.settle_on(storage.home)
             value = self.stand_in(storage)
             new = Borrowed(_NO_MEMORY if storage.array is None else storage.array, value, value)
             for other in self._written:
@@ -195,25 +235,26 @@ class Trace:
 
     def _propagate(self, source: Borrowed, target: Borrowed) -> None:
         """Show a write in another outside array that shares memory with the written one."""
-        if not memory.overlaps(source.array, target.array):
+        written, read = outline(source.array), outline(target.array)
+        if not memory.overlaps(written, read):
             return
         if source.array.dtype != target.array.dtype:
             raise ValueError(
                 f"cannot write memory that is read both as {source.array.dtype} and as "
                 f"{target.array.dtype} under jit or grad; pass a copy of one of the arrays"
             )
-        if memory.geometry(source.array) == memory.geometry(target.array):
+        if memory.geometry(written) == memory.geometry(read):
             target.current = source.current
             return
-        shared, index = memory.shared_elements(source.array, target.array)
+        shared, index = memory.shared_elements(written, read)
         flat = self.emit("reshape", source.current, shape=(source.array.size,))
-        moved = self.emit("take", flat, Value.constant(index))
-        target.current = self.emit("where", Value.constant(shared), moved, target.current)
+        taken = self.emit("take", flat, Value.constant(index))
+        target.current = self.emit("where", Value.constant(shared), taken, target.current)
 
     def contents(self, value: Value, purpose: str) -> Array:
         """The numbers in `value`: known if it comes from constants and float arguments alone."""
         if value.array is not None:
-            return value.array
+            return moved(value.array, CPU)
         nodes = [] if value in self.numbers else live_nodes(self.nodes, [value], effects=False)
         sources = {value}.union(*(node.inputs for node in nodes)).difference(*(n.outputs for n in nodes))
         inputs = [source for source in sources if source.array is None]
@@ -224,7 +265,7 @@ class Trace:
                 "Choose between values with gl.where, or between branches with gl.cond; "
                 "print with gl.debug.print; or move this line out of the traced function."
             )
-        return Graph(inputs, nodes, [value]).quiet.evaluate(*arrays)[0]
+        return moved(Graph(inputs, nodes, [value]).quiet.evaluate(*arrays)[0], CPU)
 
     def specialise(self, storage: Storage) -> None:
         """Let Python look at what an outside storage held when the call began."""
@@ -246,7 +287,7 @@ class Trace:
         return value in self._differentiated
 
     def is_constant(self, value: Value) -> bool:
-        return value.array is not None and value not in self._differentiated
+        return isinstance(value.array, np.ndarray) and value not in self._differentiated
 
     def check_export(self, value: Value) -> None:
         """Raise where handing `value` to NumPy would silently stop a gradient."""

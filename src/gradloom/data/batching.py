@@ -66,6 +66,7 @@ class Batches:
             seed,
             prefetch,
         )
+        self.device: str | None = None  # for tensors, which unlike NumPy's arrays are never moved unasked
         self.data, self._passes = data, itertools.count()
         self.rows: int | None = None  # these two are None for ready batches
         self.batch_size: int | None = None
@@ -97,6 +98,8 @@ class Batches:
             seed = self.shuffle and ((new_seed(),) if self.seed is None else (self.seed, number))
             batches = self._cut(self.rows, Shuffle(self.rows, *seed) if seed else None, start)
         converted = map(functools.partial(tree.map, self._converted), batches)
+        if self.device is not None:
+            converted = map(self._moved, converted)
         return prefetching.ahead(converted, self.prefetch) if self.prefetch else converted
 
     def _cut(self, rows: int, order: Shuffle | None, start: int) -> Iterator[Any]:
@@ -105,6 +108,10 @@ class Batches:
             stop = min(first + self.batch_size, rows)
             chosen = slice(first, stop) if order is None else order(np.arange(first, stop))
             yield tree.map(operator.itemgetter(chosen), self.data)
+
+    def _moved(self, batch: Any) -> Any:
+        parts = (x if isinstance(x, np.ndarray) else x.to_device(self.device) for x in tree.parts(batch))
+        return tree.with_parts(batch, parts)
 
     def _converted(self, leaf: Any) -> Any:
         if isinstance(leaf, Rows):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import os
 import time
 import warnings
 from collections import Counter
@@ -17,6 +18,7 @@ from gradloom.distributed.server import Order, Parcel, Plan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 from gradloom.formats.extras import require
+from gradloom.training.inference import gpu_of
 
 require("ray", "ray", "backend='ray'")
 
@@ -80,6 +82,11 @@ def _room_on(node: Mapping[str, float], needs: Mapping[str, float]) -> int:
 
 
 class _RemoteWorker:
+    def __init__(self, card: int | None) -> None:
+        if card is not None:  # CUDA reads this when it starts, which is when the model is unpickled
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[card] if visible else str(card)
+
     def run(self, number: int, plan: Plan, parcel: Parcel, share: Share, server: Any, threads: int) -> None:
         cpu.set_num_threads(min(threads, cpu.get_num_threads()))
         Worker(number, plan, parcel(), share).run(_Link(server))
@@ -99,6 +106,7 @@ class Actors:
     ) -> None:
         self._plan = plan
         self._parcel = self.pack(replica)
+        self._resource = "GPU" if gpu_of(replica.owned) else "CPU"
         self._shares = shares
         self._for_server = for_server
         self._address = address
@@ -168,15 +176,23 @@ class Actors:
         warnings.warn(f"{message}. The run waits for more nodes", stacklevel=2)
 
     def _launch(self, number: int) -> None:
-        """Workers are dealt over the nodes, and reserve no cores, so that a smaller cluster has room."""
+        """Workers are dealt over nodes and cards, and reserve none, so that a smaller cluster has room."""
         alive = [node for node in ray.nodes() if node["Alive"]]
-        nodes = sorted((n for n in alive if n["Resources"].get("CPU")), key=lambda n: n["NodeID"]) or alive
+        nodes = (
+            sorted((n for n in alive if n["Resources"].get(self._resource)), key=lambda n: n["NodeID"])
+            or alive
+        )
         node = nodes[number % len(nodes)]
         sharers = len(range(number % len(nodes), self._plan.workers, len(nodes)))
         place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
         options = dict(self._options or {"num_cpus": 0, "scheduling_strategy": place})
         threads = max(1, int(options.get("num_cpus") or node["Resources"].get("CPU", 1) // sharers))
-        actor = ray.remote(_RemoteWorker).options(**options).remote()
+        cards = int(node["Resources"].get("GPU", 0)) if self._resource == "GPU" and not self._options else 0
+        actor = (
+            ray.remote(_RemoteWorker)
+            .options(**options)
+            .remote(number // len(nodes) % cards if cards else None)
+        )
         self._actors.append(actor)
         self._starting[actor.__ray_ready__.remote()] = time.monotonic() + _SECONDS_TO_START
         share = self._stored_shares[number]

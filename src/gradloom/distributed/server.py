@@ -144,11 +144,10 @@ class Server:
     def _carry_out(self, verdict: Verdict) -> None:
         try:
             for push in (*verdict.applied, *verdict.late):
-                if math.isnan(push.contents.means.totals.get("loss", 0)):
+                if not math.isfinite(loss := push.contents.means.totals.get("loss", 0)):
                     epoch, batch = push.start
-                    raise diverged(
-                        f"the loss is NaN at step {batch + 1} of epoch {epoch + 1} on worker {push.worker}"
-                    )
+                    where = f"at step {batch + 1} of epoch {epoch + 1} on worker {push.worker}"
+                    raise diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} {where}")
                 self._means[push.start.epoch].merge(push.contents.means)
                 self._batches[push.start.epoch] += push.batches
             if works := [push.contents for push in verdict.applied if push.contents.means.weight]:

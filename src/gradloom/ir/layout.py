@@ -55,6 +55,11 @@ class Layout(NamedTuple):
         """Whether some axis is a broadcast."""
         return any(n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True))
 
+    def offsets(self) -> Array:
+        """Where each element lies."""
+        steps = np.tensordot(np.array(self.strides, np.int64), np.indices(self.shape), 1)
+        return np.asarray(self.offset + steps)
+
     def overlaps(self, other: Layout) -> bool:
         """Whether the two may have an element in common."""
         origin = np.empty(1, np.uint8)  # NumPy decides from addresses alone, and reads nothing

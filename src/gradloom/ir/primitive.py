@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradloom.ir.devices import CUDA, gpu, on_gpu
 from gradloom.ir.types import Array, Type, check_fits
 
 Rule: TypeAlias = Callable[..., Any]
@@ -90,7 +91,13 @@ class Primitive:
             for result in results:
                 check_fits(result.nbytes, self.name)
 
-    def evaluate(self, operands: Sequence[Array], settings: dict[str, Any]) -> list[Array]:
+    def evaluate(
+        self, operands: Sequence[Array], settings: dict[str, Any], device: str | None = None
+    ) -> list[Array]:
+        """Compute it now: on the GPU if that is the `device`, or if an operand is there."""
+        if device == CUDA or any(map(on_gpu, operands)):
+            results: list[Array] = gpu().evaluate(self, operands, settings)
+            return results
         # Compiled code cannot warn about overflow or NaN, so the reference must not either.
         with np.errstate(all="ignore"):
             found = self.reference(*operands, **settings)

@@ -101,7 +101,7 @@ class MultiheadAttention(Module):
             self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
                 projection(embed_dim, n) for n in widths
             )
-        self.in_proj_bias = Parameter(zeros(3 * embed_dim, dtype)) if bias else None
+        self.in_proj_bias = Parameter(zeros(3 * embed_dim, dtype, device=device)) if bias else None
         self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
         if self.out_proj.bias is not None:
             self.out_proj.bias[...] = 0

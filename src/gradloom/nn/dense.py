@@ -10,7 +10,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module, Parameter
-from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.ops.arguments import as_axis, as_shape
 from gradloom.ops.elementwise import where
@@ -38,7 +38,6 @@ class Affine(Module):
     def __init__(
         self, shape: Shape, bias: bool, device: str | None, dtype: Any, outputs: int | None = None
     ) -> None:
-        check_device(device)
         fan_in = math.prod(as_shape(type(self).__name__, shape)[1:])
         bound = fan_in**-0.5 if fan_in else 0.0
         self.weight = Parameter(random.uniform(shape, -bound, bound, dtype))
@@ -47,6 +46,7 @@ class Affine(Module):
             if bias
             else None
         )
+        self._start_on(device)
 
 
 class Linear(Affine):
@@ -94,11 +94,11 @@ class Embedding(Module):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
-        check_device(device)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype=dtype))
         if padding_idx is not None:
             self.weight[padding_idx] = 0
+        self._start_on(device)
 
     def forward(self, input: TensorLike) -> Tensor:
         return embedding(input, self.weight, self.padding_idx)

@@ -8,7 +8,7 @@ from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import deliver
-from gradloom.ops.creation import ones
+from gradloom.ops.creation import home, ones
 from gradloom.ops.elementwise import where
 
 
@@ -25,14 +25,14 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     x = as_tensor(input)
     if not training:
         return x
-    return deliver(where(random.bernoulli(x.shape, p), 0, x / (1 - p)), x, inplace)
+    return deliver(where(random.bernoulli(x.shape, p, device=home(x)), 0, x / (1 - p)), x, inplace)
 
 
 @per_frame
 def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of (batch, channels, ...)."""
     x = as_tensor(input)
-    kept = dropout(ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype), p, training)
+    kept = dropout(ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype, device=home(x)), p, training)
     return deliver(x * kept, x, inplace)
 
 

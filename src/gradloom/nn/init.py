@@ -6,6 +6,7 @@ import math
 
 from gradloom import random
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ops.creation import home
 
 _GAINS = {
     **dict.fromkeys(("linear", "conv1d", "conv2d", "conv_transpose2d", "sigmoid"), 1.0),
@@ -40,11 +41,11 @@ def ones_(tensor: Tensor) -> Tensor:
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
-    return constant_(tensor, random.uniform(tensor.shape, a, b, tensor.dtype))
+    return constant_(tensor, random.uniform(tensor.shape, a, b, tensor.dtype, device=home(tensor)))
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return constant_(tensor, random.normal(tensor.shape, mean, std, tensor.dtype))
+    return constant_(tensor, random.normal(tensor.shape, mean, std, tensor.dtype, device=home(tensor)))
 
 
 def _deviation(tensor: Tensor, gain: float, mode: str) -> float:

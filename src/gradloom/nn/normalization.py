@@ -150,7 +150,7 @@ class _Scaled(Module):
         self, shape: int | Sequence[int], weight: bool, bias: bool, device: str | None, dtype: Any
     ) -> None:
         self.weight = Parameter(ones(shape, dtype, device=device)) if weight else None
-        self.bias = Parameter(zeros(shape, dtype)) if weight and bias else None
+        self.bias = Parameter(zeros(shape, dtype, device=device)) if weight and bias else None
 
 
 class _BatchNorm(_Scaled):
@@ -177,6 +177,7 @@ class _BatchNorm(_Scaled):
         }
         for name, tensor in first.items():
             self.register_buffer(name, tensor if track_running_stats else None)
+        self._start_on(device)
 
     def forward(self, input: TensorLike | Packed) -> Any:
         shape = np.shape(input.rows if isinstance(input, Packed) else input)

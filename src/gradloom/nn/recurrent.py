@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 from gradloom import random
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.module import Module, Parameter
-from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.nn.activations import relu
 from gradloom.nn.dense import linear
@@ -69,13 +69,13 @@ class _Recurrent(Module):
         return (self.proj_size or self.hidden_size, self.hidden_size)[: 2 if self._gates == 4 else 1]
 
     def _add_weights(self, suffix: str, inputs: int, device: str | None, dtype: Any) -> None:
-        check_device(device)
         rows, bound = self._gates * self.hidden_size, self.hidden_size**-0.5
         shapes: dict[str, Shape] = {"weight_ih": (rows, inputs), "weight_hh": (rows, self._widths[0])}
         shapes |= dict.fromkeys(("bias_ih", "bias_hh") if self.bias else (), (rows,))
         shapes |= {"weight_hr": (self.proj_size, self.hidden_size)} if self.proj_size else {}
         for name, shape in shapes.items():
             setattr(self, name + suffix, Parameter(random.uniform(shape, -bound, bound, dtype)))
+        self._start_on(device)
 
     def _step(self, suffix: str, state: State, x: Tensor) -> tuple[State, Tensor]:
         from_input, from_hidden = (

@@ -13,10 +13,10 @@ from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module, Parameter
-from gradloom.core.tensor import Tensor, TensorLike, check_device
+from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import check_fits
 from gradloom.ops.arguments import as_axis, as_shape, integers
-from gradloom.ops.creation import full, zeros
+from gradloom.ops.creation import full, home, zeros
 from gradloom.ops.elementary import log1p_exp
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_p
@@ -41,7 +41,6 @@ class SparseLinear(Module):
         *,
         density: float = 0.1,
     ) -> None:
-        check_device(device)
         if isinstance(in_features, CSR) != (out_features is None) or not 0 < density <= 1:
             raise ValueError(
                 "SparseLinear: expected a gl.sparse.csr of shape (outputs, inputs), or else both sizes and a "
@@ -56,6 +55,7 @@ class SparseLinear(Module):
         self.out_features, self.in_features = given.shape
         bound = (given.nnz / self.out_features) ** -0.5 if given.nnz else 0.0
         self.bias = Parameter(random.uniform(self.out_features, -bound, bound, given.dtype)) if bias else None
+        self._start_on(device)
 
     def forward(self, input: TensorLike) -> Tensor:
         return per_frame(self._apply)(input)
@@ -137,7 +137,7 @@ class SparseStateSpace(Module):
                 f"step or more, got shape {weight.shape}, {inputs} inputs, {outputs} outputs, {steps} steps"
             )
         self.weight = SparseParameter(weight)
-        self.bias = Parameter(zeros(neurons, weight.dtype))
+        self.bias = Parameter(zeros(neurons, weight.dtype, device=home(weight.values)))
         self.activation = UniversalActivation(neurons, init, dtype=weight.dtype)
 
     def forward(self, input: TensorLike, states: bool = False) -> Any:

@@ -66,7 +66,7 @@ remainder_p = pointwise(
 def _power(base: Any, exponent: Any) -> Any:
     if is_inexact(base.dtype):
         # Copied, because NumPy turns a repeated exponent of 0.5 into sqrt, which differs at -inf.
-        return np.power(base, np.array(exponent, ndmin=1)).reshape(base.shape)
+        return np.power(base.ravel(), exponent.flatten()).reshape(base.shape)
     if base.dtype.kind == "u":
         return np.power(base, exponent)
     result = np.power(base, np.where(exponent < 0, exponent & 1, exponent))

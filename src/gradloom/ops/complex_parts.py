@@ -15,7 +15,7 @@ def _part_type(z: Type) -> Type:
 
 
 def _from_parts(real: Array, imaginary: Array) -> Array:
-    z = np.empty(real.shape, promote_types(real.dtype, complex64))
+    z = np.empty(real.shape, promote_types(real.dtype, complex64), like=real)
     z.real, z.imag = real, imaginary
     return z
 

@@ -134,7 +134,7 @@ def _input_gradient_type(y: Type, weight: Type, *, size: Sequence[int], window: 
 
 def _input_gradient(y: Array, weight: Array, *, size: Sequence[int], window: Window, groups: int) -> Array:
     spread = _contract_arrays(y, weight, Labels("ngohw", "goipq", "pqngihw"), groups)
-    padded = pad_array(np.zeros((*spread.shape[2:4], *size), y.dtype), window)
+    padded = pad_array(np.zeros((*spread.shape[2:4], *size), y.dtype, like=y), window)
     for i, j, visited in taps(window, y.shape[2:]):
         padded[visited] += spread[i, j]
     return crop_array(padded, window, size)

@@ -10,12 +10,16 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor, common_dtype, is_scalar
 from gradloom.core.dispatch import bind
-from gradloom.core.tensor import Tensor, TensorLike, behind_method, check_device
+from gradloom.core.tensor import DLPACK_CPU, Tensor, TensorLike, behind_method
+from gradloom.core.tracing import state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
+from gradloom.ir.devices import gpu
 from gradloom.ir.types import as_dtype, float32, float64, int64, is_inexact, promote_types
 from gradloom.ops.arguments import ShapeLike, as_shape
 from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape, stack
 from gradloom.ops.rules import no_slope
+
+_DLPACK_HOST = DLPACK_CPU, 3  # and memory that CUDA has pinned
 
 copy_p = Primitive(
     "copy",
@@ -78,26 +82,55 @@ iota_p = Primitive(
 )
 
 
+def home(x: Tensor) -> str | None:
+    """The `device` for a new tensor that is to meet `x`."""
+    return None if state.trace is not None else x._storage.home
+
+
+def placed(tensor: Tensor, device: str | None) -> Tensor:
+    """A new tensor on `device`. The default is the CPU, or the device of the module or the trace at work."""
+    if state.trace is not None:
+        return tensor if device is None else tensor.to_device(device)
+    there = tensor.to_device(device or state.device or tensor.device)
+    return Tensor.of_array(there._array()) if there._storage.portable else there
+
+
+def operand(data: TensorLike, dtype: DType | None = None) -> Tensor:
+    """Like `asarray`, but what was no tensor goes to any device that needs it."""
+    if _lends_memory(data):
+        data = np.asarray(data)
+    if isinstance(data, list | tuple) and _holds_tensor(data):
+        data = stack([operand(item) if isinstance(item, list | tuple) else item for item in data])
+    return as_tensor(data, dtype)
+
+
 @behind_method
 def asarray(
     data: TensorLike, /, dtype: Any = None, *, device: str | None = None, copy: bool | None = None
 ) -> Tensor:
     """`data` as a tensor. A NumPy array keeps its dtype and shares its memory; Python floats are float32."""
-    check_device(device)
     dtype = None if dtype is None else as_dtype(dtype)
-    if not isinstance(data, Tensor | np.ndarray | np.generic) and _lends_memory(data):
+    if _lends_memory(data):
         data = np.asarray(data)
     if copy is False and not (isinstance(data, Tensor | np.ndarray) and data.dtype == (dtype or data.dtype)):
         raise ValueError("asarray: this conversion needs a copy, got copy=False")
-    if isinstance(data, list | tuple) and _holds_tensor(data):
-        data = stack([asarray(item) if isinstance(item, list | tuple) else item for item in data])
-    tensor = as_tensor(data, dtype)
+    tensor = operand(data, dtype)
+    if device is not None or not isinstance(data, Tensor):
+        there = placed(tensor, device)
+        if copy is False and there.device != tensor.device:
+            raise ValueError(
+                f"asarray: moving from {tensor.device!r} to {there.device!r} needs a copy, got copy=False"
+            )
+        tensor = there
     return bind(copy_p, tensor) if copy else tensor
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """A tensor over the memory of another library's array."""
-    return asarray(x if isinstance(x, Tensor) else np.from_dlpack(x), device=device, copy=copy)
+    if not isinstance(x, Tensor):
+        on_host = not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in _DLPACK_HOST
+        x = np.from_dlpack(x) if on_host else Tensor.of_array(gpu().borrow(x))
+    return asarray(x, device=device, copy=copy)
 
 
 def _lends_memory(data: Any) -> bool:
@@ -116,9 +149,9 @@ def copy(x: TensorLike, /) -> Tensor:
 @behind_method
 def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """Convert. Floats saturate on the way to an integer dtype, and NaN becomes 0."""
-    check_device(device)
     dtype = as_dtype(dtype)
     tensor = as_tensor(x, dtype if is_inexact(dtype) else None)
+    tensor = tensor if device is None else tensor.to_device(device)
     if tensor.dtype != dtype:
         return bind(cast_p, tensor, dtype=dtype)
     return bind(copy_p, tensor) if copy and getattr(x, "dtype", None) == dtype else tensor
@@ -131,7 +164,9 @@ def stop_gradient(x: Any, /) -> Any:
 
 
 def full(shape: ShapeLike, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    return copy(broadcast_to(asarray(fill_value, dtype, device=device), as_shape("full", shape)))
+    return placed(
+        copy(broadcast_to(asarray(fill_value, dtype, device=device), as_shape("full", shape))), device
+    )
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
@@ -151,7 +186,7 @@ def full_like(
     x: TensorLike, /, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     x = as_tensor(x)
-    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device or home(x))
 
 
 def zeros_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None) -> Tensor:
@@ -180,7 +215,6 @@ def arange(
     device: str | None = None,
 ) -> Tensor:
     """Evenly spaced values from `start` up to, but not including, `stop`."""
-    check_device(device)
     if stop is None:
         start, stop = 0, start
     start, stop, step = (x.item() if isinstance(x, Tensor | np.ndarray) else x for x in (start, stop, step))
@@ -190,7 +224,7 @@ def arange(
         values, default = iota(len(range(int(start), int(stop), int(step)))), int64
     else:
         values, default = astype(iota(max(0, math.ceil((stop - start) / step))), float64), float32
-    return astype(values * step + start, default if dtype is None else dtype, copy=False)
+    return astype(placed(values, device) * step + start, default if dtype is None else dtype, copy=False)
 
 
 def linspace(
@@ -213,15 +247,15 @@ def linspace(
     values = counts * ((last - first) / gaps) + first
     if endpoint and num > 1:
         values[-1] = last
-    return astype(values, own if dtype is None else dtype, copy=False, device=device)
+    return placed(astype(values, own if dtype is None else dtype, copy=False), device)
 
 
 def eye(
     rows: int, columns: int | None = None, /, *, k: int = 0, dtype: Any = None, device: str | None = None
 ) -> Tensor:
     rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
-    diagonal = iota(rows)[:, None] + k == iota(columns)
-    return astype(diagonal, float32 if dtype is None else dtype, device=device)
+    diagonal = placed(iota(rows), device)[:, None] + k == iota(columns)
+    return astype(diagonal, float32 if dtype is None else dtype)
 
 
 def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> list[Tensor]:

@@ -11,7 +11,7 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive
 from gradloom.ir.types import accumulator_dtype, bool_, total_dtype
 from gradloom.ops.arguments import as_axis, takes_axis
-from gradloom.ops.creation import full
+from gradloom.ops.creation import full, home
 from gradloom.ops.elementwise import scale_p
 from gradloom.ops.manipulation import along, broadcast_to, concat, flip, moveaxis, ravel
 from gradloom.ops.rules import leading, linear, next_axis
@@ -64,7 +64,9 @@ cumulative_prod_p = Primitive(
 
 
 def _led_by(number: int, x: Tensor, axis: int) -> Tensor:
-    return concat([full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), number, x.dtype), x], axis=axis)
+    return concat(
+        [full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), number, x.dtype, device=home(x)), x], axis=axis
+    )
 
 
 def _accumulate(

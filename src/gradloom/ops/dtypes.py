@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom.core.convert import common_dtype, is_scalar
-from gradloom.core.tensor import Tensor, check_device
+from gradloom.core.tensor import Tensor
 from gradloom.ir import DType
+from gradloom.ir.devices import CPU, CUDA, DeviceError, as_device
 from gradloom.ir.types import (
     DTYPES,
     as_dtype,
@@ -83,15 +84,18 @@ class Inspection:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> str:
-        return "cpu"
+        return CPU
 
     def devices(self) -> list[str]:
-        return ["cpu"]
+        try:
+            return [CPU, as_device(CUDA)]
+        except (ImportError, DeviceError):
+            return [CPU]
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
-        check_device(device)
+        as_device(device or CPU)
         return {"real floating": float32, "complex floating": complex64, "integral": int64, "indexing": int64}
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
-        check_device(device)
+        as_device(device or CPU)
         return {dtype.name: dtype for dtype in DTYPES if kind is None or isdtype(dtype, kind)}

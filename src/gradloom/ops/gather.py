@@ -14,7 +14,7 @@ from gradloom.ir.primitive import Rule, registry
 from gradloom.ir.types import int64, uint64
 from gradloom.ops.arguments import as_axis, common_shape, takes_axis
 from gradloom.ops.arithmetic import clip, minimum
-from gradloom.ops.creation import asarray, iota
+from gradloom.ops.creation import iota, operand
 from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import broadcast_to, moveaxis, reshape
 from gradloom.ops.rules import all_batched, linear, no_slope, zeros_of
@@ -31,7 +31,7 @@ def _check_range(
 ) -> Array:
     outside = indices[(indices < low) | (indices >= high)]
     if outside.size:
-        raise error(message.format(outside[0]))
+        raise error(message.format(int(outside[0])))
     return indices
 
 
@@ -60,8 +60,9 @@ def _take_type(table: Type, indices: Type) -> Type:
 
 def _take(table: Array, indices: Array) -> Array:
     if not len(table):
-        return np.zeros(indices.shape + table.shape[1:], table.dtype)
-    return np.asarray(table[np.clip(indices, 0, len(table) - 1)])
+        return np.zeros(indices.shape + table.shape[1:], table.dtype, like=table)
+    rows: Array = table[np.clip(indices, 0, len(table) - 1)]
+    return rows
 
 
 def _as_one_table(tables: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +116,7 @@ def _scatter(name: str, change: Rule, combine: Rule, transpose: Rule) -> Primiti
 def assign_in_order(array: Array, indices: Sequence[Array], rows: Array) -> None:
     """NumPy lets the last of repeated indices win only where it has one plain order to walk them in."""
     flat = tuple(index.flatten() for index in np.broadcast_arrays(*indices))
-    array[flat] = np.array(rows, order="C").reshape(len(flat[0]), *array.shape[len(flat) :])
+    array[flat] = rows.copy().reshape(len(flat[0]), *array.shape[len(flat) :])
 
 
 def _transpose_scatter(cotangent: Tensor, table: Any, indices: Tensor, rows: Any) -> list[Tensor | None]:
@@ -146,7 +147,7 @@ scatter_p: Primitive = _scatter(
 
 
 def as_indices(name: str, indices: TensorLike) -> Tensor:
-    found = asarray(indices, int64 if isinstance(indices, list) and not indices else None)
+    found = operand(indices, int64 if isinstance(indices, list) and not indices else None)
     if found.dtype.kind not in "iu":
         raise IndexError(
             f"{name}: expected integer indices, got {found.dtype}; convert them with astype(gl.int64)"

@@ -13,8 +13,9 @@ from gradloom.core.errors import TracingError, user_line
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.core.tracing import state
 from gradloom.ir import Shape
+from gradloom.ir.devices import CUDA
 from gradloom.ops.arguments import common_shape
-from gradloom.ops.creation import asarray
+from gradloom.ops.creation import operand
 from gradloom.ops.cumulative import cumsum
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import (
@@ -50,7 +51,7 @@ def _items(index: Any) -> list[Any]:
     def converted(item: Any) -> Any:
         if not isinstance(item, list | tuple | range | bool | np.bool_):
             return item
-        found = asarray(list(item) if isinstance(item, range) else item)
+        found = operand(list(item) if isinstance(item, range) else item)
         return found if found.size else found.astype(int)
 
     return [converted(item) for item in (index if isinstance(index, tuple) else (index,))]
@@ -173,7 +174,7 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 @behind_method
 def setitem(x: Tensor, index: Any, value: TensorLike) -> None:
     """Of repeated indices the last wins, and alone gets a gradient."""
-    items, source = _items(index), asarray(value, x.dtype)
+    items, source = _items(index), operand(value, x.dtype)
     if not any(map(_is_array, items)):
         target = _basic(x, _spelled_out(items, x.ndim))
         write(target, _fitted(source, target.shape))
@@ -184,7 +185,7 @@ def setitem(x: Tensor, index: Any, value: TensorLike) -> None:
         return
     view, indices = selection.view, selection.indices()
     rows = selection.arranged(source, common_shape("assignment", *(index.shape for index in indices)))
-    if state.trace is not None:
+    if state.trace is not None or any(t.device == CUDA for t in (view, rows, *indices)):
         write(view, reshape(bind(scatter_p, *as_rows("assignment", view, indices), rows), view.shape))
     elif view._array().flags.writeable:  # in place, so that the cost is that of the rows alone
         assign_in_order(view._array(), [index._array() for index in indices], rows._array())

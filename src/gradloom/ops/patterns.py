@@ -11,7 +11,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ops.arguments import Axes, ShapeLike, as_axes, as_axis, as_shape, integers, takes_axis
 from gradloom.ops.arithmetic import minimum
-from gradloom.ops.creation import full, iota, zeros
+from gradloom.ops.creation import full, home, iota, zeros
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_p
 from gradloom.ops.manipulation import along, broadcast_to, concat, matrices, moveaxis, ravel, reshape
@@ -35,7 +35,10 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
         if as_tensor(constant_values).ndim:
             raise ValueError(f"pad: expected one number as constant_values, got {constant_values}")
         padded = full(
-            [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], constant_values, x.dtype
+            [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)],
+            constant_values,
+            x.dtype,
+            device=home(x),
         )
         padded[tuple(slice(start, start + n) for n, (start, _) in zip(x.shape, widths, strict=True))] = x
         return padded
@@ -121,6 +124,6 @@ def diag(x: TensorLike, /, k: int = 0) -> Tensor:
         raise ValueError(f"diag: expected a vector or a matrix, got shape {x.shape}; use gl.diagonal")
     if x.ndim == 2:
         return diagonal(x, k)
-    matrix = zeros((len(x) + abs(k),) * 2, x.dtype)
+    matrix = zeros((len(x) + abs(k),) * 2, x.dtype, device=home(x))
     matrix[iota(len(x)) + max(0, -k), iota(len(x)) + max(0, k)] = x
     return matrix

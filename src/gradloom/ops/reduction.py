@@ -32,7 +32,7 @@ def _reduced_type(x: Type, *, axes: Sequence[int], shape: Shape | None = None) -
 
 def _reference(reduce: Callable[[Array, tuple[int, ...]], Any]) -> Rule:
     def reference(x: Array, *, axes: tuple[int, ...], shape: Shape | None = None) -> Any:
-        result = np.asarray(reduce(x, axes), x.dtype)
+        result = reduce(x, axes).astype(x.dtype, copy=False)
         return result if shape is None else result.reshape(shape)
 
     return reference

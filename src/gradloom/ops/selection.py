@@ -10,6 +10,7 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, takes_axis
+from gradloom.ops.creation import home, placed
 from gradloom.ops.gather import take
 from gradloom.ops.manipulation import broadcast_to, expand_dims, ravel, reshape
 
@@ -21,8 +22,9 @@ def known(name: str, x: TensorLike) -> Array:
     return np.asarray(x)
 
 
-def _indices(array: Array) -> Tensor:
-    return constant(np.array(array, int64))
+def _indices(array: Array, x: TensorLike) -> Tensor:
+    indices = constant(np.array(array, int64))
+    return placed(indices, home(x)) if isinstance(x, Tensor) else indices
 
 
 @behind_method
@@ -31,7 +33,7 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     contents = known("nonzero", x)
     if not contents.ndim:
         raise ValueError("nonzero: expected one or more axes, got a 0-d tensor; add one with x[None]")
-    return tuple(map(_indices, np.nonzero(contents)))
+    return tuple(_indices(positions, x) for positions in np.nonzero(contents))
 
 
 @behind_method
@@ -47,7 +49,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
             "to repeat the whole tensor, use gl.tile"
         )
     if counts.size != 1:
-        return take(x, _indices(np.repeat(np.arange(extent), counts.astype(int64))), axis)
+        return take(x, _indices(np.repeat(np.arange(extent), counts.astype(int64)), x), axis)
     spread = broadcast_to(expand_dims(x, axis + 1), (*before, extent, counts.item(), *after))
     return reshape(spread, (*before, extent * counts.item(), *after), copy=True)
 
@@ -71,7 +73,7 @@ class UniqueInverse(NamedTuple):
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
     """The distinct values in order, where each first occurs, which each element is, and how many each has."""
-    first, inverse, counts = map(_indices, np.unique_all(known("unique", x))[1:])
+    first, inverse, counts = (_indices(part, x) for part in np.unique_all(known("unique", x))[1:])
     return UniqueAll(take(x, first), first, inverse, counts)
 
 

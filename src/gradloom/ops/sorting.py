@@ -24,8 +24,10 @@ def _require_real(name: str, x: Type | Tensor) -> None:
 
 def _argsort(x: Array, *, count: int, descending: bool) -> Any:
     if descending:  # sorting the reverse, and reversing that, keeps ties in order
-        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True))[..., ::-1][..., :count].astype(int64)
-    return np.argsort(x, stable=True)[..., :count].astype(int64)
+        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., :count].astype(
+            int64
+        )
+    return np.argsort(x, kind="stable")[..., :count].astype(int64)
 
 
 # The first `count` of the positions that sort the last axis, with ties in their given order.

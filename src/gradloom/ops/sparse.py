@@ -36,6 +36,9 @@ class Pattern(NamedTuple):
     def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
         return self  # it is read-only, and must stay so
 
+    def to_device(self, device: str) -> Pattern:
+        return self if self.indptr.device == device else Pattern(*(x.to_device(device) for x in self))
+
     def transposed(self, values: Tensor) -> tuple[Tensor, Pattern]:
         check_values(values, self.indices)
         return bind(take_p, values, self.order.astype(int64)), Pattern(*self[4:], *self[:4])

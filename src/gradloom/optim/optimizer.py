@@ -11,7 +11,7 @@ from gradloom.core.module import Module, Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
-from gradloom.ir import Array, Type
+from gradloom.ir import Array, Type, devices
 from gradloom.ir.types import int64
 from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
 
@@ -36,22 +36,26 @@ class State(dict[str, Tensor]):
     def type_of(self, key: str) -> Type:
         return Type((), int64) if key == "step" else self.parameter.type
 
+    def device_of(self, key: str) -> str:
+        return devices.CPU if key == "step" else self.parameter.device
+
     def __missing__(self, key: str) -> Tensor:
-        return self.setdefault(key, Tensor.of_array(np.zeros(*self.type_of(key))))
+        return self.setdefault(key, Tensor.of_array(devices.zeros(*self.type_of(key), self.device_of(key))))
 
     def rearrange(self, sources: Array) -> None:
         """What is remembered about an element moves with it, and a new element starts from zero."""
         for key in self.keys() - {"step"}:
             moved, old = np.zeros(self.parameter.shape, self[key].dtype), sources >= 0
-            moved[old] = self[key]._array()[sources[old]]
-            self[key] = Tensor.of_array(moved)
+            moved[old] = np.asarray(self[key])[sources[old]]
+            self[key] = Tensor.of_array(moved).to_device(self.device_of(key))
 
-    def follow_dtype(self) -> None:
-        """Catch up with `Module.astype`."""
+    def follow_parameter(self) -> None:
+        """Catch up with `Module.astype` and `Module.to_device`."""
         for key, tensor in self.items():
-            if tensor.type != self.type_of(key):
-                tensor.dtype = self.parameter.dtype
-                tensor._storage = Storage(tensor._array().astype(tensor.dtype))
+            if tensor.type != self.type_of(key) or tensor.device != self.device_of(key):
+                tensor.dtype = self.type_of(key).dtype
+                array = devices.dense_copy(tensor._array(), tensor.dtype, self.device_of(key))
+                tensor._storage = Storage(array)
 
 
 def _match(tensors: Mapping[str, Tensor], given: Set[str], named_alike: bool) -> dict[str, Any] | None:
@@ -119,7 +123,7 @@ class Optimizer(Watched):
             for name, parameter in group.params.items():
                 if name in gradients:
                     state = self._states[name]
-                    state.follow_dtype()
+                    state.follow_parameter()
                     parameter -= self.update(parameter, gradients[name], state, rate, group)
                     state["step"] += 1
         self._steps[...] += 1
@@ -198,10 +202,10 @@ class Optimizer(Watched):
 
         self._steps[...] = snapshot["steps"]
         for state in self._states.values():
-            state.follow_dtype()
+            state.follow_parameter()
         self.reset()
         for (name, key), value in loaded.items():
-            self._states[name][key][...] = value
+            self._states[name][key][...] = value.to_device(self._states[name].device_of(key))
         for index, settings in groups.items():
             group = self.param_groups[int(index)]
             for key, value in settings.items():

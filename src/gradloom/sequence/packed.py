@@ -90,6 +90,13 @@ class Packed(Framed):
         return self.data.dtype
 
     @property
+    def device(self) -> str:
+        return self.data.device
+
+    def to_device(self, device: str) -> Packed:
+        return Packed(self.data.to_device(device), Placement(*(x.to_device(device) for x in self.placement)))
+
+    @property
     def rows(self) -> Tensor:
         """A row for each frame and each gap. That of stream s at step t is number t * streams + s."""
         return self.data.reshape((self.steps * self.streams, *self.data.shape[2:]))

@@ -8,10 +8,12 @@ import numpy as np
 
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import Type
 from gradloom.ir.types import check_fits, int64
-from gradloom.ops.creation import asarray, zeros
+from gradloom.ops.creation import operand
 from gradloom.ops.gather import take_p
 from gradloom.ops.manipulation import concat
+from gradloom.ops.rules import zeros_of
 from gradloom.sequence.packed import Packed, Placement
 
 
@@ -34,13 +36,13 @@ def pack(sequences: Iterable[TensorLike], streams: int | None = None, steps: int
     ids, sources = np.full((steps, streams), -1, int64), np.full((steps, streams), len(frames), int64)
     ids[places], sources[places] = owners, frames
     real = [part for part in parts if len(part)] or parts[:1]
-    table = concat([*real, zeros((1, *real[0].shape[1:]), real[0].dtype)])
+    table = concat([*real, zeros_of(Type((1, *real[0].shape[1:]), real[0].dtype))])
     placement = Placement(*(constant(array.copy()) for array in (ids, stream, begin, end)))
     return Packed(bind(take_p, table, constant(sources)), placement)
 
 
 def _as_tensors(sequences: Iterable[TensorLike]) -> list[Tensor]:
-    parts = [asarray(sequence) for sequence in sequences]
+    parts = [operand(sequence) for sequence in sequences]
     frames = list(
         dict.fromkeys(part.shape[1:] if part.ndim else "a scalar" for part in parts if part.shape[:1] != (0,))
     )

@@ -5,7 +5,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import accumulator_dtype, total_dtype
 from gradloom.ops.arithmetic import maximum
-from gradloom.ops.creation import stop_gradient, zeros
+from gradloom.ops.creation import home, stop_gradient, zeros
 from gradloom.ops.elementary import exp
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add_p, take_p
@@ -31,7 +31,7 @@ def last(packed: Packed) -> Tensor:
 def sum(packed: Packed) -> Tensor:
     dtype = total_dtype(as_packed("sum", packed).dtype)
     frames = masked(packed.mask, packed.data).astype(accumulator_dtype(dtype))
-    totals = zeros((len(packed), *frames.shape[2:]), frames.dtype)
+    totals = zeros((len(packed), *frames.shape[2:]), frames.dtype, device=home(frames))
     return bind(scatter_add_p, totals, packed.placement.ids, frames).astype(dtype)
 
 

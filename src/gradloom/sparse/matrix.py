@@ -15,7 +15,7 @@ from gradloom.core.module import Module, Parameter, Reshaping
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.types import int64
-from gradloom.ops.creation import asarray, zeros
+from gradloom.ops.creation import asarray, home, zeros
 from gradloom.ops.gather import refuse, scatter_add_p, take_p
 from gradloom.ops.manipulation import moveaxis
 from gradloom.ops.selection import nonzero
@@ -75,6 +75,13 @@ class CSR:
         return self.values.dtype
 
     @property
+    def device(self) -> str:
+        return self.values.device
+
+    def to_device(self, device: str) -> CSR:
+        return _assembled(self.shape, [self.values.to_device(device), self.pattern.to_device(device)])
+
+    @property
     def T(self) -> CSR:
         return _assembled(self.shape[::-1], [*self.pattern.transposed(self.values)])
 
@@ -100,9 +107,12 @@ class CSR:
     def to_dense(self) -> Tensor:
         check_values(self.values, self.indices)
         places = self.rows.astype(int64) * self.shape[1] + self.indices
-        return bind(scatter_add_p, zeros(math.prod(self.shape), self.dtype), places, self.values).reshape(
-            self.shape
-        )
+        return bind(
+            scatter_add_p,
+            zeros(math.prod(self.shape), self.dtype, device=home(self.values)),
+            places,
+            self.values,
+        ).reshape(self.shape)
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array` with its own copy of the entries."""
@@ -201,7 +211,7 @@ class SparseParameter(Module, CSR):
     def restructure(self, matrix: CSR, sources: TensorLike) -> None:
         """Become `matrix`. `sources` has the former number of each entry, or -1, for optimisers to follow."""
         self.values.rearrange(matrix.values, sources)
-        self.shape, self.pattern = matrix.shape, matrix.pattern
+        self.shape, self.pattern = matrix.shape, matrix.pattern.to_device(self.device)
 
     def __assign__(self, matrix: Any) -> None:
         """Like any parameter, it is written in place."""
@@ -230,5 +240,6 @@ class SparseParameter(Module, CSR):
         if loaded.shape == self.shape and all(np.array_equal(*pair) for pair in pairs):
             return None
         return Reshaping(
-            {self.values: (loaded.nnz,)}, [(self, "shape", loaded.shape), (self, "pattern", loaded.pattern)]
+            {self.values: (loaded.nnz,)},
+            [(self, "shape", loaded.shape), (self, "pattern", loaded.pattern.to_device(self.device))],
         )

@@ -65,4 +65,4 @@ def pointers(rows: Array, count: int) -> Array:
 
 def _frozen(array: Array) -> Tensor:
     array.flags.writeable = False
-    return Tensor.of_array(array)
+    return Tensor.of_array(array, portable=True)

@@ -15,6 +15,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.data.batching import Batches, weight_of
 from gradloom.data.rows import count_rows
 from gradloom.ir import DType
+from gradloom.ir.devices import CUDA
 from gradloom.ir.types import float32
 from gradloom.ops.manipulation import concat
 from gradloom.sequence import Packed
@@ -24,6 +25,11 @@ from gradloom.transforms.jit import jit
 
 def _float_dtype(model: Module) -> DType:
     return next((p.dtype for p in model._distinct(Parameter).values()), float32)
+
+
+def gpu_of(model: Any) -> str | None:
+    on_gpu = any(getattr(x, "device", None) == CUDA for x in tree.leaves(model, with_buffers=True))
+    return CUDA if on_gpu else None
 
 
 @contextmanager
@@ -50,7 +56,7 @@ def batches_for(
             f"drop_last leaves no batch of {batches.batch_size} among {batches.rows} examples; "
             "lower the batch_size, or leave drop_last out"
         )
-    batches.dtype = _float_dtype(model)
+    batches.dtype, batches.device = _float_dtype(model), gpu_of(model)
     return batches
 
 

@@ -36,6 +36,9 @@ class Frame(NamedTuple):
     def locate(self, access: Access) -> Address:
         return self.buffer(access.buffer).plus(access.layout.offset * access.dtype.itemsize)
 
+    def ends(self, kernel: Kernel) -> list[list[Address]]:
+        return [list(map(self.locate, accesses)) for accesses in kernel.control_accesses]
+
 
 class Assembler:
     """`words` is the table of instructions. A call passes it `slots` arrays, then `constants`."""
@@ -113,20 +116,8 @@ class Assembler:
         self.keep_loaded.append(callback)
         self._call(callbacks.address_of(callback), 1, addresses)
 
-    def _ends(
-        self, kernel: Kernel, node: Node, frame: Frame
-    ) -> tuple[list[Address], list[Address], list[Address]]:
-        """Where the carries are, the other operands, and the other results."""
-        carried = node.settings["carried"]
-        results = [frame.locate(kernel.writes[value]) for value in node.outputs]
-        return (
-            results[:carried],
-            [frame.locate(kernel.reads[v]) for v in node.inputs[carried:]],
-            results[carried:],
-        )
-
     def _cond(self, kernel: Kernel, node: Node, frame: Frame) -> int:
-        carries, (*others, index), results = self._ends(kernel, node, frame)
+        carries, (*others, index), results = frame.ends(kernel)
         chosen, exits, work = self._loaded(index), [], 0
         entries = [
             self._jump_if(chosen, self._register(Address(ZERO, place))) for place in range(len(kernel.plans))
@@ -146,11 +137,9 @@ class Assembler:
         return _STEP_WORK
 
     def _scan(self, kernel: Kernel, node: Node, frame: Frame) -> int:
-        carries, others, results = self._ends(kernel, node, frame)
+        carries, others, results = frame.ends(kernel)
         sliced, length, backwards = (node.settings[key] for key in ("sliced", "length", "reverse"))
-        walked = [kernel.reads[value] for value in node.inputs[len(carries) : len(carries) + sliced]]
-        walked += [kernel.writes[value] for value in node.outputs[len(carries) :]]
-        strides = [access.layout.strides[0] * access.dtype.itemsize for access in walked]
+        strides = kernel.scan_strides
         starts = zip([*others[:sliced], *results], strides, strict=True)
         cursors = [
             Address(self._register(start.plus(stride * (length - 1) * backwards))) for start, stride in starts
@@ -165,7 +154,7 @@ class Assembler:
         return self._repeat(work, head, done)
 
     def _while(self, kernel: Kernel, node: Node, frame: Frame) -> int:
-        carries, others, tapes = self._ends(kernel, node, frame)
+        carries, others, tapes = frame.ends(kernel)
         sliced, sizes = (
             node.settings["sliced"],
             [v.type.nbytes for v in node.settings["body"].outputs[len(carries) :]],

@@ -57,9 +57,7 @@ def _as_kernel(function: Callable[[Arena, Iterator[int]], None]) -> Any:
 def _array_at(pointers: Iterator[int], access: Access) -> Array:
     layout, dtype = access.layout, access.dtype
     if access.buffer is None:
-        return np.asarray(
-            layout.offset + np.tensordot(np.array(layout.strides, int64), np.indices(layout.shape), 1)
-        )
+        return layout.offsets()
     first = np.frombuffer(memoryview((ctypes.c_char * dtype.itemsize).from_address(next(pointers))), dtype)
     return np.lib.stride_tricks.as_strided(first, layout.shape, [s * dtype.itemsize for s in layout.strides])
 

@@ -27,7 +27,7 @@ _library_numbers = itertools.count()
 
 
 @functools.cache
-def _binding() -> Any:
+def bindings() -> Any:
     from llvmlite import binding
 
     binding.initialize_all_targets()
@@ -37,14 +37,14 @@ def _binding() -> Any:
 
 @functools.cache
 def _machine(target: Target) -> Any:
-    backend = _binding().Target.from_triple(target.triple)
+    backend = bindings().Target.from_triple(target.triple)
     return backend.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.cache
 def _linker() -> Any:
     # JITLink keeps an object's sections together. The older linker aborts if they land 2 GiB apart.
-    linker = _binding().create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
+    linker = bindings().create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
     linker._owned = True  # never disposed of, since pool threads run its code until the process ends
     return linker
 
@@ -54,18 +54,27 @@ def _disk_cache(directory: Path) -> DiskCache:
     return DiskCache(directory)
 
 
+def disk_cache() -> DiskCache:
+    return _disk_cache(default_directory())
+
+
+def optimise(module: Any, machine: Any, level: int = 1) -> None:
+    binding = bindings()
+    tuning = binding.create_pipeline_tuning_options(speed_level=level)
+    # Kernels arrive vectorised and unrolled, so these passes would only take time.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    with binding.create_pass_builder(machine, tuning) as builder:
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        binding.newpassmanagers.NewPassManager._dispose(passes)  # the one it inherits frees nothing
+
+
 def compile_object(source: str, target: Target) -> bytes:
-    binding, machine = _binding(), _machine(target)
+    binding, machine = bindings(), _machine(target)
     with lock, binding.create_context() as context, binding.parse_assembly(source, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        tuning = binding.create_pipeline_tuning_options(speed_level=1)
-        # Kernels arrive vectorised and unrolled, so these passes would only take time.
-        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-        with binding.create_pass_builder(machine, tuning) as builder:
-            passes = builder.getModulePassManager()
-            passes.run(module, builder)
-            binding.newpassmanagers.NewPassManager._dispose(passes)  # the one it inherits frees nothing
+        optimise(module, machine)
         code: bytes = machine.emit_object(module)
     return code
 
@@ -74,7 +83,7 @@ class Library:
     """Loaded code. Its addresses are valid for as long as it lives."""
 
     def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        builder = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = bindings().JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
         for name, address in imports.items():
@@ -100,7 +109,7 @@ def load(
     source: str, target: Target, exports: Sequence[str], imports: Mapping[str, int] | None = None
 ) -> Library:
     """The code for `source`: from memory, else from disk, else compiled."""
-    key, disk = cache_key(source, target), _disk_cache(default_directory())
+    key, disk = cache_key(source, target), disk_cache()
     with lock:
         library = _loaded.get(key)
         if library is None and (code := disk.get(key)) is not None:

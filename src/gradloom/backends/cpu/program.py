@@ -19,6 +19,8 @@ _MOST_KEPT_TAPE_BYTES = 2**25
 class Program:
     """Call it with a tuple of the plan's inputs and fresh outputs. It is safe from several threads."""
 
+    library, manner = "NumPy", "in one native call"
+
     def __init__(
         self, plan: Plan, slots: int, target: Target, threads: int, assembler: type[Assembler] = Assembler
     ) -> None:
@@ -31,6 +33,11 @@ class Program:
         self._run = runtime.entry_point()
         self._pool_size = threads if code.most_chunks > 1 else 1
         self._idle_arenas: list[Arena] = []
+
+    @property
+    def machine(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+        return f"{self.target.cpu}, {8 * self.target.vector_bytes}-bit vectors, {threads}"
 
     def _new_arena(self) -> Arena:
         code = self.code

@@ -11,6 +11,7 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Storage, Trace
 from gradloom.ir import Array, Type
+from gradloom.ir.devices import CPU, CUDA
 from gradloom.ir.types import as_dtype, float64
 from gradloom.transforms.jit.captures import signature
 
@@ -49,7 +50,7 @@ def _hashes(value: Any) -> bool:
 class Arguments:
     """`key` selects the code, and `arrays` are its inputs: tensors, NumPy arrays and floats."""
 
-    __slots__ = ("arrays", "key")
+    __slots__ = ("_leaves", "arrays", "key")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         flat = not kwargs and _FLAT.issuperset(map(type, args))  # the usual call, which needs no walk
@@ -65,7 +66,11 @@ class Arguments:
                 kinds.append(float)
             else:
                 kinds.append(leaf if type(leaf) is Static else Static(leaf))
-        self.key = structure, tuple(kinds)
+        self.key, self._leaves = (structure, tuple(kinds)), leaves
+
+    @property
+    def need_cpu(self) -> bool:
+        return any(map(_needs_cpu, self._leaves))
 
     def _names(self) -> dict[int, str]:
         """Each leaf's dotted path, which starts with its argument's position or keyword."""
@@ -80,18 +85,18 @@ class Arguments:
         """The arguments for the function to be traced with. Their arrays become the trace's first inputs."""
         arrays = iter(self.arrays)
 
-        def stand_in(kind: Hashable) -> Any:
+        def stand_in(leaf: Any, kind: Hashable) -> Any:
             if isinstance(kind, Static):
                 return kind.value
             array = next(arrays)
-            storage = Storage(array)
+            storage = Storage(array, portable=not _needs_cpu(leaf))
             value = trace.read(storage)
             if kind is float:
                 trace.numbers[value] = array
                 return Number.of_value(value)
             return Tensor.of_storage(storage, Type(array.shape, as_dtype(array.dtype)))
 
-        args, kwargs = tree.unflatten(self.key[0], [stand_in(kind) for kind in self.key[1]])
+        args, kwargs = tree.unflatten(self.key[0], list(map(stand_in, self._leaves, self.key[1])))
         return args, kwargs
 
     def difference(self, other_key: Any) -> str:
@@ -109,6 +114,10 @@ def _flat_structure(count: int) -> tree.Structure:
     return tree.flatten(((0,) * count, {}))[1]
 
 
+def _needs_cpu(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf._storage.home == CPU
+
+
 def _memory_of(leaf: Tensor | Array) -> Array:
     if isinstance(leaf, Tensor):
         return leaf._array()
@@ -119,5 +128,9 @@ def _memory_of(leaf: Tensor | Array) -> Array:
 def _describe(kind: Any) -> str:
     if not isinstance(kind, tuple):
         return "a float" if kind is float else repr(kind)
-    shape, dtype, strides, _ = kind
-    return f"{dtype} of shape {shape}" + (f" and strides {strides}" if strides else "")
+    shape, dtype, strides, placing = kind
+    return (
+        f"{dtype} of shape {shape}"
+        + (f" and strides {strides}" if strides else "")
+        + (" on 'cuda'" if placing == CUDA else "")
+    )

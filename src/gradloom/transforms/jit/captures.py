@@ -9,6 +9,7 @@ import numpy as np
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array
+from gradloom.ir.devices import CUDA
 from gradloom.transforms.jit.guards import Guard, Read
 from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Capture
@@ -21,7 +22,8 @@ def array_of(value: Any) -> Array:
 def signature(array: Array) -> tuple[Any, ...]:
     """All about an array that generated code is specialised to."""
     flags = array.flags
-    return array.shape, array.dtype, None if flags.c_contiguous else array.strides, flags.aligned
+    placing = flags.aligned if isinstance(array, np.ndarray) else CUDA
+    return array.shape, array.dtype, None if flags.c_contiguous else array.strides, placing
 
 
 def _kind(value: Any) -> tuple[Any, ...]:
@@ -29,7 +31,7 @@ def _kind(value: Any) -> tuple[Any, ...]:
 
 
 def _storage(value: Any) -> Any:
-    """A tensor keeps its identity when `Module.astype` gives it other memory."""
+    """A tensor keeps its identity when `Module.astype` or `to_device` gives it other memory."""
     return getattr(value, "_storage", None)
 
 

@@ -15,6 +15,7 @@ from gradloom.core import tree
 from gradloom.core.frames import Framed
 from gradloom.core.tracing import state
 from gradloom.ir import Array
+from gradloom.ir.devices import CPU
 from gradloom.ops.arguments import integers
 from gradloom.transforms.jit.arguments import Arguments, Static
 from gradloom.transforms.jit.variant import Variant
@@ -91,6 +92,8 @@ class Jitted:
         """A variant that fits, or else what has changed since the newest for such arguments."""
         change = ""
         for variant in self._variants.get(arguments.key, ()):
+            if variant.device != CPU and arguments.need_cpu:
+                continue  # tracing again gives the error
             inputs = variant.inputs_for(arguments.arrays)
             if not isinstance(inputs, str):
                 return variant, inputs

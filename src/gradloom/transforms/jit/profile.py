@@ -12,6 +12,7 @@ from gradloom.backends import cpu
 from gradloom.backends.cpu.timing import TimingAssembler, peak_flops
 from gradloom.compiler import Access, Kernel
 from gradloom.ir import Array, Kind
+from gradloom.ir.devices import CPU
 from gradloom.ir.types import float32
 from gradloom.transforms.jit.explain import describe
 from gradloom.transforms.jit.function import Jitted, jit
@@ -64,6 +65,10 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
     """Each kernel's median time in `function(*args, **kwargs)`, compiled. It writes only to copies."""
     jitted = function if isinstance(function, Jitted) else jit(function)
     variant, inputs = jitted.prepare(args, kwargs)
+    if variant.device != CPU:
+        raise ValueError(
+            "profile: expected a function that runs on the CPU; for one on a GPU, use NVIDIA's nsys"
+        )
     own = variant.program
     program = cpu.Program(own.plan, own.slots, own.target, own.threads, TimingAssembler)
     code, runs, started = program.code, list[Array](), time.perf_counter()
@@ -74,7 +79,7 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
         runs.append(code.tallies.copy())
     kernels = [
         KernelTime(
-            describe(kernel, code.codes[kernel]),
+            describe(kernel, program),
             count,
             nanoseconds / 1e9,
             count * _flops(kernel),

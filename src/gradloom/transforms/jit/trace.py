@@ -1,12 +1,14 @@
 """The trace that `jit` records on. It also learns how the function uses Python and NumPy state."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gradloom.core.tracing import Storage, Trace
-from gradloom.ir import Array
+from gradloom.ir import Array, Node, Value
+from gradloom.ir.devices import on_gpu
 from gradloom.transforms.jit.watcher import Watcher
 
 
@@ -19,7 +21,18 @@ class JitTrace(Trace):
         self.adoptions: Counter[int] = Counter()
         self.numpy_scalars: list[np.generic] = []
         self.frozen: list[Storage] = []
+        self._residuals: dict[Value, Storage] = {}
         self._snapshots: dict[int, tuple[Array, Array]] = {}
+
+    def record(self, node: Node, results: Sequence[Array] | None = None) -> None:
+        node.inputs = tuple(map(self._passed_in, node.inputs))
+        super().record(node, results)
+
+    def _passed_in(self, value: Value) -> Value:
+        """What an earlier `vjp` left on the GPU is read where it lies, and is no constant of the code."""
+        if value.array is None or not on_gpu(value.array):
+            return value
+        return self.read(self._residuals.setdefault(value, Storage(value.array)))
 
     def notice(self, holder: Any, name: str, assigned: bool) -> None:
         watcher, self._watcher = self._watcher, None  # the watcher's own reads are not the function's
@@ -37,7 +50,7 @@ class JitTrace(Trace):
         self.adoptions[key] += 1
         self._freeze_if_changed(key)
         if key not in self.adopted:
-            self.adopted[key] = Storage(array)
+            self.adopted[key] = super().adopt(array)
             if array.flags.writeable:
                 self._snapshots[key] = array, array.copy()
         return self.adopted[key]

@@ -19,10 +19,11 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
 from gradloom.core.memory import is_native
-from gradloom.core.module import Module, state_of, with_state
+from gradloom.core.module import Buffer, Module, state_of, with_state
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, Graph, Layout, Value
+from gradloom.ir.devices import CPU, dense_copy, device_of, fill, gpu, is_writable, outline
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
@@ -52,6 +53,10 @@ def _next_float(outputs: Iterator[Array]) -> float:
     return float(next(outputs))
 
 
+def _next_module(module: Module, traced: Sequence[Buffer], outputs: Iterator[Array]) -> Module:
+    return with_state(module, traced, map(Tensor.of_array, outputs))
+
+
 def _as_it_was(leaf: Any, outputs: Iterator[Array]) -> Any:
     return leaf
 
@@ -67,6 +72,7 @@ class Variant:
             passed = list(trace.borrowed)
             results = self._describe_results(function(*args, **kwargs))
         trace.finish()
+        self.device = trace.device or CPU
 
         guards = watcher.guards()
         captures = Captures(trace, watcher.captures.values(), guards)
@@ -106,7 +112,9 @@ class Variant:
                 else []
             )
             values += [tensor._value() for tensor in traced]
-            self._builders.append(partial(with_state, leaf, traced) if traced else partial(_as_it_was, leaf))
+            self._builders.append(
+                partial(_next_module, leaf, traced) if traced else partial(_as_it_was, leaf)
+            )
         self._result_types = [value.type for value in values]
         return values
 
@@ -116,12 +124,13 @@ class Variant:
         self.first_inputs = arrays[:varying]  # for the call that was traced, which then drops them
         self._fetched_signatures = list(map(signature, arrays[varying - len(self._fetchers) : varying]))
         self._written_arguments = [slot for slot in written if slot < varying]
-        self._sharing = Sharing(arrays, varying, set(written))
-        # These are copied for each call, which spares the kernels byte orders, aliases and gaps in results.
+        self._sharing = Sharing(list(map(outline, arrays)), varying, set(written))
+        # These are copied for each call, which spares kernels other devices, byte orders, aliases and gaps.
         self._staged = {
             slot: inputs[slot].input.type.dtype
             for slot, array in enumerate(arrays)
-            if not is_native(array)
+            if device_of(array) != self.device
+            or not is_native(outline(array))
             or slot in self._sharing.slots
             or (slot in written and not Layout.of(array).is_dense)
         }
@@ -139,7 +148,11 @@ class Variant:
 
     def compile(self) -> None:
         slots = len(self._layouts) + len(self._result_types)
-        self.program = cpu.Program(self.plan(), slots, self._target, self._threads)
+        self.program: Any
+        if self.device == CPU:
+            self.program, self._empty = cpu.Program(self.plan(), slots, self._target, self._threads), np.empty
+        else:
+            self.program, self._empty = gpu().Program(self.plan()), gpu().empty
 
     def inputs_for(self, arguments: Sequence[Array]) -> Sequence[Array] | str:
         """The arrays that vary from call to call or, if this variant does not fit, what has changed."""
@@ -155,13 +168,14 @@ class Variant:
         for slot, number in self._inspected.items():
             if inputs[slot].tobytes() != number:
                 return "a float argument or a size whose value Python code reads"
-        return varying if self._sharing.matches(varying) else "the memory that its tensors share"
+        outlines = varying if self.device == CPU else list(map(outline, varying))
+        return varying if self._sharing.matches(outlines) else "the memory that its tensors share"
 
     def __call__(self, varying: Sequence[Array]) -> Any:
         for written in self._written_arguments:
-            if not varying[written].flags.writeable:
+            if not is_writable(varying[written]):
                 raise read_only()
-        outputs = [np.empty(*type) for type in self._result_types]
+        outputs = [self._empty(*type) for type in self._result_types]
         inputs, turn = (*varying, *self._fixed), self._turn
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
             generator, is_shared = random.state_memory()
@@ -186,8 +200,8 @@ class Variant:
         return *inputs, *(np.empty(*type) for type in self._result_types)
 
     def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        copies = {slot: np.array(inputs[slot], dtype, order="C") for slot, dtype in self._staged.items()}
+        copies = {slot: dense_copy(inputs[slot], dtype, self.device) for slot, dtype in self._staged.items()}
         self.program((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs))
         for slot in self._written:
             if slot in copies:
-                inputs[slot][...] = copies[slot]
+                fill(inputs[slot], copies[slot])

@@ -1,6 +1,6 @@
 """Loop schedules: from a fused kernel to the LLVM IR that computes it."""
 
-from gradloom.backends.cpu.kernels import indexed
+from gradloom.backends.body import has_elements
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
@@ -26,12 +26,8 @@ _OWN_SCHEDULES = {
 
 def _is_native(node: Node) -> bool:
     primitive = node.primitive
-    if any(value.type.dtype.kind == "c" for value in (*node.inputs, *node.outputs)):
+    if not has_elements(node):
         return False
-    if primitive.kind is Kind.POINTWISE:
-        return primitive.scalar is not None
-    if primitive.kind is Kind.INDEXED:
-        return primitive.name in indexed.EMITTERS
     if primitive.name == "argsort":
         return bool(node.settings["count"] <= MOST_RANKED)
     return primitive.kind is not Kind.OPAQUE or primitive.name in _OWN_SCHEDULES

@@ -1,7 +1,7 @@
 """Running sums and products: in order along one axis, with vectors and threads across the others."""
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.cpu.kernels.loops import Blocks, Dim, ceil_div, vector_loops, volume
+from gradloom.backends.loops import Blocks, Dim, ceil_div, vector_loops, volume
 from gradloom.ir import Node
 from gradloom.ir.types import accumulator_dtype, float32
 

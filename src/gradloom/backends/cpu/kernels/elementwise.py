@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from gradloom.backends.cpu.kernels.code import KernelCode, strides_of
-from gradloom.backends.cpu.kernels.indexed import rows_at
-from gradloom.backends.cpu.kernels.loops import (
+from gradloom.backends.body import strides_of
+from gradloom.backends.cpu.kernels.code import KernelCode
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
+from gradloom.backends.indexed import rows_at
+from gradloom.backends.loops import (
     Blocks,
     Dim,
     Span,
     Strides,
     ceil_div,
-    coalesce,
     loops,
     vector_loops,
     volume,
     whole,
 )
-from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Builder
 from gradloom.ir import Kind, Node
 from gradloom.ir.types import float32
@@ -29,14 +29,8 @@ _MISS_WORK = 128  # the element operations that take as long as a read which mis
 def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim], int]:
     """The loops from outermost to innermost, and the lanes of the innermost. `also` limits merging."""
     kernel, lanes = code.kernel, code.target.lanes(float32)
-    streams = [
-        strides_of(access) for access in sorted(code.streams, key=lambda access: access.layout.repeats)
-    ]
-    dims = [Dim(axis, extent) for axis, extent in enumerate(kernel.domain) if extent > 1]
-    dims.sort(key=lambda dim: [-abs(strides[dim.axis]) for strides in streams])
-    if kernel.node_of(Kind.INDEXED) is None:
-        dims = coalesce(dims, [*streams, *also])
-    else:
+    dims, streams = code.dims(also), list(map(strides_of, code.streams))
+    if kernel.node_of(Kind.INDEXED):
         lanes *= 2  # spreads the index arithmetic over more elements
 
     def cost_per_element(dim: Dim) -> float:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.cpu.kernels.loops import Point, Span, loops, vector_loops
 from gradloom.backends.cpu.kernels.tiling import UNROLL, Tiling
+from gradloom.backends.loops import Point, Span, loops, vector_loops
 from gradloom.codegen import Expr, Pointer
 
 

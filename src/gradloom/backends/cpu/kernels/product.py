@@ -10,7 +10,10 @@ for each block of depth:
 from collections.abc import Callable, Iterator, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.cpu.kernels.loops import (
+from gradloom.backends.cpu.kernels.packing import pack
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, choose_tiling
+from gradloom.backends.cpu.pool import SCRATCH_BYTES
+from gradloom.backends.loops import (
     Dim,
     Point,
     Span,
@@ -21,9 +24,6 @@ from gradloom.backends.cpu.kernels.loops import (
     vector_loops,
     volume,
 )
-from gradloom.backends.cpu.kernels.packing import pack
-from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, choose_tiling
-from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.ir import Node
 

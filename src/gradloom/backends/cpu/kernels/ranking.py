@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.cpu.kernels.loops import (
+from gradloom.backends.loops import (
     Blocks,
     Dim,
     Point,

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from gradloom.backends.body import MOST_FLOAT32_TERMS, Reductions
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
-from gradloom.backends.cpu.kernels.loops import (
+from gradloom.backends.loops import (
     Blocks,
     Point,
     Span,
@@ -17,13 +18,8 @@ from gradloom.backends.cpu.kernels.loops import (
     whole,
 )
 from gradloom.codegen import Expr, Index, Pointer
-from gradloom.codegen.builder import Variable
-from gradloom.compiler.layouts import kept_axes, reads_in_step
-from gradloom.ir import DType, Kind, Layout, Node
-from gradloom.ir.types import float32, float64
+from gradloom.ir import Node
 
-# A float32 sum of this many terms errs by under 4e-6 of their magnitudes. Longer ones use float64.
-_MOST_FLOAT32_TERMS = 64
 # A row of accumulators that stays in the first-level cache, yet is long enough to stream well.
 _ROW_ACCUMULATORS = 1024
 # Rows that are read side by side. With more, they may evict each other from an 8-way cache.
@@ -35,7 +31,7 @@ def emit_reduction(code: KernelCode, node: Node) -> None:
     _Reduction(code, node).emit()
 
 
-class _Reduction:
+class _Reduction(Reductions):
     """A chunk is a block of results and a block of their terms.
 
     Where there are too few results to occupy the threads, the terms are split as well, and a second phase
@@ -43,20 +39,9 @@ class _Reduction:
     """
 
     def __init__(self, code: KernelCode, node: Node) -> None:
-        self.code, self.node, self.builder = code, node, code.builder
-        self.outputs = [n.output for n in code.kernel.nodes if n.primitive.kind is Kind.REDUCE]
-        axes = node.settings["axes"]
-        self.result_axes = kept_axes(node)
-        accesses = {**code.kernel.reads, **code.kernel.writes}
-        touched = [
-            v for member in code.epilogue for i, v in enumerate(member.inputs) if reads_in_step(member, i)
-        ]
-        touched += [*self.outputs, *(member.output for member in code.epilogue)]
-        layouts = [accesses[v].layout for v in touched if v in accesses]
-        if not code.kernel.writes.keys() & touched:  # loops over terms and over results must still not merge
-            layouts.append(Layout.dense(node.output.type.shape))
-        limits = [{axis: layout.strides[i] for axis, i in self.result_axes.items()} for layout in layouts]
-        dims, self.lanes = loop_order(code, limits)
+        super().__init__(code, node)
+        self.code, axes = code, node.settings["axes"]
+        dims, self.lanes = loop_order(code, self.result_strides())
         self.kept = [dim for dim in dims if dim.axis not in axes]
         self.reduced = [dim for dim in dims if dim.axis in axes]
         self.along_results = dims[-1].axis not in axes
@@ -64,10 +49,6 @@ class _Reduction:
         # Light work on long rows waits for memory, which delivers several rows faster than one.
         streaming = code.work_per_point <= _MOST_LIGHT_WORK and self.reduced[-1].extent >= 32 * self.lanes
         self.results_together = self.rows_together if streaming else 1
-        long_sum = node.primitive.name == "sum" and volume(self.reduced) > _MOST_FLOAT32_TERMS
-        self.dtype = float64 if long_sum and node.output.type.dtype == float32 else node.output.type.dtype
-        assert node.primitive.scalar is not None and node.primitive.neutral is not None
-        self.combine, self.neutral = node.primitive.scalar, node.primitive.neutral(self.dtype)
 
     def emit(self) -> None:
         code, builder, count = self.code, self.builder, volume(self.kept)
@@ -99,7 +80,7 @@ class _Reduction:
             )
             for point, totals in found:
                 if terms.count == 1:
-                    self._store(point, totals)
+                    self.store(point, totals)
                     continue
                 for place, total in zip(partials(point, part), totals, strict=True):
                     place.store(total)
@@ -107,31 +88,10 @@ class _Reduction:
             code.shared_bytes = terms.count * count * len(self.outputs) * self.dtype.itemsize
             with code.phase(1):
                 for point in vector_loops(builder, whole(self.kept), self.lanes):
-                    running = self._accumulators(point.lanes, self.dtype)
+                    running = self.accumulators(point.lanes, self.dtype)
                     for part in builder.range(0, terms.count):
-                        self._add(running, [place.load(point.lanes) for place in partials(point, part)])
-                    self._store(point, [total.value for total in running])
-
-    def _terms(self, point: Point) -> list[Expr]:
-        values = self.code.compute(point)
-        return [values[output] for output in self.outputs]
-
-    def _store(self, point: Point, totals: Sequence[Expr]) -> None:
-        places = self.result_axes
-        coordinates = {places[axis]: index for axis, index in point.coordinates.items() if axis in places}
-        results = {value: x.astype(value.type.dtype) for value, x in zip(self.outputs, totals, strict=True)}
-        self.code.compute(
-            Point(coordinates, places.get(point.vector_axis, -1), point.lanes), results, self.code.epilogue
-        )
-
-    def _accumulators(self, lanes: int, dtype: DType | None = None) -> list[Variable]:
-        """One for each reduction. By default they are for a few terms, and as precise as those."""
-        neutral = self.builder.constant(self.neutral, dtype or self.node.output.type.dtype, lanes)
-        return [self.builder.variable(neutral) for _ in self.outputs]
-
-    def _add(self, accumulators: Sequence[Variable], terms: Sequence[Expr]) -> None:
-        for total, term in zip(accumulators, terms, strict=True):
-            total.value = self.combine(total.value, term.astype(total.dtype))
+                        self.add(running, [place.load(point.lanes) for place in partials(point, part)])
+                    self.store(point, [total.value for total in running])
 
     def _runs(self, span: Span, length: int) -> Iterator[Span]:
         for start in self.builder.range(span.start, span.stop, length):
@@ -162,9 +122,9 @@ class _Reduction:
             for term in loops(builder, terms[:-1], outer):
                 for rows in self._runs(terms[-1], self.rows_together):
                     for point, places in stretches(term):
-                        partials = self._accumulators(point.lanes)
+                        partials = self.accumulators(point.lanes)
                         for inner in loops(builder, [rows], point):
-                            self._add(partials, self._terms(inner))
+                            self.add(partials, self.terms(inner))
                         for place, partial in zip(places, partials, strict=True):
                             place.store(
                                 self.combine(place.load(point.lanes), partial.value.astype(self.dtype))
@@ -178,16 +138,16 @@ class _Reduction:
         widths = sorted({min(self.lanes, extent), extent % self.lanes} - {0})
         for outer in vector_loops(builder, kept, self.results_together):
             rows, axis = range(outer.lanes), outer.vector_axis
-            running = {(row, n): self._accumulators(n, self.dtype) for row in rows for n in widths}
+            running = {(row, n): self.accumulators(n, self.dtype) for row in rows for n in widths}
             for term in loops(builder, terms[:-1], outer):
-                for run in self._runs(terms[-1], _MOST_FLOAT32_TERMS // 2 * self.lanes):
-                    partials = {(row, n): self._accumulators(n) for row, n in running}
+                for run in self._runs(terms[-1], MOST_FLOAT32_TERMS // 2 * self.lanes):
+                    partials = {(row, n): self.accumulators(n) for row, n in running}
                     for point in vector_loops(builder, [run], self.lanes, term):
                         for row in rows:
                             moved = point.at(axis, point.coordinates[axis] + row) if row else point
-                            self._add(partials[row, point.lanes], self._terms(moved))
+                            self.add(partials[row, point.lanes], self.terms(moved))
                     for key, totals in running.items():
-                        self._add(totals, [partial.value for partial in partials[key]])
+                        self.add(totals, [partial.value for partial in partials[key]])
             folded = [
                 [fold([running[row, n][which].value for n in widths], self.combine) for row in rows]
                 for which in range(len(self.outputs))

@@ -1,33 +1,18 @@
-"""Sparse products, with elementwise work fused onto their results.
-
-Patterns are checked when they are made, but they are run-time data, so every index is clamped all the same.
-"""
+"""Sparse products, with elementwise work fused onto their results."""
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.cpu.kernels.loops import Blocks, Dim, Point, Span, ceil_div, loops, vector_loops, whole
 from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
-from gradloom.codegen import Expr, Index, Pointer
+from gradloom.backends.loops import Blocks, Dim, Point, Span, ceil_div, loops, vector_loops, whole
+from gradloom.codegen import Expr, Index
 from gradloom.ir import Node, Value
-from gradloom.ir.types import int64, uint64
 
 _SUMMED_VECTORS = 8  # enough to hide an addition's latency, with registers to spare
 _ENTRIES_AHEAD = 12  # rows are read at random, so they are asked for this early
 
 
-def _index(code: KernelCode, vector: Value, place: Index, limit: int) -> Expr:
-    pointer, strides = code.memory(vector)
-    return (pointer + place * strides[0]).load().astype(uint64).at_most(limit).astype(int64)
-
-
-def _row(code: KernelCode, matrix: Value, vector: Value, entry: Index) -> Pointer:
-    """The row of `matrix` that `vector` names for an entry."""
-    pointer, strides = code.memory(matrix)
-    return pointer + _index(code, vector, entry, matrix.type.shape[0] - 1) * strides[0]
-
-
 def _prefetch(code: KernelCode, matrix: Value, vector: Value, entry: Index, first: Index, count: int) -> None:
-    row = _row(code, matrix, vector, code.builder.minimum(entry + _ENTRIES_AHEAD, vector.type.size - 1))
+    row = code.row(matrix, vector, code.builder.minimum(entry + _ENTRIES_AHEAD, vector.type.size - 1))
     for column in range(0, count, LINE_BYTES // matrix.type.dtype.itemsize):
         (row + first + column).prefetch()
 
@@ -46,7 +31,7 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
     with code.phase(blocks.count) as (chunk, scratch):
         (weights, weight_strides), step, sums = code.memory(values), code.memory(x)[1][1], scratch.of(dtype)
         for row in loops(builder, blocks.spans(builder, chunk)):
-            first, stop = (_index(code, indptr, row.coordinates[0] + n, entries) for n in (0, 1))
+            first, stop = (code.index(indptr, row.coordinates[0] + n, entries) for n in (0, 1))
             for stretch in vector_loops(builder, whole([Dim(1, columns)]), _SUMMED_VECTORS * lanes, row):
                 start, total = (
                     stretch.coordinates[1],
@@ -54,7 +39,7 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
                 )
                 for entry in builder.range(first, stop):
                     _prefetch(code, x, indices, entry, start * step, stretch.lanes)
-                    term = (_row(code, x, indices, entry) + start * step).load(stretch.lanes, step)
+                    term = (code.row(x, indices, entry) + start * step).load(stretch.lanes, step)
                     total.value = term.multiply_add((weights + entry * weight_strides[0]).load(), total.value)
                 sums.store(total.value)
                 for part in vector_loops(builder, [Span(Dim(1, stretch.lanes), 0, stretch.lanes)], 2 * lanes):
@@ -73,12 +58,12 @@ def emit_sparse_sample(code: KernelCode, node: Node) -> None:
     with code.phase(blocks.count) as (chunk, _):
         (left, strides), step = code.memory(a), code.memory(b)[1][1]
         for row in loops(builder, blocks.spans(builder, chunk)):
-            first, stop = (_index(code, indptr, row.coordinates[0] + n, entries) for n in (0, 1))
+            first, stop = (code.index(indptr, row.coordinates[0] + n, entries) for n in (0, 1))
             own = left + row.offset(strides)
             held = own.load(stretch, strides[1])  # the usual short row stays in registers
             for entry in builder.range(first, stop):
                 _prefetch(code, b, indices, entry, 0, stretch)
-                other = _row(code, b, indices, entry)
+                other = code.row(b, indices, entry)
                 total = builder.variable(_dot(held, other.load(stretch, step), lanes))
                 for part in vector_loops(builder, whole([Dim(1, depth - stretch)]), stretch):
                     start = part.coordinates[1] + stretch

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from gradloom.backends.cpu.kernels.code import KernelCode, strides_of
-from gradloom.backends.cpu.kernels.loops import Blocks, Dim, Strides, ceil_div, coalesce, round_up, volume
+from gradloom.backends.body import product_axes, strides_of
+from gradloom.backends.cpu.kernels.code import KernelCode
+from gradloom.backends.loops import Blocks, Dim, Strides, ceil_div, coalesce, round_up, volume
 from gradloom.ir import DType, Node, Value
 
 LINE_BYTES = 64
@@ -74,18 +75,12 @@ def choose_tiling(code: KernelCode, node: Node) -> Tiling:
 
 def _roles(code: KernelCode, node: Node) -> Iterator[Roles]:
     labels = node.settings["labels"]
-    axes = {label: axis for axis, label in enumerate(labels.result + labels.summed)}
-    extents = labels.extents(*(value.type.shape for value in node.inputs))
-    a, b = (
-        Operand(
-            value, dict(zip(map(axes.__getitem__, own), code.kernel.reads[value].layout.strides, strict=True))
-        )
-        for value, own in zip(node.inputs, (labels.a, labels.b), strict=True)
-    )
+    loops, strides = product_axes(code.kernel, node)
+    a, b = map(Operand, node.inputs, strides)
     everything = [a.strides, b.strides, *map(strides_of, code.streams)]
 
     def dims(group: str, leader: Operand, agreeing: Sequence[Strides] = everything) -> list[Dim]:
-        found = [Dim(axes[label], extents[label]) for label in group if extents[label] > 1]
+        found = [loops[label] for label in group if loops[label].extent > 1]
         return coalesce(sorted(found, key=lambda dim: -abs(leader.strides[dim.axis])), agreeing)
 
     for left, right, rows, columns in (

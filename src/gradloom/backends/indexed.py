@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from gradloom.backends.cpu.kernels.loops import Point, Strides
+from gradloom.backends.loops import Point, Strides
 from gradloom.codegen import Builder, Expr, Index, Pointer
 from gradloom.ir import Node
 from gradloom.ir.types import int32

@@ -1,0 +1,118 @@
+"""The card, as CuPy reaches it: memory, launches and cuBLAS. All work goes to CuPy's current stream.
+
+Importing this raises where there is no GPU to use.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradloom.backends.cuda import ptx
+from gradloom.backends.cuda.code import BLOCK_THREADS, Product
+from gradloom.core.memory import address
+from gradloom.ir import Array, DType, Shape
+from gradloom.ir.devices import DeviceError
+from gradloom.ir.types import as_dtype, float32, float64
+
+try:
+    import cupy
+except ImportError as error:
+    raise ModuleNotFoundError(
+        f"the device 'cuda' needs CuPy ({error}); install the cuda extra with: pip install 'gradloom[cuda]'",
+        name="cupy",
+    ) from None
+
+_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # CUDA's error codes
+_MOST_MODULES = 4096
+_ONE_AND_ZERO = {dtype: np.array([1, 0], dtype) for dtype in (float32, float64)}
+
+
+def _missing() -> str:
+    """Why there is no GPU to use, if there is none."""
+    runtime = cupy.cuda.runtime
+    no_card = "the driver finds no NVIDIA card; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    try:
+        return "" if runtime.getDeviceCount() else no_card
+    except runtime.CUDARuntimeError as error:
+        if error.status != _INSUFFICIENT_DRIVER:
+            return no_card if error.status == _NO_DEVICE else f"CUDA does not start ({error})"
+    if not (version := runtime.driverGetVersion()):
+        return "no NVIDIA driver is installed; install one, and check it with nvidia-smi"
+    return (
+        f"the NVIDIA driver is for CUDA {version // 1000}, which is too old for this CuPy; "
+        f"update it, or replace CuPy by cupy-cuda{version // 1000}x"
+    )
+
+
+def _architecture() -> int:
+    if reason := _missing():
+        raise DeviceError(f"the device 'cuda' cannot be used: {reason}")
+    capability = int(cupy.cuda.Device().compute_capability)
+    if capability < ptx.ARCHITECTURES[0]:
+        raise DeviceError(f"the device 'cuda' needs a card of compute capability 7.0, got {capability / 10}")
+    return max(known for known in ptx.ARCHITECTURES if known <= capability)
+
+
+architecture = _architecture()
+
+
+def empty(shape: Shape, dtype: DType) -> Any:
+    return cupy.empty(shape, dtype)  # its OutOfMemoryError is a MemoryError
+
+
+def zeros(shape: Shape, dtype: DType) -> Any:
+    return cupy.zeros(shape, dtype)
+
+
+def upload(array: Array) -> Any:
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    there = cupy.asarray(np.asarray(distinct, as_dtype(array.dtype), order="C"))
+    return there if there.shape == array.shape else cupy.broadcast_to(there, array.shape)
+
+
+def download(array: Any) -> Array:
+    return np.asarray(array.get())
+
+
+def borrow(other: Any) -> Any:
+    """An array over the memory of another library's."""
+    array = cupy.from_dlpack(other)
+    if array.device.id != cupy.cuda.Device().id:
+        raise ValueError(
+            f"from_dlpack: expected memory on GPU {cupy.cuda.Device().id}, got GPU {array.device.id}"
+        )
+    as_dtype(array.dtype)
+    return array
+
+
+def array_at(first: int, shape: Shape, dtype: DType, strides: Shape | None = None) -> Any:
+    """An array over memory that something else keeps alive. `strides` count bytes."""
+    memory = cupy.cuda.UnownedMemory(first, dtype.itemsize, None, cupy.cuda.Device().id)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+
+@functools.lru_cache(_MOST_MODULES)
+def _module(source: str) -> Any:
+    module = cupy.cuda.Module()
+    module.load(ptx.translate(source, architecture))
+    return module
+
+
+def launcher(source: str, name: str, blocks: int) -> Callable[[list[int]], None]:
+    """A function that launches a kernel with these addresses. CuPy passes a Python int as 64 bits."""
+    return functools.partial(_module(source).get_function(name), (blocks,), (BLOCK_THREADS,))
+
+
+def multiply(product: Product, a: int, b: int, result: int) -> None:
+    cublas, one = cupy.cuda.cublas, address(_ONE_AND_ZERO[product.dtype])
+    gemm = cublas.sgemmStridedBatched if product.dtype == float32 else cublas.dgemmStridedBatched
+    gemm(
+        cupy.cuda.get_cublas_handle(),
+        *(cublas.CUBLAS_OP_T if x.is_turned else cublas.CUBLAS_OP_N for x in (product.a, product.b)),
+        *(product.rows, product.columns, product.depth),
+        *(one, a, product.a.pitch, product.a.stride, b, product.b.pitch, product.b.stride),
+        *(one + product.dtype.itemsize, result, product.result.pitch, product.result.stride),
+        product.count,
+    )

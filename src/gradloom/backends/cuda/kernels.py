@@ -1,0 +1,139 @@
+"""Schedules: which thread computes what. Neighbouring threads touch neighbouring memory."""
+
+import math
+from collections.abc import Sequence
+
+from gradloom.backends.body import Reductions, has_elements
+from gradloom.backends.cuda.code import GpuCode, Sort
+from gradloom.backends.cuda.product import emit_product
+from gradloom.backends.loops import Dim, Point, ceil_div, unravel, volume
+from gradloom.codegen import Expr, Index, Pointer
+from gradloom.compiler import Kernel
+from gradloom.ir import Kind, Node
+from gradloom.ir.types import int64
+
+_BUSY_THREADS = 2**17  # about as many as a large card runs at once
+_LEAST_TERMS, _MOST_PARTIALS = 16, 64  # that one thread combines
+
+
+def generate(kernel: Kernel) -> GpuCode | None:
+    """The kernel's code, or None where its reference must run on CuPy."""
+    if kernel.node_of(Kind.OPAQUE) or not all(map(has_elements, kernel.nodes)):
+        return None
+    code = GpuCode(kernel)
+    if product := kernel.node_of(Kind.CONTRACT):
+        emit_product(code, product)
+    elif reduction := kernel.node_of(Kind.REDUCE):
+        _emit_reduction(code, reduction)
+    elif scatter := kernel.node_of(Kind.SCATTER):
+        _emit_scatter(code, scatter)
+    elif sparse := kernel.node_of(Kind.SPARSE):
+        (_emit_sparse_product if sparse.primitive.name == "sparse_product" else _emit_sparse_sample)(
+            code, sparse
+        )
+    else:
+        with code.threads(math.prod(kernel.domain)) as thread:
+            code.compute(unravel(thread, code.dims()))
+    return code
+
+
+def _emit_reduction(code: GpuCode, node: Node) -> None:
+    """Several threads share the terms of each result, and later launches combine their partial results."""
+    reductions, builder = Reductions(code, node), code.builder
+    dims, axes = code.dims(reductions.result_strides()), node.settings["axes"]
+    kept, reduced = ([dim for dim in dims if (dim.axis in axes) == wanted] for wanted in (False, True))
+    count, terms = volume(kept), volume(reduced)
+    sharers = max(1, min(terms // _LEAST_TERMS, ceil_div(_BUSY_THREADS, count)))
+    earlier: int | None = None  # where the last launch left its partial results
+
+    def partials(offset: int, result: Index, sharer: Index) -> list[Pointer]:
+        first = code.reserved(offset, reductions.dtype) + sharer * count * len(reductions.outputs) + result
+        return [first + which * count for which in range(len(reductions.outputs))]
+
+    while True:
+        room = code.reserve(sharers * count * len(reductions.outputs) * (sharers > 1), reductions.dtype)
+        with code.threads(count * sharers) as thread:
+            if earlier is None and dims and dims[-1].axis in axes:
+                result, sharer = thread // sharers, thread % sharers
+            else:
+                result, sharer = thread % count, thread // count
+            point, running = unravel(result, kept), reductions.accumulators(1, reductions.dtype)
+            for term in builder.range(sharer, terms, sharers):
+                if earlier is None:
+                    reductions.add(running, reductions.terms(unravel(term, reduced, point)))
+                else:
+                    reductions.add(running, [place.load() for place in partials(earlier, result, term)])
+            if sharers == 1:
+                reductions.store(point, [total.value for total in running])
+            else:
+                for place, total in zip(partials(room, result, sharer), running, strict=True):
+                    place.store(total.value)
+        if sharers == 1:
+            return
+        earlier, terms, sharers = room, sharers, ceil_div(sharers, _MOST_PARTIALS)
+
+
+def _dims(shape: Sequence[int]) -> list[Dim]:
+    return [Dim(axis, extent) for axis, extent in enumerate(shape)]
+
+
+def _emit_scatter(code: GpuCode, node: Node) -> None:
+    """The indices are sorted, and one thread applies all that are equal, in the order that the CPU does."""
+    builder, (table, indices, rows), combine = code.builder, node.inputs, node.primitive.scalar
+    assert combine is not None
+    dims, rank, size = _dims(rows.type.shape), len(indices.type.shape), indices.type.size
+    picking, within = dims[:rank], dims[rank:]
+    sort = Sort(size, code.reserve(size, int64), code.reserve(size, int64))
+    with code.threads(size) as thread:
+        key = code.load(indices, unravel(thread, picking)).at_least(0).at_most(table.type.shape[0] - 1)
+        (code.reserved(sort.keys, int64) + thread).store(key)
+    code.steps.append(sort)
+
+    def turn_and_key(place: Expr) -> tuple[Expr, Expr]:
+        turn = (code.reserved(sort.order, int64) + place.at_least(0).at_most(size - 1)).load()
+        return turn, (code.reserved(sort.keys, int64) + turn).load()
+
+    with code.threads(rows.type.size) as thread:
+        first, point = thread // volume(within), unravel(thread % volume(within), within)
+        key = turn_and_key(first)[1]
+        with builder.when(first.equals(0) | turn_and_key(first - 1)[1].differs(key)):
+            pointer, strides = code.memory(node.output)
+            element = (
+                pointer
+                + key * strides[0]
+                + point.offset({d.axis: strides[d.axis - rank + 1] for d in within})
+            )
+            total, place = builder.variable(element.load()), builder.variable(first)
+            with builder.loop() as loop:
+                turn, own = turn_and_key(place.value)
+                loop.leave_if((place.value >= size) | own.differs(key))
+                total.value = combine(total.value, code.load(rows, unravel(turn, picking, point)))
+                place.value += 1
+            element.store(total.value)
+
+
+def _emit_sparse_product(code: GpuCode, node: Node) -> None:
+    builder, (values, x, indptr, indices, *_) = code.builder, node.inputs
+    with code.threads(node.output.type.size) as thread:
+        point = unravel(thread, _dims(node.output.type.shape))
+        row, column = point.coordinates[0], point.coordinates[1]
+        total = builder.variable(builder.constant(0, x.type.dtype))
+        first, stop = (code.index(indptr, row + n, values.type.size) for n in (0, 1))
+        for entry in builder.range(first, stop):
+            term = (code.row(x, indices, entry) + column * code.memory(x)[1][1]).load()
+            total.value = term.multiply_add(code.load(values, Point({0: entry})), total.value)
+        code.compute(point, {node.output: total.value})
+
+
+def _emit_sparse_sample(code: GpuCode, node: Node) -> None:
+    builder, (a, b, _, indices, rows, *_) = code.builder, node.inputs
+    with code.threads(indices.type.size) as entry:
+        total = builder.variable(builder.constant(0, a.type.dtype))
+        left, right = code.row(a, rows, entry), code.row(b, indices, entry)
+        for step in builder.range(0, a.type.shape[1]):
+            factors = (
+                (left + step * code.memory(a)[1][1]).load(),
+                (right + step * code.memory(b)[1][1]).load(),
+            )
+            total.value = factors[0].multiply_add(factors[1], total.value)
+        code.compute(Point({0: entry}), {node.output: total.value})

@@ -1,0 +1,89 @@
+"""Products as calls of cuBLAS.
+
+An operand that is no stack of matrices is first copied into one; for a convolution's windows, that is im2col.
+The fused nodes run in a launch of their own.
+"""
+
+from collections.abc import Sequence
+
+from gradloom.backends.body import product_axes, strides_of
+from gradloom.backends.cuda.code import GpuCode, Matrices, Product
+from gradloom.backends.loops import Dim, Strides, coalesce, dense_strides, unravel, volume
+from gradloom.ir import Node, Value
+
+Groups = tuple[Sequence[Dim], Sequence[Dim], Sequence[Dim]]  # the axes of the stack, the rows and the columns
+
+_LARGEST_INT = 2**31 - 1
+
+
+def emit_product(code: GpuCode, node: Node) -> None:
+    labels, dtype = node.settings["labels"], node.output.type.dtype
+    dims, (a, b) = product_axes(code.kernel, node)
+
+    def group(own: str, leader: Strides) -> list[Dim]:
+        return sorted((dims[x] for x in own if dims[x].extent > 1), key=lambda dim: -abs(leader[dim.axis]))
+
+    stack, rows, columns = group(labels.batch, a), group(labels.rows, a), group(labels.columns, b)
+    depth = group(labels.summed, a if volume(rows) >= volume(columns) else b)
+    if max(map(volume, (stack, rows, columns, depth))) > _LARGEST_INT:
+        raise ValueError(f"a product on 'cuda' takes sizes up to {_LARGEST_INT:,}; use smaller batches")
+    left = _operand(code, node.inputs[0], a, (stack, rows, depth))
+    right = _operand(code, node.inputs[1], b, (stack, depth, columns))
+
+    groups, written = (stack, rows, columns), code.kernel.writes.get(node.output)
+    result = (
+        _as_matrices(node.output, strides_of(written), groups)
+        if written and len(code.kernel.nodes) == 1
+        else None
+    )
+    if result is None:
+        room = code.reserve(node.output.type.size, dtype)
+        strides = dense_strides(_like(strides_of(code.streams[0]) if code.streams else {}, groups))
+        result = _as_matrices(room, strides, groups)
+    assert result is not None
+    sizes = volume(rows), volume(columns)
+    if result.is_turned:  # so compute its transpose
+        sizes, (left, right, result) = (
+            sizes[::-1],
+            (x._replace(is_turned=not x.is_turned) for x in (right, left, result)),
+        )
+    code.steps.append(Product(dtype, volume(stack), *sizes, volume(depth), left, right, result))
+    if isinstance(result.place, int):
+        everywhere = {axis: strides.get(axis, 0) for axis in range(len(code.kernel.domain))}
+        with code.threads(node.output.type.size) as thread:
+            point = unravel(thread, code.dims([everywhere]))
+            code.compute(point, {node.output: (code.reserved(room, dtype) + point.offset(strides)).load()})
+
+
+def _operand(code: GpuCode, value: Value, strides: Strides, groups: Groups) -> Matrices:
+    if found := _as_matrices(value, strides, groups):
+        return found
+    dims, dtype = _like(strides, groups), value.type.dtype
+    room = code.reserve(volume(dims), dtype)
+    with code.threads(volume(dims)) as thread:
+        source = code.memory(value)[0] + unravel(thread, coalesce(dims, [strides])).offset(strides)
+        (code.reserved(room, dtype) + thread).store(source.load())
+    copy = _as_matrices(room, dense_strides(dims), groups)
+    assert copy is not None
+    return copy
+
+
+def _like(strides: Strides, groups: Groups) -> list[Dim]:
+    """The axes of a dense stack of matrices, which lie by rows or by columns as these strides do."""
+    stack, *sides = groups
+    sides.sort(key=lambda side: -abs(strides.get(side[-1].axis, 0)) if side else 0)
+    return [*stack, *sides[0], *sides[1]]
+
+
+def _as_matrices(place: Value | int, strides: Strides, groups: Groups) -> Matrices | None:
+    merged = [coalesce(group, [strides]) for group in groups]
+    if any(len(group) > 1 for group in merged):
+        return None
+    stride, down, across = (strides[group[0].axis] if group else 1 for group in merged)
+    _, rows, columns = map(volume, groups)
+    if stride < 0:
+        return None
+    for is_turned, step, length, pitch in ((False, down, rows, across), (True, across, columns, down)):
+        if step == 1 and length <= pitch <= _LARGEST_INT:
+            return Matrices(place, is_turned, pitch, stride)
+    return None

@@ -1,0 +1,102 @@
+"""Where an array lies. One on the CPU is NumPy's, and one on the GPU is CuPy's."""
+
+import functools
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gradloom.ir.layout import Layout
+from gradloom.ir.types import Array, DType, Shape
+
+CPU, CUDA = "cpu", "cuda"
+_ON_HOST = np.ndarray, np.generic
+
+
+class DeviceError(RuntimeError):
+    """There is no GPU to use."""
+
+
+@functools.cache
+def gpu() -> Any:
+    """The module `backends.cuda.api`. It lies in a layer above, and raises where there is no GPU."""
+    return import_module("gradloom.backends.cuda.api")
+
+
+def gpu_is_in_use() -> bool:
+    return bool(gpu.cache_info().currsize)
+
+
+def as_device(device: Any) -> str:
+    """The name of a device that can be used."""
+    if str(device) == CPU:
+        return CPU
+    if str(device) not in (CUDA, "cuda:0"):
+        raise ValueError(
+            f"expected the device 'cpu' or 'cuda', got {device!r}; "
+            "choose among several GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    gpu()
+    return CUDA
+
+
+def on_gpu(array: Array) -> bool:
+    return not isinstance(array, _ON_HOST)
+
+
+def device_of(array: Array) -> str:
+    return CPU if isinstance(array, _ON_HOST) else CUDA
+
+
+def moved(array: Array, device: str) -> Array:
+    """The array itself if it is on `device`, or else a copy there. A broadcast stays one."""
+    if device_of(array) == device:
+        return array
+    result: Array = gpu().upload(array) if device == CUDA else gpu().download(array)
+    return result
+
+
+def dense_copy(array: Array, dtype: DType, device: str) -> Array:
+    there = moved(array, device)
+    if device == CPU:
+        return np.array(there, dtype, order="C")
+    return there.astype(dtype, order="C", copy=there is array)
+
+
+def zeros(shape: Shape, dtype: DType, device: str) -> Array:
+    array: Array = (np if device == CPU else gpu()).zeros(shape, dtype)
+    return array
+
+
+def is_writable(array: Array) -> bool:
+    """CuPy has no flag for it, so there a broadcast is known by its strides."""
+    if on_gpu(array):
+        return not array.size or not Layout.of(array).repeats
+    return array.flags.writeable
+
+
+def outline(array: Array) -> Array:
+    """A NumPy array at the same addresses, for questions about overlap. Its elements must not be read."""
+    if not on_gpu(array):
+        return array
+    first = array.data.ptr or 1  # type: ignore[attr-defined]  # an empty one has none
+    interface = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={**interface, "data": (first, True)}))
+
+
+def may_share_memory(first: Array, second: Array) -> bool:
+    return np.may_share_memory(outline(first), outline(second))
+
+
+def fill(target: Array, contents: Array) -> None:
+    # NumPy's own guard against overlap misses vectors of unequal strides, as in x[::2] = x[:3].
+    contents = moved(contents, device_of(target))
+    target[...] = contents.copy() if may_share_memory(target, contents) else contents
+
+
+def mixed(operation: str) -> ValueError:
+    return ValueError(
+        f"{operation}: expected tensors on one device, got some on 'cpu' and some on 'cuda'; "
+        "move them with to_device(), or make them with device="
+    )
