@@ -14,7 +14,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.workloads import THREADS, WORKLOADS
+from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 
 OURS = "gradloom"
 ROUNDS = 7
@@ -32,6 +32,7 @@ class Contender:
 
     def __init__(self, name, workload, cache):
         environment = environment_for(THREADS) | {"GRADLOOM_CACHE_DIR": cache, "JAX_PLATFORMS": "cpu"}
+        environment |= WORKLOADS[workload].environment
         command = [sys.executable, "-m", "benchmarks.worker", name, workload]
         self.name = name
         self.process = subprocess.Popen(
@@ -140,7 +141,7 @@ def main():
     known = [*WORKLOADS, "start", "import", "memory", "wiring", "growth", "workers"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
-    chosen = parser.parse_args().workloads or known
+    chosen = parser.parse_args().workloads or set(known) - ONLY_ON_REQUEST
     if unknown := set(chosen) - set(known):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     if hasattr(os, "sched_setaffinity"):  # the only way to hold XLA to a number of cores

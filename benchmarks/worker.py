@@ -3,12 +3,13 @@
 import functools
 import importlib
 import json
-import keyword
 import resource
 import sys
 import time
 
 import numpy as np
+
+from benchmarks.workloads import WORKLOADS
 
 CHECKED_CALLS = 4
 ROUND_SECONDS = 0.6
@@ -22,15 +23,14 @@ def sample(results):
 def main(contender, workload):
     module, _, variant = contender.partition(":")
     library = importlib.import_module(f"benchmarks.contenders.{module}")
-    build = functools.partial(
-        getattr(library, workload + "_" * keyword.iskeyword(workload)),
-        **({"variant": variant} if variant else {}),
-    )
+    function = WORKLOADS[workload].function or workload
+    options = {**WORKLOADS[workload].options, **({"variant": variant} if variant else {})}
+    build = functools.partial(getattr(library, function), **options)
     timed = functools.cache(build)
 
     def check():
         """Results of the first calls, which depend on every update before them. Dropout cannot agree."""
-        call = build(dropout=0.0) if workload == "lenet" else build()
+        call = build(dropout=0.0) if function == "lenet" else build()
         return [sample(call()) for _ in range(CHECKED_CALLS)]
 
     def round():

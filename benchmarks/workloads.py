@@ -1,7 +1,8 @@
 """What is measured, by whom, and the inputs that all contenders share."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,21 +13,42 @@ LENET_SETTINGS = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
 class Workload(NamedTuple):
     target: float | None
     peers: tuple[str, ...]  # "module" or "module:variant"
+    function: str = ""  # in each contender, where it is not the workload's name
+    options: Mapping[str, Any] = {}
+    environment: Mapping[str, str] = {}
+
+
+_LENET_PEERS = ("torch", "torch:channels-last", "torch:compiled", "jax")
+_AVX2_ALONE = {
+    "GRADLOOM_CPU": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 WORKLOADS = {
-    "lenet": Workload(1.7, ("torch", "torch:channels-last", "torch:compiled", "jax")),
+    "lenet": Workload(1.7, _LENET_PEERS),
     "mlp": Workload(2.5, ("torch", "jax")),
     "statespace": Workload(4.0, ("torch",)),
     "lstm": Workload(3.0, ("torch", "torch:packed", "jax")),
-    "while": Workload(5.0, ("torch", "jax")),
+    "while": Workload(5.0, ("torch", "jax"), "while_"),
     "reset": Workload(1.0, ("torch",)),
     "topk": Workload(2.0, ("torch", "jax")),
     "columns": Workload(1.0, ("torch", "jax", "numpy")),
     "reduce": Workload(1.0, ("torch", "jax", "numpy")),
     "matmul": Workload(0.9, ("torch", "jax", "numpy")),
     "minilm": Workload(None, ("onnxruntime",)),
+    "resnet": Workload(1.0, ("torch", "torch:channels-last", "jax")),
+    "transformer": Workload(1.0, ("torch", "torch:compiled", "jax")),
+    "gru": Workload(1.0, ("torch", "jax")),
+    "lenet-1": Workload(1.0, _LENET_PEERS, "lenet", {"batch": 1}),
+    "lenet-512": Workload(1.0, _LENET_PEERS, "lenet", {"batch": 512}),
+    "lenet-avx2": Workload(1.0, _LENET_PEERS, "lenet", environment=_AVX2_ALONE),
+    "lenet-cuda": Workload(2.0, ("torch", "torch:channels-last"), "lenet", {"device": "cuda"}),
 }
+ONLY_ON_REQUEST = {"lenet-cuda"}
 
 
 def normal(*shape, seed=0):
@@ -109,10 +131,68 @@ def minilm_inputs():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), feeds
 
 
-def lenet_inputs():
+def lenet_inputs(batch):
     """The weights by name in PyTorch's shapes, a batch of images, and labels to cycle through."""
     layers = {"conv1": (32, 1, 5, 5), "conv2": (64, 32, 5, 5), "fc1": (512, 3136), "fc2": (10, 512)}
-    return _classifier(layers, (64, 1, 28, 28), 16)
+    return _classifier(layers, (batch, 1, 28, 28), 16)
+
+
+RESNET_SETTINGS = {"lr": 1e-4, "momentum": 0.9}
+# Each block's name, its channels in and out, and its stride.
+RESNET_BLOCKS = [
+    (f"layer{layer}.{index}", width // stride, width, stride)
+    for layer, width in enumerate((64, 128, 256, 512), 1)
+    for index, stride in enumerate((1 + (layer > 1), 1))
+]
+
+
+def resnet_inputs():
+    """The weights of the convolutions and the head, by torchvision's names; 8 images; and labels."""
+    layers = {"conv1": (64, 3, 7, 7), "fc": (1000, 512)}
+    for name, inputs, outputs, stride in RESNET_BLOCKS:
+        layers |= {f"{name}.conv1": (outputs, inputs, 3, 3), f"{name}.conv2": (outputs, outputs, 3, 3)}
+        layers |= {f"{name}.downsample.0": (outputs, inputs, 1, 1)} if stride > 1 else {}
+    weights, images, labels = _classifier(layers, (8, 3, 224, 224), 16)
+    return {name: x for name, x in weights.items() if x.ndim > 1 or name == "fc.bias"}, images, labels
+
+
+LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 4, 128, 4, 64, 256
+
+
+def transformer_inputs():
+    """The matrices of a causal language model, 16 texts, and for each position labels to cycle through."""
+    shapes = {
+        "tokens.weight": (VOCABULARY, WIDTH),
+        "places": (CONTEXT, WIDTH),
+        "head.weight": (VOCABULARY, WIDTH),
+    }
+    for layer in range(LAYERS):
+        sizes = {
+            "self_attn.in_proj_": (3, 1),
+            "self_attn.out_proj.": (1, 1),
+            "linear1.": (4, 1),
+            "linear2.": (1, 4),
+        }
+        shapes |= {f"layers.{layer}.{name}weight": (m * WIDTH, n * WIDTH) for name, (m, n) in sizes.items()}
+        shapes |= {f"layers.{layer}.linear{n}.bias": (size * WIDTH,) for n, size in ((1, 4), (2, 1))}
+    weights = {name: normal(*shape, seed=seed) / 16 for seed, (name, shape) in enumerate(shapes.items())}
+    texts, *labels = np.random.default_rng(0).integers(VOCABULARY, size=(17, 16, CONTEXT))
+    return weights, texts, [own.ravel() for own in labels]
+
+
+def gru_inputs():
+    """The two weights and the bias of a 64→128 cell, 100 steps of 32 streams, and a cotangent."""
+    return (
+        (normal(64, 384) / 8, normal(128, 384) / 12, normal(384) / 8),
+        normal(100, 32, 64),
+        normal(100, 32, 128),
+    )
+
+
+def gru_cell(weights, h, x, sigmoid, tanh):
+    from_input, from_hidden = x @ weights[0] + weights[2], h @ weights[1]
+    reset, keep = (sigmoid(from_input[:, n : n + 128] + from_hidden[:, n : n + 128]) for n in (0, 128))
+    return (1 - keep) * tanh(from_input[:, 256:] + reset * from_hidden[:, 256:]) + keep * h
 
 
 def mlp_inputs():

@@ -2,20 +2,30 @@ import itertools
 
 import gradloom as gl
 from benchmarks.workloads import (
+    CONTEXT,
+    HEADS,
+    LAYERS,
     LENET_SETTINGS,
     NEURONS,
+    RESNET_SETTINGS,
     STATESPACE_STEPS,
     THREADS,
+    VOCABULARY,
     WHILE_TOLERANCE,
+    WIDTH,
     columns_inputs,
+    gru_cell,
+    gru_inputs,
     lenet_inputs,
     lstm_inputs,
     minilm_inputs,
     mlp_inputs,
     normal,
     reset_inputs,
+    resnet_inputs,
     statespace_inputs,
     topk_inputs,
+    transformer_inputs,
     while_inputs,
 )
 from gradloom import nn, optim
@@ -24,9 +34,10 @@ VERSION = gl.__version__
 gl.set_num_threads(THREADS)
 
 
-def _training(model, optimizer, weights, inputs, labels):
-    model.load_state_dict(weights)
-    x, ys = gl.asarray(inputs), itertools.cycle(map(gl.asarray, labels))
+def _training(model, optimizer, weights, inputs, labels, device="cpu"):
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    x, *ys = (gl.asarray(array, device=device) for array in (inputs, *labels))
+    ys = itertools.cycle(ys)
 
     @gl.jit
     def step(x, y):
@@ -37,14 +48,51 @@ def _training(model, optimizer, weights, inputs, labels):
     return lambda: step(x, next(ys)).item()
 
 
-def lenet(dropout=0.5):
-    model = gl.models.LeNet(dropout=dropout)
-    return _training(model, model.optimizer(**LENET_SETTINGS), *lenet_inputs())
+def lenet(dropout=0.5, batch=64, device="cpu"):
+    model = gl.models.LeNet(dropout=dropout).to_device(device)
+    return _training(model, model.optimizer(**LENET_SETTINGS), *lenet_inputs(batch), device)
 
 
 def mlp():
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     return _training(model, optim.Adam(model), *mlp_inputs())
+
+
+def resnet():
+    from examples.resnet18 import ResNet18
+
+    model = ResNet18()
+    return _training(model, optim.SGD(model, **RESNET_SETTINGS), *resnet_inputs())
+
+
+class _LanguageModel(nn.Module):
+    def __init__(self):
+        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(gl.zeros((CONTEXT, WIDTH)))
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.layers = [nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(LAYERS)]
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+
+    def forward(self, texts):
+        x = self.tokens(texts) + self.places
+        for layer in self.layers:
+            x = layer(x, is_causal=True)
+        return self.head(x).reshape(-1, VOCABULARY)
+
+
+def transformer():
+    model = _LanguageModel()
+    return _training(model, optim.Adam(model, 1e-4), *transformer_inputs())
+
+
+def gru():
+    def total(weights, xs, cotangent):
+        def step(h, x):
+            return (gru_cell(weights, h, x, nn.sigmoid, gl.tanh),) * 2
+
+        return (gl.scan(step, gl.zeros(cotangent.shape[1:]), xs)[1] * cotangent).sum()
+
+    inputs, gradients = gl.tree.map(gl.asarray, gru_inputs()), gl.jit(gl.grad(total))
+    return lambda: gradients(*inputs)
 
 
 def statespace():

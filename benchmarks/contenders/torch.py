@@ -8,20 +8,31 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import (
+    CONTEXT,
+    HEADS,
+    LAYERS,
     LENET_SETTINGS,
     NEURONS,
+    RESNET_BLOCKS,
+    RESNET_SETTINGS,
     STATESPACE_STEPS,
     THREADS,
+    VOCABULARY,
     WHILE_TOLERANCE,
+    WIDTH,
     columns_inputs,
+    gru_cell,
+    gru_inputs,
     lenet_inputs,
     lstm_inputs,
     mlp_inputs,
     normal,
     padded,
     reset_inputs,
+    resnet_inputs,
     statespace_inputs,
     topk_inputs,
+    transformer_inputs,
     while_inputs,
 )
 
@@ -30,8 +41,10 @@ torch.set_num_threads(THREADS)
 
 
 def _training(model, optimizer, weights, x, labels, compiled=False):
-    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-    ys, forward = itertools.cycle(map(torch.from_numpy, labels)), torch.compile(model) if compiled else model
+    state = {name: torch.from_numpy(array) for name, array in weights.items()}
+    assert not model.load_state_dict(state, strict=False).unexpected_keys
+    ys = itertools.cycle(torch.from_numpy(own).to(x.device) for own in labels)
+    forward = torch.compile(model) if compiled else model
 
     def step():
         optimizer.zero_grad()
@@ -43,7 +56,8 @@ def _training(model, optimizer, weights, x, labels, compiled=False):
     return step
 
 
-def lenet(variant="", dropout=0.5):
+def lenet(variant="", dropout=0.5, batch=64, device="cpu"):
+    torch.backends.cudnn.allow_tf32 = False  # float32 on both sides
     layers = OrderedDict(
         conv1=nn.Conv2d(1, 32, 5, padding=2),
         stage1=nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(2)),
@@ -54,12 +68,12 @@ def lenet(variant="", dropout=0.5):
         fc2=nn.Linear(512, 10),
     )
     layout = torch.channels_last if variant else torch.contiguous_format
-    model = nn.Sequential(layers).to(memory_format=layout)
+    model = nn.Sequential(layers).to(device, memory_format=layout)
     decayed, biases = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
     groups = [{"params": decayed}, {"params": biases, "weight_decay": 0}]
     optimizer = torch.optim.SGD(groups, **LENET_SETTINGS, nesterov=True, fused=True)
-    weights, images, labels = lenet_inputs()
-    x = torch.from_numpy(images).to(memory_format=layout)
+    weights, images, labels = lenet_inputs(batch)
+    x = torch.from_numpy(images).to(device, memory_format=layout)
     return _training(model, optimizer, weights, x, labels, compiled=variant == "compiled")
 
 
@@ -69,6 +83,71 @@ def mlp():
     return _training(
         model, torch.optim.Adam(model.parameters(), fused=True), weights, torch.tensor(inputs), labels
     )
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        halving = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential(*halving) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.downsample(x)).relu_()
+
+
+def resnet(variant=""):
+    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
+    layers["pool"] = nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+    for name, *sizes in RESNET_BLOCKS:
+        layers.setdefault(name.partition(".")[0], nn.Sequential()).append(_Block(*sizes))
+    layers.update(mean=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), fc=nn.Linear(512, 1000))
+    layout = torch.channels_last if variant else torch.contiguous_format
+    model, (weights, images, labels) = nn.Sequential(layers).to(memory_format=layout), resnet_inputs()
+    optimizer = torch.optim.SGD(model.parameters(), **RESNET_SETTINGS, fused=True)
+    return _training(model, optimizer, weights, torch.from_numpy(images).to(memory_format=layout), labels)
+
+
+class _LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(CONTEXT, WIDTH))
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(LAYERS)
+        )
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+
+    def forward(self, texts):
+        x = self.tokens(texts) + self.places
+        for layer in self.layers:
+            x = layer(x, self.mask, is_causal=True)
+        return self.head(x).reshape(-1, VOCABULARY)
+
+
+def transformer(variant=""):
+    model, (weights, texts, labels) = _LanguageModel(), transformer_inputs()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+    return _training(model, optimizer, weights, torch.from_numpy(texts), labels, compiled=bool(variant))
+
+
+def gru():
+    weights, xs, cotangent = gru_inputs()
+    weights, xs, cotangent = (
+        [torch.tensor(w, requires_grad=True) for w in weights],
+        torch.tensor(xs),
+        torch.tensor(cotangent),
+    )
+
+    def gradients():
+        states = [torch.zeros(cotangent.shape[1:])]
+        for x in xs:
+            states.append(gru_cell(weights, states[-1], x, torch.sigmoid, torch.tanh))
+        return torch.autograd.grad(torch.stack(states[1:]), weights, cotangent)
+
+    return gradients
 
 
 def statespace():
