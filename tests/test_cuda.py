@@ -222,7 +222,7 @@ def test_repeated_indices_are_applied_in_order(mode, rng):
 
 
 def test_awkward_numbers_agree(mode):
-    floats = np.array([-np.inf, -7.5, -0.0, 0, 1e-42, 0.1, 1, 3e30, np.inf, np.nan], np.float32)
+    floats = np.array([-np.inf, -7.5, -0.0, 0, 1e-42, 0.1, 1, 3e30, np.inf, np.nan, -np.nan], np.float32)
     integers = np.array([-(2**63), -3, -1, 0, 1, 2, 64, 70])
 
     def compute(x, n):
@@ -232,6 +232,31 @@ def test_awkward_numbers_agree(mode):
     expected = compute(gl.asarray(floats), gl.asarray(integers))
     for found, wanted in zip(mode(compute)(*on_gpu(floats, integers)), expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
+def test_a_scalar_keeps_the_sign_of_its_zero(mode):
+    assert mode(gl.copysign)(gl.ones(2, device="cuda"), -0.0).tolist() == [-1, -1]
+
+
+def test_what_functions_make_for_themselves_is_beside_their_operands():
+    def compute(device):
+        x, model = gl.random.uniform((3, 3), device=device), nn.Linear(3, 1, device=device)
+        gl.check_gradients(lambda model: model(x).sum(), (model,))
+        return [
+            gl.vjp(lambda x: (x * x).sum(), x)[1](1.0),
+            *(gl.random.bernoulli((3, 3), x), gl.random.normal((3, 3), x, x), gl.imag(x)),
+            *(
+                gl.vmap(nn.dropout)(x),
+                gl.vmap(lambda row: gl.ones(2))(x),
+                gl.checkpoint(lambda x: x + gl.eye(3))(x),
+            ),
+            gl.cond(x.sum() > 0, lambda: gl.ones(3), lambda: gl.zeros(3)),
+            gl.scan(lambda total, row: (total + row * gl.ones(3), None), x[0], x)[0],
+            gl.while_loop(lambda y: y.sum() < 20, lambda y: y + gl.ones(3), x),
+            gl.sequence.pack([x, x[:1]]).lengths,
+        ]
+
+    assert_alike(compute)
 
 
 def test_a_bad_index_raises_and_the_function_still_works(mode):

@@ -765,3 +765,23 @@ def test_nan_names_the_worker():
 def test_wrong_settings(wrong):
     with pytest.raises(ValueError, match="ParameterServer: expected"):
         ParameterServer(**{"workers": 2} | wrong)
+
+
+def test_early_stopping_restores_a_module_that_its_optimiser_goes_on_holding(tmp_path):
+    def gradients(model, hyperparams, x, y):
+        return gl.grad(lambda layer: nn.mse_loss(layer(x), y))(model[0])
+
+    layer, x, weights = nn.Linear(1, 1), np.ones((4, 1), np.float32), []
+    trained, optimizer = ParameterServer(2).train(
+        [layer, optim.SGD(layer, 0.1)],
+        (x, x * 9),
+        gradients=gradients,
+        aggregate=lambda model, hyperparams, found: model[1].step(found),
+        epochs=3,
+        validation=(x, x),
+        validate=lambda model, *_: weights.append(model[0].weight.item()) or len(weights),
+        callbacks=[gl.EarlyStopping(restore_best_weights=True)],
+        checkpoint=tmp_path,
+    )
+    assert trained.weight.item() == weights[0] != weights[-1]
+    assert optimizer.param_groups[0].params["weight"] is trained.weight

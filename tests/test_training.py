@@ -161,3 +161,11 @@ def test_mistakes_are_explained(change, message, data):
     model = nn.Linear(3, 2)
     with pytest.raises((ValueError, TypeError), match=message):
         gl.fit(model, nn.cross_entropy, optim.SGD(model), **change(*data))
+
+
+def test_validation_arrays_in_a_list_are_refused_before_any_step():
+    model, x = nn.Linear(1, 1), np.ones((4, 1))
+    before = model.weight.item()
+    with pytest.raises(TypeError, match="as a tuple, not as a list"):
+        gl.fit(model, nn.mse_loss, optim.SGD(model, 0.1), (x, x * 9), validation=[x, x])
+    assert model.weight.item() == before

@@ -12,12 +12,13 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant, write
+from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
-from gradloom.ops.creation import home, iota, placed
+from gradloom.ops.creation import home, positions
 from gradloom.ops.elementary import cos, log, sqrt
 from gradloom.ops.gather import take
 from gradloom.ops.manipulation import broadcast_to, stack
@@ -84,7 +85,7 @@ def set_state(state: TensorLike) -> None:
 
 def _bits(shape: Shape, device: str | None = None) -> Tensor:
     count = math.prod(shape)
-    counters = placed(iota(count), device).reshape(shape).astype(uint64) + _thread.state[1]
+    counters = positions(count, device).reshape(shape).astype(uint64) + _thread.state[1]
     bits = bind(threefry_p, broadcast_to(_thread.state[0], shape), counters)
     write(_thread.state, _thread.state + constant(np.array([0, count], uint64)))
     return bits
@@ -120,6 +121,7 @@ def _float_dtype(name: str, dtype: Any) -> DType:
     return found
 
 
+@beside_operands
 def uniform(
     shape: ShapeLike = (),
     low: TensorLike = 0.0,
@@ -134,6 +136,7 @@ def uniform(
     return _unit(as_shape("uniform", shape), dtype, device) * (high - low) + low
 
 
+@beside_operands
 def normal(
     shape: ShapeLike = (),
     mean: TensorLike = 0.0,
@@ -150,6 +153,7 @@ def normal(
     )
 
 
+@beside_operands
 def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5, *, device: str | None = None) -> Tensor:
     """Bools that are true with probability `p`."""
     if isinstance(p, int | float) and not 0 <= p <= 1:

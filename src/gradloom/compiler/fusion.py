@@ -11,6 +11,7 @@ from gradloom.ir import Kind, Node, Shape, Value
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
 _MOST_NODES, _MOST_REDUCTIONS = 96, 8
+_LEAST_TURNED_BYTES = 2**19  # what is smaller stays in the cache, however it is read
 
 
 @dataclass(eq=False)
@@ -60,6 +61,19 @@ def _can_share_loops(nodes: Sequence[Node]) -> bool:
     return len(nodes) <= _MOST_NODES or nodes[-1].primitive.kind is Kind.REDUCE
 
 
+def _lies_across(graph: PlacedGraph, source: Group, node: Node) -> bool:
+    """Whether the node pairs a product's result with a large operand that lies along another axis.
+
+    The product would reach that operand an element at a time. Apart, a loop can turn it strip by strip.
+    """
+    if not is_pointwise(node) or node.output.type.nbytes < _LEAST_TURNED_BYTES:
+        return False
+    if not any(member.primitive.kind is Kind.CONTRACT for member in source.nodes):
+        return False
+    layouts = [graph.places[value].layout for value in node.inputs]
+    return len({layout.order[-1] for layout in layouts if not layout.repeats}) > 1
+
+
 def fuse(graph: PlacedGraph) -> list[Group]:
     """The groups, in an order that can run."""
     groups: dict[Group, None] = {}
@@ -76,7 +90,12 @@ def fuse(graph: PlacedGraph) -> list[Group]:
         if node.has_effect and last_effect is not None:
             last_effect.movable = False  # effects keep their order
         for source, direct in sources.items():
-            if direct and source.movable and _can_share_loops(source.nodes + group.nodes):
+            if (
+                direct
+                and source.movable
+                and not _lies_across(graph, source, node)
+                and _can_share_loops(source.nodes + group.nodes)
+            ):
                 del groups[source]
                 group.nodes[:0] = source.nodes
                 if any(member.primitive.kind is Kind.REDUCE for member in source.nodes):

@@ -210,6 +210,11 @@ def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:
         labels = product.settings["labels"]
         relabelled = labels._replace(result="".join(labels.result[axis] for axis in axes))
         return simplifier.emit("contract", *product.inputs, labels=relabelled)
+    outer = simplifier.made_by("multiply", source)
+    if simplifier.last_use and outer and all(simplifier.made_by("broadcast", x) for x in outer.inputs):
+        return simplifier.emit(
+            "multiply", *(simplifier.emit("transpose", x, axes=axes) for x in outer.inputs)
+        )
     return None
 
 

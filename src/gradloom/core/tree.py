@@ -79,11 +79,19 @@ def _flatten(node: Any, found: list[Any], with_fixed: bool) -> Structure:
         found.append(node)
         return None
     children, extra = container.split(node)
-    if with_fixed or not container.fixed:
-        return type(node), extra, tuple([_flatten(child, found, with_fixed) for child in children])
-    children = list(children)
-    free = [_flatten(child, found, with_fixed) for child in children[: -container.fixed]]
-    return type(node), extra, (*free, *((_Fixed, child, ()) for child in children[-container.fixed :]))
+    fixed: list[Structure] = []
+    if container.fixed and not with_fixed:
+        children = list(children)
+        fixed = [(_Fixed, child, ()) for child in children[-container.fixed :]]
+        del children[-container.fixed :]
+    structures: list[Structure] = []
+    for child in children:
+        if type(child) is Tensor:  # each call of a jitted function comes here, so this spares a call
+            found.append(child)
+            structures.append(None)
+        else:
+            structures.append(_flatten(child, found, with_fixed))
+    return type(node), extra, (*structures, *fixed)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

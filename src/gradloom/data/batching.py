@@ -80,6 +80,8 @@ class Batches:
             ) // self.batch_size
         elif isinstance(data, Iterable) and not isinstance(data, np.ndarray | Tensor | dict | str):
             self.count = _length(data)
+            if isinstance(data, list) and data and isinstance(data[0], np.ndarray | Tensor):
+                _checked(data[0])  # now, and not after an epoch of training
         else:
             raise TypeError(
                 f"expected data as (inputs, targets) or an iterable of such, got {type(data).__name__}"

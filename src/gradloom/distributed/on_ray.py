@@ -12,13 +12,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from gradloom.backends import cpu
+from gradloom.core.placement import gpu_of
 from gradloom.distributed.protocol import Place, Push
 from gradloom.distributed.replicas import Replica
 from gradloom.distributed.server import Order, Parcel, Plan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 from gradloom.formats.extras import require
-from gradloom.training.inference import gpu_of
 
 require("ray", "ray", "backend='ray'")
 

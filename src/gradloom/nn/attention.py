@@ -10,6 +10,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.module import Module, Parameter
+from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import gelu, relu
 from gradloom.nn.dense import Linear, linear
@@ -49,6 +50,7 @@ def _weights(scores: Tensor, is_causal: bool, dropout_p: float) -> Tensor:
     return dropout(weights * (1 / where(totals == 0, 1, totals)), dropout_p, training=bool(dropout_p))
 
 
+@beside_operands
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,

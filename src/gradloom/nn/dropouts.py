@@ -25,7 +25,11 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     x = as_tensor(input)
     if not training:
         return x
-    return deliver(where(random.bernoulli(x.shape, p, device=home(x)), 0, x / (1 - p)), x, inplace)
+    dropped = random.bernoulli(x.shape, p, device=home(x))
+    # Unused, the draw costs nothing when compiled, and later ones still do not depend on `p`.
+    return deliver(
+        x / 1 if isinstance(p, int | float) and p == 0 else where(dropped, 0, x / (1 - p)), x, inplace
+    )
 
 
 @per_frame

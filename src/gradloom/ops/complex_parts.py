@@ -4,6 +4,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
+from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.types import complex64, promote_types, real_dtype
@@ -59,6 +60,7 @@ def real(x: TensorLike, /) -> Tensor:
 
 
 @behind_method
+@beside_operands
 def imag(x: TensorLike, /) -> Tensor:
     """A copy of the imaginary part."""
     x = as_tensor(x)

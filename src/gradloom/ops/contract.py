@@ -88,11 +88,13 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
     ]
     if min(sizes) > 1 and a.dtype.kind == "f":
         return None
-    order = labels.result + labels.summed
+    order = labels.result + "".join(label for label in labels.summed if extents[label] != 1)
 
     def aligned(x: Tensor, own: str) -> Tensor:
-        ordered = permute_dims(x, [own.index(label) for label in order if label in own])
-        if labels.summed and len(own) < len(order) and 1 < x.size < max(a.size, b.size):
+        ordered = permute_dims(
+            x, [own.index(label) for label in labels.result + labels.summed if label in own]
+        )
+        if order != labels.result and len(own) < len(order) and 1 < x.size < max(a.size, b.size):
             ordered = bind(arrange_p, ordered, order=tuple(range(x.ndim)))  # it is read many times
         return reshape(ordered, [extents[label] if label in own else 1 for label in order])
 

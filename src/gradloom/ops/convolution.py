@@ -224,7 +224,8 @@ def _weight_gradient(x: Array, y: Array, *, window: Window, groups: int) -> Any:
 
 
 def _expand_weight_gradient(x: Tensor, y: Tensor, *, window: Window, groups: int) -> Tensor:
-    return _contract(_patches(x, window), _channels_last(y), _WEIGHT_GRADIENT, groups)
+    gradient = _contract(_patches(x, window), _channels_last(y), _WEIGHT_GRADIENT, groups)
+    return bind(arrange_p, gradient, order=(1, 2, 3, 0))  # its vectors run along the filters
 
 
 def _transpose_weight_gradient(cotangent: Tensor, x: Any, y: Any, **settings: Any) -> list[Tensor | None]:

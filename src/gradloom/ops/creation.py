@@ -11,9 +11,9 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor, common_dtype, is_scalar
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import DLPACK_CPU, Tensor, TensorLike, behind_method
-from gradloom.core.tracing import state
+from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
-from gradloom.ir.devices import gpu
+from gradloom.ir.devices import as_device, gpu
 from gradloom.ir.types import as_dtype, float32, float64, int64, is_inexact, promote_types
 from gradloom.ops.arguments import ShapeLike, as_shape
 from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape, stack
@@ -205,6 +205,11 @@ def iota(size: int) -> Tensor:
     return bind(iota_p, size=size)
 
 
+def positions(size: int, device: str | None) -> Tensor:
+    with making_on(device and as_device(device)):
+        return placed(iota(size), device)
+
+
 def arange(
     start: float,
     /,
@@ -221,10 +226,13 @@ def arange(
     if step == 0:
         raise ValueError("arange: expected a step other than zero")
     if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
-        values, default = iota(len(range(int(start), int(stop), int(step)))), int64
+        values, default = positions(len(range(int(start), int(stop), int(step))), device), int64
     else:
-        values, default = astype(iota(max(0, math.ceil((stop - start) / step))), float64), float32
-    return astype(placed(values, device) * step + start, default if dtype is None else dtype, copy=False)
+        values, default = (
+            astype(positions(max(0, math.ceil((stop - start) / step)), device), float64),
+            float32,
+        )
+    return astype(values * step + start, default if dtype is None else dtype, copy=False)
 
 
 def linspace(
@@ -254,7 +262,7 @@ def eye(
     rows: int, columns: int | None = None, /, *, k: int = 0, dtype: Any = None, device: str | None = None
 ) -> Tensor:
     rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
-    diagonal = placed(iota(rows), device)[:, None] + k == iota(columns)
+    diagonal = positions(rows, device)[:, None] + k == iota(columns)
     return astype(diagonal, float32 if dtype is None else dtype)
 
 

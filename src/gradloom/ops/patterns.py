@@ -8,6 +8,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
+from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ops.arguments import Axes, ShapeLike, as_axes, as_axis, as_shape, integers, takes_axis
 from gradloom.ops.arithmetic import minimum
@@ -94,12 +95,14 @@ def _above_diagonal(x: Tensor) -> Tensor:
     return iota(x.shape[-1]) - iota(x.shape[-2])[:, None]
 
 
+@beside_operands
 def tril(x: TensorLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`th diagonal."""
     x = matrices("tril", x)
     return where(_above_diagonal(x) <= k, x, zeros((), x.dtype))
 
 
+@beside_operands
 def triu(x: TensorLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`th diagonal."""
     x = matrices("triu", x)

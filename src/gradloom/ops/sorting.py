@@ -8,6 +8,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir.devices import on_gpu
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, as_size, takes_axis
 from gradloom.ops.gather import pick_along, take
@@ -23,6 +24,8 @@ def _require_real(name: str, x: Type | Tensor) -> None:
 
 
 def _argsort(x: Array, *, count: int, descending: bool) -> Any:
+    if x.dtype.kind == "f" and on_gpu(x):  # CuPy sorts a vector by its bits, so the sign of a NaN would count
+        x = np.where(np.isnan(x), np.nan, x)
     if descending:  # sorting the reverse, and reversing that, keeps ties in order
         return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., :count].astype(
             int64

@@ -9,6 +9,7 @@ import numpy as np
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Type
+from gradloom.ir.devices import CUDA
 from gradloom.ir.types import check_fits, int64
 from gradloom.ops.creation import operand
 from gradloom.ops.gather import take_p
@@ -38,7 +39,8 @@ def pack(sequences: Iterable[TensorLike], streams: int | None = None, steps: int
     real = [part for part in parts if len(part)] or parts[:1]
     table = concat([*real, zeros_of(Type((1, *real[0].shape[1:]), real[0].dtype))])
     placement = Placement(*(constant(array.copy()) for array in (ids, stream, begin, end)))
-    return Packed(bind(take_p, table, constant(sources)), placement)
+    packed = Packed(bind(take_p, table, constant(sources)), placement)
+    return packed.to_device(CUDA) if packed.device == CUDA else packed
 
 
 def _as_tensors(sequences: Iterable[TensorLike]) -> list[Tensor]:

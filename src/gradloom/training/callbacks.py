@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradloom.core import tree
-from gradloom.core.module import Module
+from gradloom.core.module import Buffer, Module
+from gradloom.core.tensor import Tensor
+from gradloom.optim import Optimizer
 from gradloom.training.history import History
 
 _GAINS = re.compile(r"acc|auc|f1|r2|recall|precision|sensitivity|specificity|dice|iou(?![a-z])", re.I)
@@ -76,11 +78,18 @@ def as_callbacks(given: Any) -> list[Callback]:
 
 
 def _snapshot(model: Any) -> Any:
-    return (
-        model.state_dict()
-        if isinstance(model, Module)
-        else copy.deepcopy(tree.leaves(model, with_buffers=True))
-    )
+    if isinstance(model, Module):
+        return model.state_dict()
+    return [
+        None if isinstance(x, Optimizer) else copy.deepcopy(x) for x in tree.leaves(model, with_buffers=True)
+    ]
+
+
+def _restored(leaf: Any, saved: Any) -> Any:
+    """Parameters are written in place, since an optimiser beside them goes on holding them."""
+    if isinstance(leaf, Buffer):
+        leaf[...] = Tensor(saved).to_device(leaf.device)
+    return leaf if isinstance(leaf, Buffer | Optimizer) else saved
 
 
 class EarlyStopping(Callback):
@@ -147,7 +156,9 @@ class EarlyStopping(Callback):
         if isinstance(run.model, Module):
             run.model.load_state_dict(self._weights)
         else:
-            run.model = tree.with_leaves(run.model, self._weights)
+            run.model = tree.with_leaves(
+                run.model, map(_restored, tree.leaves(run.model, with_buffers=True), self._weights)
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -11,11 +11,11 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.module import Module, Parameter
+from gradloom.core.placement import gpu_of
 from gradloom.core.tensor import Tensor
 from gradloom.data.batching import Batches, weight_of
 from gradloom.data.rows import count_rows
 from gradloom.ir import DType
-from gradloom.ir.devices import CUDA
 from gradloom.ir.types import float32
 from gradloom.ops.manipulation import concat
 from gradloom.sequence import Packed
@@ -25,11 +25,6 @@ from gradloom.transforms.jit import jit
 
 def _float_dtype(model: Module) -> DType:
     return next((p.dtype for p in model._distinct(Parameter).values()), float32)
-
-
-def gpu_of(model: Any) -> str | None:
-    on_gpu = any(getattr(x, "device", None) == CUDA for x in tree.leaves(model, with_buffers=True))
-    return CUDA if on_gpu else None
 
 
 @contextmanager

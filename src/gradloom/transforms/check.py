@@ -9,6 +9,7 @@ import numpy as np
 from gradloom import random
 from gradloom.core import tree
 from gradloom.core.module import Module
+from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor
 from gradloom.ir.types import float64
 from gradloom.ops.creation import astype
@@ -18,6 +19,7 @@ from gradloom.transforms.grad import jvp, vjp
 _STEP = 1e-6
 
 
+@beside_operands
 def check_gradients(
     function: Callable[..., Any],
     args: Sequence[Any],

@@ -11,6 +11,7 @@ from gradloom.core.module import Parameter
 from gradloom.core.tape import Tape, recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, escaped, state
+from gradloom.ir.devices import CUDA
 from gradloom.ops.arguments import integers
 from gradloom.transforms.autodiff import pull_back, push_forward
 from gradloom.transforms.recorded import RecordedCall, derivatives_like
@@ -91,6 +92,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
             # A tape's values keep their contents, so any later trace can use them as constants.
             if not trace.lies_within(recorded_on) and not isinstance(recorded_on, Tape):
                 raise escaped()
+            trace.settle_on(CUDA if recorded_on.root.device == CUDA else None)
             return _cotangents(trace, call, cotangent)
 
     return (call.result, pullback, call.aux) if has_aux else (call.result, pullback)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from gradloom.core.placement import beside_operands
+
 
 class Transformed:
     """Calls `apply(function, args, kwargs)`. Unlike with a closure, copying it copies a module inside."""
@@ -18,5 +20,6 @@ class Transformed:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    @beside_operands
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._apply(self.__wrapped__, args, kwargs)

@@ -110,6 +110,9 @@ class ndarray:
         parameters = FUNCTIONS[".".join([*func.__module__.split(".")[1:], func.__name__])]
         assert "kwargs" in parameters or set(kwargs) <= set(parameters)
         assert "args" in parameters or len(args) <= len(parameters)
+        if func is np.argsort and self.ndim == 1 and self.dtype.kind == "f":  # CuPy sorts a vector by bits
+            args = np.where(np.isnan(self._held) & np.signbit(self._held), -np.inf, self._held), *args[1:]
+            return _outer(func(*args, **kwargs))
         return _run(func, *args, **kwargs)
 
     def __dlpack_device__(self):
@@ -171,7 +174,7 @@ def zeros(shape, dtype=float):
 
 def asarray(a):
     assert isinstance(a, np.ndarray) and a.dtype.isnative
-    return _outer(np.array(a))
+    return _outer(np.array(a) if a.ndim or a else np.zeros_like(a))  # CuPy fills a 0-d zero with zero bits
 
 
 def broadcast_to(array, shape):

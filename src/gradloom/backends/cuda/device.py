@@ -50,8 +50,12 @@ def _architecture() -> int:
     if reason := _missing():
         raise DeviceError(f"the device 'cuda' cannot be used: {reason}")
     capability = int(cupy.cuda.Device().compute_capability)
-    if capability < ptx.ARCHITECTURES[0]:
-        raise DeviceError(f"the device 'cuda' needs a card of compute capability 7.0, got {capability / 10}")
+    least = 75 if cupy.cuda.runtime.runtimeGetVersion() >= 13_000 else ptx.ARCHITECTURES[0]
+    if capability < least:
+        raise DeviceError(
+            f"the device 'cuda' needs a card of compute capability {least / 10}, got {capability / 10}; "
+            "with cupy-cuda12x, 7.0 is enough"
+        )
     return max(known for known in ptx.ARCHITECTURES if known <= capability)
 
 
@@ -68,7 +72,8 @@ def zeros(shape: Shape, dtype: DType) -> Any:
 
 def upload(array: Array) -> Any:
     distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    there = cupy.asarray(np.asarray(distinct, as_dtype(array.dtype), order="C"))
+    # As a vector, since CuPy would lose the sign of a 0-d zero.
+    there = cupy.asarray(np.asarray(distinct, as_dtype(array.dtype)).ravel()).reshape(distinct.shape)
     return there if there.shape == array.shape else cupy.broadcast_to(there, array.shape)
 
 

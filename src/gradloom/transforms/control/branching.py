@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gradloom.core.dispatch import bind_all
+from gradloom.core.placement import beside_operands
 from gradloom.core.scope import Scope
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace
@@ -14,12 +15,14 @@ from gradloom.transforms.control.cond_rules import cond_p, with_common_inputs
 from gradloom.transforms.control.nesting import UNKNOWN, Nesting, rehearse, runs_in_python, scalar_flag
 
 
+@beside_operands
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` if `pred` holds, else `if_false(*operands)`. Both must give the same types."""
     index = scalar_flag("cond", "a predicate of one element", pred).astype(bool_).astype(int64)
     return _choose("cond", index, {"if_false": if_false, "if_true": if_true}, operands)
 
 
+@beside_operands
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
     """`branches[index](*operands)`. As in JAX, an index out of range takes the nearest branch."""
     if not branches:

@@ -12,6 +12,7 @@ from gradloom.core import tree
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.errors import TracingError
 from gradloom.core.frames import Framed
+from gradloom.core.placement import beside_operands
 from gradloom.core.scope import Scope, inline
 from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
@@ -65,6 +66,7 @@ class _Carry:
         return [x if x is same else x.copy() for x, same in zip(new.tensors(self.nesting), old, strict=True)]
 
 
+@beside_operands
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -135,6 +137,7 @@ def _length(xs: Nesting, given: int | None) -> int:
     return lengths.pop()[0]
 
 
+@beside_operands
 def while_loop(
     test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None
 ) -> Any:

@@ -15,6 +15,7 @@ from gradloom.ir.devices import CPU, CUDA
 from gradloom.ir.types import as_dtype, float64
 from gradloom.transforms.jit.captures import signature
 
+_ARRAYS = Tensor, np.ndarray
 _FLAT = frozenset({Tensor, np.ndarray, float})
 
 
@@ -58,9 +59,10 @@ class Arguments:
         self.arrays: list[Array] = []
         kinds: list[Hashable] = []
         for leaf in leaves:
-            if isinstance(leaf, (Tensor, np.ndarray)):
-                self.arrays.append(leaf if type(leaf) is np.ndarray else _memory_of(leaf))
-                kinds.append(signature(self.arrays[-1]))
+            if isinstance(leaf, _ARRAYS):
+                array = leaf._array() if isinstance(leaf, Tensor) else _plain(leaf)
+                self.arrays.append(array)
+                kinds.append(signature(array))
             elif isinstance(leaf, float | np.floating):
                 self.arrays.append(np.array(leaf, float64))
                 kinds.append(float)
@@ -118,9 +120,9 @@ def _needs_cpu(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf._storage.home == CPU
 
 
-def _memory_of(leaf: Tensor | Array) -> Array:
-    if isinstance(leaf, Tensor):
-        return leaf._array()
+def _plain(leaf: Array) -> Array:
+    if type(leaf) is np.ndarray:
+        return leaf
     as_tensor(leaf[..., :0] if leaf.ndim else leaf)  # refuses the subclasses that mean something else
     return np.asarray(leaf)
 

@@ -27,7 +27,9 @@ class Device:
     id, compute_capability = 0, "90"
 
 
-runtime = SimpleNamespace(getDeviceCount=lambda: 1, CUDARuntimeError=RuntimeError)
+runtime = SimpleNamespace(
+    getDeviceCount=lambda: 1, runtimeGetVersion=lambda: 13_000, CUDARuntimeError=RuntimeError
+)
 
 
 def get_cublas_handle():
