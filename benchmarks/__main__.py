@@ -19,6 +19,7 @@ from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 OURS = "gradloom"
 ROUNDS = 7
 STARTS = 5
+HOPELESS = 3  # a peer that takes this many times as long as another gets no more rounds
 
 
 def environment_for(threads):
@@ -66,10 +67,13 @@ def step_times(name):
             np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max(), err_msg=who)
             contenders.append(contender)
         times = {contender.name: [] for contender in contenders}
+        running = contenders
         for _ in range(ROUNDS):
-            for contender in contenders:
+            for contender in running:
                 time.sleep(0.3)  # the last one's threads stop spinning
                 times[contender.name] += contender.ask("round")
+            best = min(median(times[peer.name]) for peer in contenders[1:])
+            running = [c for c in running if c.name == OURS or median(times[c.name]) < HOPELESS * best]
         medians = {who: median(seconds) for who, seconds in times.items()}
         print(
             f"{name}:",

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.workloads import WORKLOADS
 
 CHECKED_CALLS = 4
-ROUND_SECONDS = 0.6
+WARMING_SECONDS, ROUND_SECONDS = 0.1, 0.6
 
 
 def sample(results):
@@ -34,10 +34,10 @@ def main(contender, workload):
         return [sample(call()) for _ in range(CHECKED_CALLS)]
 
     def round():
-        call, times = timed(), []
-        for _ in range(3):
+        call, times, warm = timed(), [], time.perf_counter() + WARMING_SECONDS
+        while time.perf_counter() < warm:
             call()
-        while sum(times) < ROUND_SECONDS or len(times) < 5:
+        while sum(times) < ROUND_SECONDS:
             started = time.perf_counter()
             call()
             times.append(time.perf_counter() - started)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 THREADS = 2
-LENET_SETTINGS = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
 
 
 class Workload(NamedTuple):
@@ -129,6 +128,11 @@ def minilm_inputs():
     tokens = np.random.default_rng(0).integers(1000, 30000, (8, 64))
     feeds = {"input_ids": tokens, "attention_mask": tokens * 0 + 1, "token_type_ids": tokens * 0}
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), feeds
+
+
+def lenet_settings(batch):
+    """A smaller batch needs a lower rate, or the steps would compute with NaN."""
+    return {"lr": 0.01 * min(batch / 64, 1), "momentum": 0.9, "weight_decay": 5e-4}
 
 
 def lenet_inputs(batch):

@@ -5,7 +5,6 @@ from benchmarks.workloads import (
     CONTEXT,
     HEADS,
     LAYERS,
-    LENET_SETTINGS,
     NEURONS,
     RESNET_SETTINGS,
     STATESPACE_STEPS,
@@ -17,6 +16,7 @@ from benchmarks.workloads import (
     gru_cell,
     gru_inputs,
     lenet_inputs,
+    lenet_settings,
     lstm_inputs,
     minilm_inputs,
     mlp_inputs,
@@ -50,7 +50,7 @@ def _training(model, optimizer, weights, inputs, labels, device="cpu"):
 
 def lenet(dropout=0.5, batch=64, device="cpu"):
     model = gl.models.LeNet(dropout=dropout).to_device(device)
-    return _training(model, model.optimizer(**LENET_SETTINGS), *lenet_inputs(batch), device)
+    return _training(model, model.optimizer(**lenet_settings(batch)), *lenet_inputs(batch), device)
 
 
 def mlp():

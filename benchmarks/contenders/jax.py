@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from benchmarks.workloads import (
     HEADS,
     LAYERS,
-    LENET_SETTINGS,
     RESNET_BLOCKS,
     RESNET_SETTINGS,
     VOCABULARY,
@@ -19,6 +18,7 @@ from benchmarks.workloads import (
     gru_cell,
     gru_inputs,
     lenet_inputs,
+    lenet_settings,
     lstm_inputs,
     mlp_inputs,
     normal,
@@ -62,7 +62,7 @@ def _turned(weights):
 def lenet(dropout=0.5, batch=64):
     weights, images, labels = lenet_inputs(batch)
     params = _turned(weights)
-    lr, momentum, decay = (LENET_SETTINGS[key] for key in ("lr", "momentum", "weight_decay"))
+    lr, momentum, decay = (lenet_settings(batch)[key] for key in ("lr", "momentum", "weight_decay"))
 
     def loss(p, x, y, key):
         for layer in ("conv1", "conv2"):

@@ -11,7 +11,6 @@ from benchmarks.workloads import (
     CONTEXT,
     HEADS,
     LAYERS,
-    LENET_SETTINGS,
     NEURONS,
     RESNET_BLOCKS,
     RESNET_SETTINGS,
@@ -24,6 +23,7 @@ from benchmarks.workloads import (
     gru_cell,
     gru_inputs,
     lenet_inputs,
+    lenet_settings,
     lstm_inputs,
     mlp_inputs,
     normal,
@@ -71,7 +71,7 @@ def lenet(variant="", dropout=0.5, batch=64, device="cpu"):
     model = nn.Sequential(layers).to(device, memory_format=layout)
     decayed, biases = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
     groups = [{"params": decayed}, {"params": biases, "weight_decay": 0}]
-    optimizer = torch.optim.SGD(groups, **LENET_SETTINGS, nesterov=True, fused=True)
+    optimizer = torch.optim.SGD(groups, **lenet_settings(batch), nesterov=True, fused=True)
     weights, images, labels = lenet_inputs(batch)
     x = torch.from_numpy(images).to(device, memory_format=layout)
     return _training(model, optimizer, weights, x, labels, compiled=variant == "compiled")
