@@ -10,7 +10,7 @@ import pytest
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.ir import types
+from gradloom.ir import cgroups, types
 from harness import assert_close, run_python
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -255,10 +255,8 @@ def test_bad_settings_are_refused():
         gl.backends.cpu.target.host_target("avx9000")
 
 
-def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
-    for name, limit in (("none", "max"), ("some", "1048576")):
-        (tmp_path / name).write_text(limit + "\n")
-    monkeypatch.setattr(types, "_CONTAINER_LIMITS", [tmp_path / name for name in ("none", "absent", "some")])
+def test_a_containers_memory_limit_counts(monkeypatch):
+    monkeypatch.setattr(cgroups, "memory_bytes", lambda: 2**20)
     monkeypatch.setattr(types, "_machine_memory", types._machine_memory.__wrapped__)
     with pytest.raises(MemoryError):
         gl.zeros(2**19)
@@ -287,3 +285,35 @@ def test_code_loads_where_free_pages_lie_gigabytes_apart():
         print(*(round(gl.jit(gl.exp)(gl.ones(size)).mean().item(), 3) for size in range(9, 14)))
     """
     assert run_python(script).split() == ["2.718"] * 5
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "4096"}, (3, 4096)),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, (None, None)),
+        ("0::/jobs/7", {"jobs/cpu.max": "100000 100000", "jobs/7/cpu.max": "400000 100000"}, (1, None)),
+        (
+            "4:cpu,cpuacct:/docker/a\n3:memory:/docker/a",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
+            | {"memory/memory.limit_in_bytes": "8192"},
+            (2, 8192),
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, (None, None)),
+    ],
+)
+def test_the_limits_of_a_cgroup_and_of_those_above_it_are_found(
+    membership, files, limits, tmp_path, monkeypatch
+):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    assert (cgroups.cores(), cgroups.memory_bytes()) == limits
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity")
+def test_the_default_thread_count_follows_the_affinity():
+    script = "import os, gradloom as gl; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    assert run_python(script + "; print(gl.get_num_threads())", GRADLOOM_NUM_THREADS="") == "1\n"

@@ -1,14 +1,14 @@
 """Element types, their promotion, and the type of a whole value."""
 
-import contextlib
 import functools
 import math
 import os
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from gradloom.ir import cgroups
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -99,18 +99,12 @@ def promote_types(first: DType, second: DType) -> DType:
     return common
 
 
-_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
 @functools.cache
 def _machine_memory() -> int:
     if not hasattr(os, "sysconf"):
         return sys.maxsize
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # "max" where there is none
-            limits.append(int(path.read_text()))
-    return min(limits)
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(installed, cgroups.memory_bytes() or installed)
 
 
 def check_fits(nbytes: int, what: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
 import os
 import threading
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradloom.ir import DType
+from gradloom.ir import DType, cgroups
 
 MOST_THREADS = 256
 
@@ -65,9 +64,7 @@ def _level2_bytes() -> int:
 
 def _available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" where there is none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
+    cores = min(cores, cgroups.cores() or cores)
     return min(cores, MOST_THREADS)
 
 
