@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 
 OURS = "gradloom"
+OWN_SCRIPTS = ("crowding", "growth", "workers")
 ROUNDS = 7
 STARTS = 5
 HOPELESS = 3  # a peer that takes this many times as long as another gets no more rounds
@@ -142,7 +143,7 @@ def wiring_row():
 
 
 def main():
-    known = [*WORKLOADS, "start", "import", "memory", "wiring", "growth", "workers"]
+    known = [*WORKLOADS, "start", "import", "memory", "wiring", *OWN_SCRIPTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
     chosen = parser.parse_args().workloads or set(known) - ONLY_ON_REQUEST
@@ -161,7 +162,7 @@ def main():
         print(
             "\n| Workload | Gradloom | Best peer | Ratio | Target |\n|---|---|---|---|---|", *rows, sep="\n"
         )
-    for name in ("growth", "workers"):
+    for name in OWN_SCRIPTS:
         if name in chosen:
             subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment_for(1), check=True)
 

@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks import loopback
-from benchmarks.workloads import LENET_SETTINGS, normal
+from benchmarks.workloads import lenet_settings, normal
 
 BATCH, STEPS, EPOCHS, ROUNDS = 64, 15, 4, 3
 
@@ -33,7 +33,7 @@ def gradloom(backend, workers):
     gl.fit(
         model,
         gl.nn.cross_entropy,
-        model.optimizer(**LENET_SETTINGS),
+        model.optimizer(**lenet_settings(BATCH)),
         data(workers),
         epochs=EPOCHS,
         batch_size=BATCH,
@@ -58,7 +58,10 @@ def _torch_process(rank, workers, folder):
     head = nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Dropout(), nn.Linear(512, 10)
     network = nn.Sequential(*stages, *head).to(memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, static_graph=True)
-    optimizer, ends = torch.optim.SGD(model.parameters(), **LENET_SETTINGS, nesterov=True, fused=True), []
+    optimizer, ends = (
+        torch.optim.SGD(model.parameters(), **lenet_settings(BATCH), nesterov=True, fused=True),
+        [],
+    )
     images, labels = (torch.tensor(x[rank::workers]) for x in data(workers))
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(labels)).split(BATCH):
