@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import operator
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -12,84 +11,13 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
-from gradloom.core.errors import TracingError, user_line
+from gradloom.core.parameter import Buffer, Parameter, assign, check_untraced, fitted
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import making_on, state
 from gradloom.core.watched import Watched, clock
 from gradloom.ir import Shape, Type
 from gradloom.ir.devices import CUDA, as_device, gpu_is_in_use
 from gradloom.ir.types import as_dtype
-
-
-def check_untraced() -> None:
-    if state.trace is not None:
-        raise TracingError(f"a change of structure cannot be traced; make it between calls.{user_line()}")
-
-
-class Buffer(Tensor):
-    """A tensor that is part of a module's state: it is saved, and assigning to it writes it in place."""
-
-    __slots__ = ()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(self)
-
-    def rearrange(self, contents: TensorLike, sources: TensorLike | None = None) -> None:
-        """Take contents of any shape. `sources` has the former place of each row, or -1 for a new one."""
-        check_untraced()
-        self._become(as_tensor(contents, self.dtype).to_device(self.device).copy())
-        clock.tick()
-
-
-class Parameter(Buffer):
-    """A tensor that is trained. It starts as a copy of `data`."""
-
-    __slots__ = ("_requires_grad", "followers", "gradient_keys")
-
-    def __new__(cls, data: Any = None, requires_grad: bool = True) -> Any:
-        if hasattr(type(data), "__as_parameter__"):  # a sparse matrix gives a module around its values
-            return data.__as_parameter__(requires_grad)
-        return super().__new__(cls)
-
-    def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
-        super().__init__(data)
-        if self.dtype.kind != "f":
-            raise TypeError(
-                f"Parameter: expected floating-point data, got {self.dtype}; "
-                "convert it with astype(), or keep it with register_buffer()"
-            )
-        self._requires_grad = requires_grad
-        # The keys that its gradient has had, the latest last, for optimisers to go by.
-        self.gradient_keys: dict[str, None] = {}
-        # Optimisers' state for it, which must move with its elements.
-        self.followers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def rearrange(self, contents: TensorLike, sources: TensorLike | None = None) -> None:
-        super().rearrange(contents)
-        for follower in self.followers.values():
-            follower.rearrange(np.full(len(self), -1) if sources is None else np.asarray(sources))
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._requires_grad
-
-    @requires_grad.setter
-    def requires_grad(self, flag: bool) -> None:
-        self._requires_grad = bool(flag)
-        clock.tick()
-
-    def record_gradient_key(self, key: str) -> None:
-        self.gradient_keys = {**{known: None for known in self.gradient_keys if known != key}, key: None}
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        self.requires_grad = requires_grad
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._contents("pickling"), self.requires_grad), self.device
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(self, self.requires_grad)
 
 
 class Reshaping(NamedTuple):
@@ -214,7 +142,7 @@ class Module(Watched):
         updates = [
             (
                 x,
-                _fitted(f"load_state_dict: {name}", Type(shapes.get(id(x), x.shape), x.dtype), state[name])
+                fitted(f"load_state_dict: {name}", Type(shapes.get(id(x), x.shape), x.dtype), state[name])
                 .to_device(x.device)
                 .copy(),
             )
@@ -325,20 +253,3 @@ def members_of(container: Any, prefix: str = "", path: tuple[int, ...] = ()) -> 
             yield f"{prefix}{key}", item
         elif isinstance(item, list | tuple | dict) and id(item) not in path:
             yield from members_of(item, f"{prefix}{key}.", (*path, id(item)))
-
-
-def assign(name: str, target: Buffer, value: Any) -> None:
-    if value is not target:
-        write(target, _fitted(name, target, value))
-
-
-def _fitted(name: str, target: Tensor | Type, value: Any) -> Tensor:
-    """`value` ready to be written into `target`."""
-    foreign = hasattr(value, "__array__") and not isinstance(value, Tensor | np.ndarray)
-    source = as_tensor(np.asarray(value) if foreign else value, target.dtype)
-    if source.shape != target.shape:
-        raise ValueError(
-            f"{name}: expected shape {target.shape}, got {source.shape}; "
-            "the tensor is written in place, so its shape cannot change"
-        )
-    return source

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
-from gradloom.core.module import Buffer, Module
+from gradloom.core.module import Module
+from gradloom.core.parameter import Buffer
 from gradloom.distributed.references import OWN_CODE, held_by, named_globals, reached
 from gradloom.optim import Optimizer
 from gradloom.optim.groups import Group

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.distributed.references import held_by, reached
 from gradloom.optim import Optimizer
@@ -39,8 +40,9 @@ def _held_beside_state(thing: Any) -> list[Any]:
 
 
 def _array_facts(thing: Any, is_carried: bool) -> tuple[Any, ...]:
-    array = thing._shown() if isinstance(thing, Tensor) else thing
-    if not isinstance(array, np.ndarray) or isinstance(array, np.memmap):  # a file may be of any size
+    array: Any = thing._shown() if isinstance(thing, Tensor) else thing
+    is_array = isinstance(thing, Tensor | np.ndarray) and array is not None
+    if not is_array or isinstance(array, np.memmap):  # a file may be of any size
         return ()
     digest = None if is_carried else hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
     return array.shape, array.dtype, isinstance(thing, Parameter) and thing.requires_grad, digest

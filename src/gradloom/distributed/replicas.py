@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from gradloom.core import tree
-from gradloom.core.module import Buffer, Module, Parameter, state_of
+from gradloom.core.module import Module, state_of
+from gradloom.core.parameter import Buffer, Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.distributed.copying import copied
 from gradloom.distributed.outline import Outline

@@ -13,7 +13,8 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.errors import TracingError
-from gradloom.core.module import Buffer, Module, Parameter, assign
+from gradloom.core.module import Module
+from gradloom.core.parameter import Buffer, Parameter, assign
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import active_trace
 from gradloom.graphs.evaluation import MOST_FOLDED, Body, needed

@@ -17,7 +17,8 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind, bind_all, constant, write
 from gradloom.core.errors import TracingError, user_line
-from gradloom.core.module import Buffer, Module, members_of, state_of
+from gradloom.core.module import Module, members_of, state_of
+from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Storage, Trace, differentiating, state
 from gradloom.graphs.graph import Graph

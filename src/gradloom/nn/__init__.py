@@ -5,7 +5,8 @@
 from typing import TYPE_CHECKING
 
 from gradloom.core.errors import missing_in as _missing_in
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.nn import init
 from gradloom.nn.activations import (
     ELU, GELU, GLU, Hardsigmoid, Hardswish, Hardtanh, LeakyReLU, LogSoftmax, Mish, PReLU, ReLU, ReLU6, SELU,

@@ -7,7 +7,8 @@ from typing import Any
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.frames import per_frame
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.creation import full

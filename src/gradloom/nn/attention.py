@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import gelu, relu

@@ -9,7 +9,8 @@ from gradloom import random
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.ops.arguments import as_axis, as_shape

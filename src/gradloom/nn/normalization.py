@@ -10,7 +10,8 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.frames import per_frame
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.ops.arguments import integers

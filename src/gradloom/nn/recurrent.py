@@ -8,7 +8,8 @@ from typing import Any, ClassVar, TypeAlias
 
 from gradloom import random
 from gradloom.core.convert import as_tensor, promote
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.nn.activations import relu

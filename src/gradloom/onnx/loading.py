@@ -15,7 +15,7 @@ from typing import Any, Self
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from gradloom.core.module import Buffer
+from gradloom.core.parameter import Buffer
 from gradloom.formats.files import read_whole
 from gradloom.graphs.graph import Graph, as_variables
 from gradloom.graphs.program import Declared, Program, UnsupportedError

@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper, 
 
 import gradloom.onnx.translation_of_control  # noqa: F401 (it registers rules)
 from gradloom import ir, random
-from gradloom.core.module import Parameter
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
 from gradloom.graphs.graph import Graph

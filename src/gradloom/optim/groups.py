@@ -8,7 +8,8 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.dispatch import write
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import state
 from gradloom.core.watched import Watched

@@ -7,7 +7,8 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched

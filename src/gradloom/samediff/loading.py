@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.errors import TracingError
-from gradloom.core.module import Buffer
+from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
 from gradloom.formats.files import read_whole

@@ -11,7 +11,8 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant
-from gradloom.core.module import Module, Parameter, Reshaping
+from gradloom.core.module import Module, Reshaping
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.types import int64

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom import random
-from gradloom.core.module import Reshaping, check_untraced
+from gradloom.core.module import Reshaping
+from gradloom.core.parameter import check_untraced
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array
 from gradloom.ir.types import as_dtype, float32

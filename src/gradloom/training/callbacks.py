@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradloom.core import tree
-from gradloom.core.module import Buffer, Module
+from gradloom.core.module import Module
+from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Tensor
 from gradloom.optim import Optimizer
 from gradloom.training.history import History

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from gradloom.core import tree
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.placement import gpu_of
 from gradloom.core.tensor import Tensor
 from gradloom.data.batching import Batches, weight_of

@@ -8,7 +8,8 @@ import numpy as np
 
 from gradloom import debug, random
 from gradloom.core import tree
-from gradloom.core.module import Module, Parameter, state_of
+from gradloom.core.module import Module, state_of
+from gradloom.core.parameter import Parameter
 from gradloom.optim import Optimizer
 from gradloom.transforms.grad import value_and_grad
 from gradloom.transforms.jit import jit

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.core import tree
-from gradloom.core.module import Parameter
+from gradloom.core.parameter import Parameter
 from gradloom.core.tape import Tape, recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, escaped, state

@@ -6,7 +6,8 @@ from typing import Any
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
-from gradloom.core.module import Module, Parameter
+from gradloom.core.module import Module
+from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage, Trace, differentiating
 from gradloom.ir import Value

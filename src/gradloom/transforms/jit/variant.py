@@ -19,7 +19,8 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
 from gradloom.core.memory import is_native
-from gradloom.core.module import Buffer, Module, state_of, with_state
+from gradloom.core.module import Module, state_of, with_state
+from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, Graph, Layout, Value

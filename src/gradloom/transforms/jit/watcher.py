@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.module import Buffer, Parameter, members_of
+from gradloom.core.module import members_of
+from gradloom.core.parameter import Buffer, Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.watched import Watched
 from gradloom.transforms.jit.guards import PLAIN, Guard
