@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,12 @@ def _private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADLOOM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hearing_ctrl_c():
+    """A shell starts a background job with it ignored, and the tests of it would then never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
