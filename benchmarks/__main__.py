@@ -62,7 +62,7 @@ def step_times(name):
             except ChildProcessError:
                 if who != "torch:compiled":
                     raise
-                print("  torch.compile, which needs a C++ compiler, failed and is left out")
+                print("  torch.compile failed, perhaps for want of a C++ compiler, and is left out")
                 continue
             expected = results if expected is None else expected
             np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max(), err_msg=who)
