@@ -340,6 +340,32 @@ def test_the_length_of_an_item_is_followed():
     assert function(gl.ones(())).item() == 2
 
 
+def test_the_items_of_a_list_that_len_is_mapped_over_are_followed():
+    rows = [[0], [0, 0]]
+    function = gl.jit(lambda x: x * sum(map(len, rows)))
+    function(gl.ones(()))
+    rows[0].append(0)
+    assert function(gl.ones(())).item() == 4
+
+
+def test_the_length_of_a_set_or_an_object_is_followed():
+    class Dataset:
+        def __init__(self):
+            self.rows = [0]
+
+        def __len__(self):
+            return len(self.rows)
+
+    words, dataset = {"a"}, Dataset()
+    function = gl.jit(lambda x: x * len(words) * len(dataset))
+    function(gl.ones(()))
+    words.add("b")
+    assert function(gl.ones(())).item() == 2
+    dataset.rows += [0, 0]
+    assert [function(gl.ones(())).item() for _ in range(2)] == [6, 6]
+    assert function.compilations == 3
+
+
 def test_an_object_argument_is_guarded_only_where_it_is_read():
     class Trainer(Config):
         @gl.jit

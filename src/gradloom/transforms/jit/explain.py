@@ -18,10 +18,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """The kernels that `function(*args, **kwargs)` runs when compiled. It is compiled, but not run."""
     jitted = function if isinstance(function, Jitted) else jit(function)
     program = jitted.prepare(args, kwargs)[0].program
-    name, callbacks = (
-        getattr(function, "__name__", type(function).__name__),
-        [*program.codes.values()].count(None),
-    )
+    name = getattr(function, "__name__", type(function).__name__)
+    callbacks = [*program.codes.values()].count(None)
     kernels, library = _count(len(program.codes) - callbacks, "kernel"), program.library
     lines = [
         f"{name}: {kernels} {program.manner}"

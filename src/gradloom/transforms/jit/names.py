@@ -14,7 +14,7 @@ class Lookup(NamedTuple):
     is_attribute: bool
 
 
-LENGTH = Lookup("shape", is_attribute=True)  # what `len(name)` depends on
+LENGTH = Lookup("__len__", is_attribute=True)  # what `len(name)` looks up
 
 
 class Mention(NamedTuple):
@@ -37,13 +37,20 @@ def mentions(code: CodeType) -> list[Mention]:
         # Python 3.13 joins two loads into one instruction; lookups apply to the second.
         *others, name = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
         lookups = tuple(_lookups(instructions, position + 1))
-        if instructions[position - 1].argval == "len" and "CALL" in instructions[position + 1].opname:
+        if _is_measured(instructions, position):
             lookups = (LENGTH,)
         found += [*(Mention(scope, other, ()) for other in others), Mention(scope, name, lookups)]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             found += [mention for mention in mentions(constant) if mention.scope != "local"]
     return found
+
+
+def _is_measured(instructions: Sequence[dis.Instruction], position: int) -> bool:
+    """Whether the load is that of `len(name)`. In `map(len, name)`, the call has two arguments."""
+    before, after = instructions[position - 1], instructions[position + 1]
+    loads_len = before.opname == "LOAD_GLOBAL" and before.argval == "len"
+    return loads_len and after.opname in ("PRECALL", "CALL") and after.arg == 1
 
 
 def _lookups(instructions: Sequence[dis.Instruction], position: int) -> Iterator[Lookup]:

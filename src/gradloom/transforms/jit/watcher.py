@@ -25,7 +25,7 @@ from gradloom.transforms.jit.names import LENGTH, Lookup, mentions
 from gradloom.transforms.jit.packages import OwnCode
 from gradloom.transforms.jit.sources import MISSING, Source, attribute, fixed, item_of, unchanged
 
-_METADATA = {"shape", "ndim", "size", "dtype"}
+_METADATA = {"shape", "ndim", "size", "dtype", LENGTH.key}
 _NAMESPACES = {"SimpleNamespace", "Namespace"}
 _CONSTRUCTORS, _OPERATORS = {"__init__", "__post_init__", "__call__"}, {"__call__", "__getitem__", "__iter__"}
 _MOST_SEPARATE_ITEMS = 32  # a longer table of numbers or strings is compared in one go
@@ -47,6 +47,17 @@ def _outline(container: Any) -> tuple[Any, ...]:
 
 def _is_container(value: Any) -> bool:
     return isinstance(value, Mapping | Sequence) and not isinstance(value, (Watched, bytearray, *PLAIN))
+
+
+def _has_own_length(value: Any) -> bool:
+    """Whether `len` works on it, and no other guard tells when that changes."""
+    if isinstance(value, (Watched, Buffer, *PLAIN)):
+        return False
+    try:
+        len(value)
+    except Exception:  # the function may never reach that call
+        return False
+    return True
 
 
 def _holds_plain_values(container: Any) -> bool:
@@ -139,6 +150,8 @@ class Watcher:
             capture.uses += not (lookups and lookups[0].is_attribute and lookups[0].key in _METADATA)
         elif _is_container(value) and not _names_own_attribute(value, lookups):
             self._follow_items(key, source, value, lookups)
+        elif lookups and lookups[0] == LENGTH and _has_own_length(value):
+            self._add(key, source, len)
         elif not isinstance(value, ModuleType) or value in self._own:
             self._add(key, source)
             if lookups and lookups[0].is_attribute and not isinstance(value, (Watched, Buffer, *PLAIN)):
