@@ -32,6 +32,14 @@ def test_a_traced_module_shares_its_parameters_by_name(x, mode):
     assert_close(compiled(x), model(x))
 
 
+def test_a_function_may_name_what_is_not_yet_defined(x):
+    def function(x):
+        return 2 * x if x.ndim else later(x)
+
+    graph, later = gl.trace(function, x), abs
+    assert_close(graph(x), 2 * x)
+
+
 def test_tensors_are_named_as_the_function_knows_them(x):
     model, scale, offset = _network(), nn.Parameter(gl.ones(2)), gl.ones(2)
     graph = gl.trace(lambda x: model(x) * scale + offset + np.float32([1, 2]), x)

@@ -128,10 +128,8 @@ class Graph(Module):
         return found
 
     def _resolved(self, keys: Iterable[Any]) -> tuple[str, ...]:
-        keys, valid = (
-            [keys] if isinstance(keys, str | int) else list(keys),
-            {*self._program.names, *self._names},
-        )
+        keys = [keys] if isinstance(keys, str | int) else list(keys)
+        valid = {*self._program.names, *self._names}
         names: list[Any] = [self._name_of(key) for key in keys]
         for key, name in zip(keys, names, strict=True):
             if name not in valid:

@@ -64,8 +64,7 @@ class Program:
 
     def __post_init__(self) -> None:
         check_nesting(self.depth)
-        if self.size > MOST_STEPS:
-            raise ValueError(f"expected at most {MOST_STEPS:,} nodes, counting each call of a function")
+        check_size(self.size)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -136,6 +135,11 @@ class Program:
 def check_nesting(depth: int) -> None:
     if depth > DEEPEST_NESTING:
         raise ValueError(f"expected branches, loops and functions nested at most {DEEPEST_NESTING} deep")
+
+
+def check_size(steps: int) -> None:
+    if steps > MOST_STEPS:
+        raise ValueError(f"expected at most {MOST_STEPS:,} nodes, counting each call of a function")
 
 
 def in_order(

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,16 +12,16 @@ import numpy as np
 from gradloom import ir, random
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
-from gradloom.core.dispatch import bind, bind_all, constant, write
+from gradloom.core.dispatch import write
 from gradloom.core.errors import TracingError, user_line
-from gradloom.core.module import Module, members_of, state_of
+from gradloom.core.module import Module
 from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Storage, Trace, differentiating, state
 from gradloom.graphs.graph import Graph
-from gradloom.graphs.program import Declared, Program, Step
-from gradloom.ir import Array, Node, Type, Value
-from gradloom.ir.graph import Lineage, graphs_in
+from gradloom.graphs.naming import Namer, argument_names, output_names, owners_of
+from gradloom.graphs.program import Program, Step
+from gradloom.ir import Array, Type, Value
 from gradloom.ir.types import as_dtype, float32, float64
 from gradloom.transforms.jit.guards import same
 
@@ -154,19 +151,18 @@ def _is_input(leaf: Any) -> bool:
 
 
 def _by_path(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    named = dict(zip(_argument_names(function, len(args)), args, strict=True))
-    leaves = dict(zip(tree.paths(named | dict(kwargs)), tree.flatten((args, dict(kwargs)))[0], strict=False))
-    if not named.keys().isdisjoint(kwargs) or len(leaves) < len(tree.flatten((args, dict(kwargs)))[0]):
+    named = dict(zip(argument_names(function, len(args)), args, strict=True))
+    given = tree.flatten((args, dict(kwargs)))[0]
+    leaves = dict(zip(tree.paths(named | dict(kwargs)), given, strict=False))
+    if not named.keys().isdisjoint(kwargs) or len(leaves) < len(given):
         raise TypeError(f"expected each argument once, under a name of its own, got {[*named, *kwargs]}")
     return leaves
 
 
 def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
     """The call's graph, with other `types` for some of its inputs."""
-    recording, inputs = (
-        Recording(),
-        {name: Value(type) for name, type in {**call.inputs, **(types or {})}.items()},
-    )
+    recording = Recording()
+    inputs = {name: Value(type) for name, type in {**call.inputs, **(types or {})}.items()}
     with recording.active(), differentiating(_ORDERS_KEPT):
         passed = {name: Tensor.of_value(value) for name, value in inputs.items()}
         stand_ins = (
@@ -182,7 +178,7 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
         outputs = [as_tensor(leaf)._value() for leaf in leaves]
         writes = [(inputs[name], x._value()) for name, x in passed.items() if x._value() is not inputs[name]]
 
-    namer, variables, owners = _Namer(), {}, _owners(call.function, recording.modules.values())
+    namer, variables, owners = Namer(), {}, owners_of(call.function, recording.modules.values())
     for name, value in inputs.items():
         namer.claim(value, name)
     writes += [
@@ -206,7 +202,7 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
             )
             variables[namer.claim(borrowed.input, name)] = tensor
     made, last = {value for node in nodes for value in node.outputs}, []
-    for value, name in zip(outputs, _output_names(result), strict=True):
+    for value, name in zip(outputs, output_names(result), strict=True):
         own = value in made and value not in namer.names
         last.append((value, namer.claim(value if own else Value(value.type), name)))
     steps = [*first, *namer.steps(nodes)]
@@ -224,99 +220,3 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
         call.storages = [x._storage for x in variables.values()]
         call.trains = recording.reads_training and any(b.written for b in recording.borrowed.values())
     return TracedGraph(program, variables, call, structure)
-
-
-def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    function = inspect.unwrap(function)
-    if isinstance(function, Graph):
-        names = list(function.inputs)
-    else:
-        try:
-            parameters = inspect.signature(
-                function.forward if isinstance(function, Module) else function
-            ).parameters
-            names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        except ValueError:
-            names = []
-    return [*names, *(f"input_{place}" for place in range(len(names), count))][:count]
-
-
-def _output_names(result: Any) -> list[str]:
-    return [path if path[:1].isalpha() else f"output_{path}".rstrip("_") for path in tree.paths(result)]
-
-
-def _owners(function: Any, modules: Iterable[Module]) -> dict[Storage, tuple[str, Buffer]]:
-    """A name for each tensor that the function may use: as in its module, or as the function knows it."""
-    function, named = inspect.unwrap(function), dict[str, Any]()
-    if inspect.isfunction(function):
-        cells = inspect.getclosurevars(function)
-        named = {**cells.globals, **cells.nonlocals}
-    found: dict[Storage, tuple[str, Buffer]] = {}
-    for prefix, member in [*members_of(named), *(("", module) for module in modules)]:
-        for name, tensor in (state_of(member) if isinstance(member, Module) else {"": member}).items():
-            found.setdefault(tensor._storage, (f"{prefix}.{name}".strip("."), tensor))
-    for name, tensor in named.items():
-        if isinstance(tensor, Tensor):
-            found.setdefault(tensor._storage, (name, Buffer.of_storage(tensor._storage, tensor.type)))
-    return found
-
-
-def _apply(node: Node, *operands: Tensor, **scopes: Any) -> tuple[Tensor, ...]:
-    if [x.type for x in operands] != [value.type for value in node.inputs]:
-        raise TypeError(
-            f"it was traced for {', '.join(str(value.type) for value in node.inputs)}, "
-            f"got {', '.join(str(x.type) for x in operands)}; trace the function again"
-        )
-    if node.primitive.view is not None and operands:
-        return (bind(node.primitive, *operands, **node.settings),)
-    return tuple(bind_all(node.primitive, *operands, **node.settings))
-
-
-class _Namer:
-    """Turns the IR's values into names, and its nodes into steps."""
-
-    def __init__(self) -> None:
-        self.names: dict[Value, str] = {}
-        self.types: dict[str, Declared] = {}
-        self._counts: Counter[str] = Counter()
-
-    def claim(self, value: Value, wanted: str) -> str:
-        name = wanted
-        while name in self.types:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self.names[value], self.types[name] = name, Declared(value.type.dtype, value.type.shape)
-        return name
-
-    def read(self, value: Value, steps: list[Step]) -> str:
-        if value.array is None:
-            return self.names[value]
-        name, array = self.claim(Value(value.type), "constant"), value.array
-        steps.append(Step(name, "constant", (), (name,), lambda: constant(array), {"value": array}))
-        return name
-
-    def copy(self, value: Value, steps: list[Step]) -> str:
-        source, name = self.read(value, steps), self.claim(Value(value.type), "copy")
-        steps.append(Step(name, "copy", (source,), (name,), Tensor.copy))
-        return name
-
-    def steps(self, nodes: Iterable[Node]) -> list[Step]:
-        steps: list[Step] = []
-        for node in nodes:
-            op, inputs = node.primitive.name, tuple(self.read(value, steps) for value in node.inputs)
-            outputs = tuple(self.names.get(value) or self.claim(value, op) for value in node.outputs)
-            settings, scopes = {}, {}
-            for key, setting in node.settings.items():
-                for place, graph in enumerate(graphs_in(setting)):
-                    scopes[key if setting is graph else f"{key}[{place}]"] = self._scope(graph)
-                if not graphs_in(setting) and not isinstance(setting, Lineage):
-                    settings[key] = setting
-            run, name = functools.partial(_apply, node), (*outputs, op)[0]
-            steps.append(Step(name, op, inputs, outputs, run, settings, scopes, effect=node.has_effect))
-        return steps
-
-    def _scope(self, graph: ir.Graph) -> Program:
-        inputs = tuple(self.names.get(value) or self.claim(value, "argument") for value in graph.inputs)
-        steps = self.steps(graph.nodes)
-        outputs = tuple(self.read(value, steps) for value in graph.outputs)
-        return Program(inputs, tuple(steps), outputs, self.types)
