@@ -53,6 +53,17 @@ def test_each_primitive_and_its_gradient(case, tmp_path):
         _check(saved(graph, tmp_path), arrays, both(*map(gl.asarray, arrays)), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["atan2", "hypot", "floor_divide", "remainder"])
+def test_zeros_infinities_and_nan_give_what_numpy_does(name, tmp_path):
+    numbers = np.float32([-np.inf, -3, -1, -0.0, 0, 0.1, 2, 6, np.inf, np.nan])
+    a, b = (x.ravel() for x in np.meshgrid(numbers, numbers))
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(a, b)
+    path = saved(gl.trace(lambda a, b: getattr(gl, name)(a, b), a, b), tmp_path)
+    for found in (runtime(path, a, b)[0], gl.onnx.load(path)(a, b)):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("seed", [*range(24), *slow(*range(24, 200))])
 def test_random_programs(seed, tmp_path):
     program = random_programs.Program(seed)

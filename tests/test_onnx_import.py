@@ -236,6 +236,11 @@ def test_recurrent_layers_with_lengths_in_both_directions(op, gates, settings, m
     _agrees(model_of(text, **stored), mode, _normal(5, 3, 2), np.int32([5, 1, 3]))
 
 
+def test_local_response_norm_takes_an_empty_batch(mode):
+    model, x = model_of("g (float[n, 3, 2, 2] x) => (y) { y = LRN <size = 3> (x) }"), _normal(0, 3, 2, 2)
+    assert mode(gl.onnx.load(model))(x).shape == runtime(model, x)[0].shape
+
+
 # opset, the node, and its other inputs
 OLDER = [
     (9, "Softmax<axis = 1>(x)", {}),

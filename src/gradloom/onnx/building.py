@@ -13,12 +13,12 @@ from gradloom.core.tensor import Tensor
 from gradloom.graphs.evaluation import Body
 from gradloom.graphs.program import (
     ABSENT,
-    MOST_STEPS,
     Declared,
     Program,
     Step,
     UnsupportedError,
     check_nesting,
+    check_size,
     ordered,
     unsupported,
 )
@@ -89,8 +89,7 @@ class Builder:
 
     def _step(self, node: NodeProto, context: Context) -> Step:
         self._built += 1
-        if self._built > MOST_STEPS:
-            raise ValueError(f"expected at most {MOST_STEPS:,} nodes, counting each call of a function")
+        check_size(self._built)
         if not all(
             isinstance(text, str)
             for text in [node.name, node.op_type, node.domain, *node.input, *node.output]

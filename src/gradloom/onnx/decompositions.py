@@ -32,11 +32,13 @@ def _is_negative(x: Tensor) -> Tensor:
 
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
     larger = maximum(abs(a), abs(b))
-    return where((larger == 0) | isinf(larger), larger, larger * sqrt((a / larger) ** 2 + (b / larger) ** 2))
+    finite = where(larger == 0, larger, larger * sqrt((a / larger) ** 2 + (b / larger) ** 2))
+    return where(isinf(a) | isinf(b), math.inf, finite)
 
 
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    angle = where((x == 0) & (y == 0), y, atan(y / x))
+    slope = where(isinf(x) & isinf(y), sign(y) * sign(x), y / x)
+    angle = where((x == 0) & (y == 0), y, atan(slope))
     return where(_is_negative(x), where(_is_negative(y), angle - math.pi, angle + math.pi), angle)
 
 
@@ -50,7 +52,7 @@ def _erfinv(y: Tensor) -> Tensor:
     return where(abs(y) == 1, y * math.inf, x)
 
 
-def _shift(leftwards: bool, x: Tensor, count: Tensor) -> Tensor:
+def shift(leftwards: bool, x: Tensor, count: Tensor) -> Tensor:
     """ONNX shifts only unsigned integers, and by less than their width."""
     flips = -(x < 0).astype(int64) if x.dtype.kind == "i" and not leftwards else zeros((), int64)
     bits, steps = (x.astype(int64) ^ flips).astype(uint64), count.astype(int64)
@@ -119,14 +121,6 @@ def _sparse_product(
 
 def _sparse_sample(a: Tensor, b: Tensor, indptr: Tensor, indices: Tensor, rows: Tensor, *_: Tensor) -> Tensor:
     return (bind(take_p, a, rows.astype(int64)) * bind(take_p, b, indices.astype(int64))).sum(1)
-
-
-def shift_left(x: Tensor, count: Tensor) -> Tensor:
-    return _shift(True, x, count)
-
-
-def shift_right(x: Tensor, count: Tensor) -> Tensor:
-    return _shift(False, x, count)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {

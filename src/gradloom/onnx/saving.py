@@ -76,8 +76,7 @@ def _with_symbols(inputs: Mapping[str, Declared], batch: bool, axes: DynamicAxes
             described = ", ".join(f"{own}: {declared}" for own, declared in inputs.items())
             raise ValueError(
                 f"onnx.save: expected dynamic_axes as {{input: {{axis: symbol}}}} for the inputs "
-                f"({described}), "
-                f"got {name!r}: {symbols}"
+                f"({described}), got {name!r}: {symbols}"
             )
         for axis, symbol in symbols.items():
             shapes[name][axis] = str(symbol)
@@ -147,8 +146,7 @@ def _translated(
             if isinstance(symbol, str) and example.setdefault(symbol, size) != size:
                 raise ValueError(
                     f"onnx.save: expected one size for {symbol!r}, got {example[symbol]}, and {size} in "
-                    f"{name!r}; "
-                    "name the axes that vary with dynamic_axes"
+                    f"{name!r}; name the axes that vary with dynamic_axes"
                 )
 
     def export(sizes: Mapping[str, int]) -> Block:
@@ -195,8 +193,7 @@ def _block(graph: Graph, inputs: Mapping[str, Declared], sizes: Mapping[str, int
             if borrowed.written and not random.is_state(storage):
                 raise ValueError(
                     f"onnx.save: the graph writes its variable {variables[storage]!r}, and ONNX keeps no "
-                    "state; "
-                    "call eval() before tracing, or return the new value"
+                    "state; call eval() before tracing, or return the new value"
                 )
             names[borrowed.input] = variables.get(storage) or translator.constant(
                 np.zeros(*borrowed.input.type)

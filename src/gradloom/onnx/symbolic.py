@@ -58,8 +58,7 @@ def generalised(export: Callable[[Mapping[str, int]], Block], example: Mapping[s
 def _misfit(reason: str) -> ValueError:
     return ValueError(
         f"the graph cannot be saved for every size: {reason}. Save it with fixed sizes, or change the code "
-        "that "
-        "uses the size: no Python loop over it, no slice of a fixed length, no size that is divided"
+        "that uses the size: no Python loop over it, no slice of a fixed length, no size that is divided"
     )
 
 

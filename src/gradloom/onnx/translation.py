@@ -14,13 +14,7 @@ from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import DType, Graph, Kind, Node, Type, Value, live_nodes
 from gradloom.ir.types import bool_, float32, int64, uint64
-from gradloom.onnx.decompositions import (
-    DECOMPOSITIONS,
-    max_pool_by_taps,
-    shift_left,
-    shift_right,
-    update_by_scatter,
-)
+from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
 from gradloom.onnx.emitting import Block, Emitter
 from gradloom.ops.contract import Labels
 from gradloom.ops.window import Window
@@ -30,11 +24,12 @@ Rule = Callable[..., Any]
 
 rules: dict[str, Rule] = {}
 
-_ALIKE = (
+_SAME_NAMES = (
     "abs acos acosh add asin asinh atan atanh cos cosh equal erf exp floor less log pow round sigmoid sign "
+    "sin sinh sqrt tan tanh where"
 )
 _PLAIN = {
-    **{name: name.capitalize() for name in (_ALIKE + "sin sinh sqrt tan tanh where").split()},
+    **{name: name.capitalize() for name in _SAME_NAMES.split()},
     "divide": "Div",
     "less_equal": "LessOrEqual",
     "log1p_exp": "Softplus",
@@ -165,10 +160,8 @@ def _slice(t: Translator, node: Node, x: str, *, ranges: Sequence[range]) -> str
 
 @rule("update_slice")
 def _update_slice(t: Translator, node: Node, x: str, update: str, *, ranges: Sequence[range]) -> Any:
-    (whole, part), (fill, source) = (
-        (value.type for value in node.inputs),
-        t.unexpanded.get(x, (x, node.inputs[0].type)),
-    )
+    whole, part = (value.type for value in node.inputs)
+    fill, source = t.unexpanded.get(x, (x, whole))
     if not part.size or not whole.shape:
         return update if part.size else x
     if source.shape or whole.dtype.kind != "f" or any(span.step != 1 for span in ranges):
@@ -188,7 +181,7 @@ def _shift(t: Translator, node: Node, *inputs: str) -> Any:
     leftwards = "left" in node.primitive.name
     if node.output.type.dtype == uint64:
         return t.op("BitShift", *t.lean(inputs), direction="LEFT" if leftwards else "RIGHT")
-    return t.decomposed(shift_left if leftwards else shift_right, node, inputs)
+    return t.decomposed(functools.partial(shift, leftwards), node, inputs)
 
 
 @rule("remainder", "floor_divide")
@@ -198,8 +191,11 @@ def _divide_down(t: Translator, node: Node, a: str, b: str) -> str:
     if dtype.kind == "f":
         rest = t.op("Mod", a, b, fmod=1)
         opposed = t.op("Less", t.op("Mul", t.op("Sign", rest), t.op("Sign", b)), zero)
-        rest = t.op("Where", opposed, t.op("Add", rest, b), rest)
-        return rest if wants_rest else t.op("Round", t.op("Div", t.op("Sub", a, rest), b))
+        if wants_rest:
+            return t.op("Where", opposed, t.op("Add", rest, b), rest)
+        truncated = t.op("Round", t.op("Div", t.op("Sub", a, rest), b))
+        floored = t.op("Sub", truncated, t.cast(opposed, dtype))
+        return t.op("Where", t.op("Equal", b, zero), t.op("Div", a, b), floored)
     by_zero = t.cast(t.op("Equal", b, zero), dtype)  # which gives 0 here, and would trap there
     rest = t.op("Mod", a, b := t.op("Add", b, by_zero))
     return rest if wants_rest else t.op("Sub", t.op("Div", t.op("Sub", a, rest), b), t.op("Mul", a, by_zero))

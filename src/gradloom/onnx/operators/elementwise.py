@@ -51,7 +51,6 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Mean": lambda *terms: functools.reduce(arithmetic.add, terms) / len(terms),
     "Min": lambda *terms: functools.reduce(arithmetic.minimum, terms),
     "PRelu": lambda x, slope: where(x > 0, x, x * slope),
-    "Softsign": lambda x: x / (1 + abs(x)),
     "Sum": lambda *terms: functools.reduce(arithmetic.add, terms),
 }
 for _name, _function in _PLAIN.items():
@@ -128,6 +127,11 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return where(x > alpha, x, 0)
+
+
+@operator("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
 
 
 @operator("Gelu")

@@ -1,5 +1,6 @@
 """Normalisation."""
 
+import math
 from collections.abc import Sequence
 
 from gradloom import linalg
@@ -88,6 +89,6 @@ def normalize(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Tensor:
-    squares = (x * x).reshape(len(x), 1, x.shape[1], -1)
+    squares = (x * x).reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
     sums = sliding.sum_pool(squares, [Slide(size, before=(size - 1) // 2, after=size // 2), Slide(1)])
     return x / (bias + alpha / size * sums.reshape(x.shape)) ** beta

@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Any, Sequence[str]]] = {
     "tanh": (tanh, ()),
     "sigmoid": (sigmoid, ()),
     "softplus": (log1p_exp, ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "softsign": (elementwise.softsign, ()),
     "elu": (elementwise.elu, ("alpha",)),
     "leakyrelu": (elementwise.leaky_relu, ("alpha",)),
     "thresholdedrelu": (elementwise.thresholded_relu, ("alpha",)),
