@@ -28,10 +28,9 @@ _LEGACY = {
     ),
     ("A", 5): (
         "plain",
-        "0 add 2 divide 3 equals 4 greater 5 less 6 multiply 7 Pow 8 reversesubtract 9 subtract 11 "
-        "greater_equal "
-        "12 less_equal 13 maximum 14 minimum 15 not_equals 18 reversedivide 20 floordiv 21 floormod "
-        "22 squaredsubtract",
+        "0 add 2 divide 3 equals 4 greater 5 less 6 multiply 7 Pow 8 reversesubtract 9 subtract "
+        "11 greater_equal 12 less_equal 13 maximum 14 minimum 15 not_equals 18 reversedivide 20 floordiv "
+        "21 floormod 22 squaredsubtract",
     ),
     ("B", 0): ("plain", "1 sqrt 3 rsqrt"),
     ("B", 1): ("plain", "0 abs 1 sign 3 neg 11 reciprocal 12 square 15 identity 17 ceil 18 floor"),
@@ -39,17 +38,15 @@ _LEGACY = {
     ("B", 3): (
         "plain",
         "22 cos 23 exp 24 log 26 sigmoid 27 sin 28 softplus 29 tanh 30 acos 31 asin 32 atan 34 softsign "
-        "39 sinh "
-        "40 cosh 41 tan 43 swish 44 log1p 45 erf 51 expm1",
+        "39 sinh 40 cosh 41 tan 43 swish 44 log1p 45 erf 51 expm1",
     ),
     ("B", 5): ("reduce", "0 mean 2 norm1 3 norm2"),
     ("B", 6): ("reduce", "0 sum 1 max 2 min 3 prod"),
     ("B", 8): ("reduce", "0 any 1 all"),
     ("B", 10): (
         "scalar",
-        "0 add 1 subtract 2 multiply 3 divide 4 reversedivide 5 reversesubtract 6 maximum 13 minimum 20 "
-        "floordiv "
-        "21 floormod 31 Pow 35 lrelu 39 relu 40 relu6",
+        "0 add 1 subtract 2 multiply 3 divide 4 reversedivide 5 reversesubtract 6 maximum 13 minimum "
+        "20 floordiv 21 floormod 31 Pow 35 lrelu 39 relu 40 relu6",
     ),
     ("B", 11): ("scalar", _B_COMPARISONS),
     ("B", 14): (

@@ -173,9 +173,8 @@ named("zeros_as", "zeroslike", "zeros_like", fixed={0})(lambda node, x: creation
 @named("matmul", "mmul", "mMul", "gemm")
 def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     def turned(x: Tensor, place: int) -> Tensor:
-        return (
-            x.mT if x.ndim > 1 and _at(node.integers, place, 0) not in (0, 111) else x
-        )  # 111 is BLAS's "no"
+        # 111 is BLAS's "no".
+        return x.mT if x.ndim > 1 and _at(node.integers, place, 0) not in (0, 111) else x
 
     product, alpha = turned(turned(a, 0) @ turned(b, 1), 2), _at(node.floats, 0, 1)
     return product if alpha == 1 else product * alpha

@@ -76,9 +76,7 @@ class Structure:
         self._loops: dict[Node, _Loop] = {}  # of each loop's Merges and Exits
         self._branches: dict[Hashable, _Branch] = {}
         self._marks: defaultdict[Port, Marks] = defaultdict(frozenset)
-        self._levels: defaultdict[int, int] = defaultdict(
-            int
-        )  # the longest chain of Merges that ends at a node
+        self._levels = defaultdict[int, int](int)  # the longest chain of Merges that ends at a node
         self._makers: dict[str, Unit] = {}
         self._unit_marks: dict[Unit, Marks] = {}
         self._steps: dict[Unit, Step] = {}
