@@ -68,6 +68,15 @@ def test_backup_has_a_straggler_skip_the_rounds_that_it_missed():
     assert (rules.missed(0), rules.missed(1)) == (1, 0)
 
 
+def test_a_straggler_whose_push_is_withdrawn_skips_the_same_rounds_again():
+    rules = _rules("backup", 3)
+    for _ in range(3):
+        assert (_push(rules, 0), _push(rules, 1)) == ([], [0, 1])
+    assert not rules.push(Push(2, Place(0), 4, 0, turns=4)).applied
+    rules.withdraw()
+    assert (rules.places[2], rules.missed(2)) == (Place(0), 3)
+
+
 def test_ssp_holds_a_worker_that_is_too_far_ahead():
     rules = _rules("ssp", 2)
     assert (_push(rules, 0), rules.may_start(0), _push(rules, 0), rules.may_start(0)) == (
@@ -677,6 +686,14 @@ def test_batch_norm_statistics_are_those_of_the_data(options):
     )
     np.testing.assert_allclose(model[0].running_mean, [5, 0, -3], atol=0.2)
     np.testing.assert_allclose(model[0].running_var, [0.01, 1, 4], rtol=0.15, atol=0.01)
+
+
+def test_workers_move_batches_of_tensors_to_the_models_gpu(cuda):
+    model, inputs = nn.Linear(3, 1, bias=False).to_device(cuda), gl.asarray(np.float32(X))
+    start = np.array(model.weight).ravel()
+    data = gl.data.Rows(len(X), lambda rows: inputs[rows]), Y[:, None]
+    gl.fit(model, nn.mse_loss, optim.SGD(model, 0.1), data, strategy=ParameterServer(2), progress=False)
+    assert_close(np.array(model.weight).ravel(), start - 0.1 * 2 * X.T @ (X @ start - Y) / len(X), 1e-5)
 
 
 def test_packed_sequences_are_weighed_by_their_frames(rng):

@@ -110,8 +110,8 @@ class Rules:
 
     def settled(self) -> tuple[list[Place], list[int]]:
         """The places and clocks as if the pushes that wait had never come. A run can go on from these."""
-        waiting = self._pending
-        places = [
-            waiting[worker].start if worker in waiting else own for worker, own in enumerate(self.places)
-        ]
-        return places, [clock - (worker in waiting) for worker, clock in enumerate(self.clocks)]
+        places, clocks = list(self.places), list(self.clocks)
+        for worker, push in self._pending.items():
+            places[worker] = push.start
+            clocks[worker] -= push.turns
+        return places, clocks

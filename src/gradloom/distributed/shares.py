@@ -26,6 +26,7 @@ class Share:
     data: Any
     batch_size: int | None
     dtype: DType | None
+    device: str | None
     shuffle: bool
     drop_last: bool
 
@@ -34,7 +35,7 @@ class Share:
         if isinstance(data, Iterator):
             data = _EachEpoch(self.data)
         if isinstance(data, Batches):
-            return Batches(
+            batches = Batches(
                 data.data,
                 data.batch_size,
                 self.dtype or data.dtype,
@@ -43,7 +44,10 @@ class Share:
                 seed=seed,
                 prefetch=data.prefetch,
             )
-        return Batches(data, self.batch_size, self.dtype, self.shuffle, self.drop_last, seed=seed)
+        else:
+            batches = Batches(data, self.batch_size, self.dtype, self.shuffle, self.drop_last, seed=seed)
+        batches.device = self.device
+        return batches
 
     def portable(self) -> "Share":
         """With its own rows alone, to be sent to another process."""
@@ -125,6 +129,7 @@ def shares_of(
         Share,
         batch_size=batches.batch_size or batch_size,
         dtype=batches.dtype,
+        device=batches.device,
         shuffle=batches.shuffle,
         drop_last=batches.drop_last,
     )
