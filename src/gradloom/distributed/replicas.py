@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,11 +12,12 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.module import Module, state_of
 from gradloom.core.parameter import Buffer, Parameter
-from gradloom.core.tensor import Tensor
+from gradloom.distributed.combining import copy_like
 from gradloom.distributed.copying import copied
 from gradloom.distributed.outline import Outline
 from gradloom.optim import Optimizer
-from gradloom.training.learner import Learner, differences
+from gradloom.training.learner import Learner
+from gradloom.training.states import differences, load_optimizer_state, optimizer_state
 
 
 class Replica(Protocol):
@@ -81,16 +80,16 @@ class ModuleReplica:
 
     def weights(self, with_optimizer: bool) -> Any:
         arrays = {name: np.array(x) for name, x in self._tensors.items()}
-        return arrays, self._learner.optimizer_state() if with_optimizer else None
+        return arrays, optimizer_state(self._learner.optimizer) if with_optimizer else None
 
     def statistics(self) -> Any:
         return {name: np.array(x) for name, x in self._buffers.items()}
 
     def load(self, weights: Any) -> None:
-        arrays, optimizer_state = weights
+        arrays, state = weights
         self.load_statistics(arrays)
-        if optimizer_state is not None:
-            self._learner.load_optimizer_state(optimizer_state)
+        if state is not None:
+            load_optimizer_state(self._learner.optimizer, state)
 
     def load_statistics(self, statistics: Any) -> None:
         for name, array in statistics.items():
@@ -180,9 +179,9 @@ class FunctionReplica:
             elif isinstance(leaf, Buffer) or id(leaf) in stepped:
                 leaf[...] = saved[path]
             elif path not in optimizers:  # it may share its memory with another leaf, or with a constant
-                own[path] = _like(leaf, saved[path])
+                own[path] = copy_like(leaf, saved[path])
         for path, optimizer in optimizers.items():  # last, since a sparse module may have changed its sizes
-            _learner_of(optimizer).load_optimizer_state(saved[path])
+            load_optimizer_state(optimizer, saved[path])
         _, structure = tree.flatten(self.model, with_fixed=False)
         self.model = tree.unflatten(structure, own.values())
 
@@ -206,46 +205,9 @@ def _by_path(model: Any) -> dict[str, Any]:
     return found
 
 
-def _learner_of(optimizer: Optimizer) -> Learner:
-    """One that never steps. It knows how to save the optimiser together with its schedules."""
-    return Learner(Module(), optimizer, Module())
-
-
 def _snapshot(leaf: Any) -> Any:
     if isinstance(leaf, Module):
         return leaf.state_dict()
     if isinstance(leaf, Optimizer):
-        return _learner_of(leaf).optimizer_state()
+        return optimizer_state(leaf)
     return copy.deepcopy(leaf)
-
-
-def _like(original: Any, value: Any) -> Any:
-    """A copy of `value`, as the kind of array that the user gave."""
-    if isinstance(original, np.ndarray | np.generic):
-        return np.array(value)
-    return Tensor(value) if isinstance(value, Tensor | np.ndarray) else copy.deepcopy(value)
-
-
-def weighted_sum(nestings: Sequence[Any], weights: Sequence[float]) -> Any:
-    def total(*leaves: Any) -> Any:
-        return functools.reduce(operator.iadd, map(operator.mul, leaves, weights))
-
-    return tree.map(total, *nestings)
-
-
-def blended(nestings: Sequence[Any], weights: Sequence[float]) -> Any:
-    """The weighted mean of states. What is alike in all keeps its bits, and a count is the largest."""
-
-    def mean(*leaves: Any) -> Any:
-        first = leaves[0]
-        arrays = [np.asarray(leaf) for leaf in leaves]
-        if all(np.array_equal(arrays[0], other) for other in arrays[1:]):
-            return first
-        found = functools.reduce(np.maximum, arrays)
-        if found.dtype.kind == "f":
-            alike = found == functools.reduce(np.minimum, arrays)
-            found = np.where(alike, found, weighted_sum(arrays, weights))
-        return _like(first, np.asarray(found)) if hasattr(first, "shape") else found.item()
-
-    columns = zip(*(tree.leaves(nesting, with_buffers=True) for nesting in nestings), strict=True)
-    return tree.with_leaves(nestings[0], [mean(*column) for column in columns])

@@ -5,16 +5,17 @@ finished an epoch, it stands still until the driver has validated the model and 
 """
 
 import dataclasses
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from gradloom.distributed.combining import blended, weighted_sum
 from gradloom.distributed.protocol import Place, Push, Rules, Verdict
-from gradloom.distributed.replicas import Replica, blended, weighted_sum
-from gradloom.training.checkpoints import Checkpoint, diverged
+from gradloom.distributed.replicas import Replica
+from gradloom.training.checkpoints import Checkpoint
+from gradloom.training.divergence import check_loss
 from gradloom.training.scoring import Means
 
 _SECONDS_BETWEEN_REPORTS = 0.1
@@ -144,12 +145,11 @@ class Server:
     def _carry_out(self, verdict: Verdict) -> None:
         try:
             for push in (*verdict.applied, *verdict.late):
-                if not math.isfinite(loss := push.contents.means.totals.get("loss", 0)):
-                    epoch, batch = push.start
-                    where = f"at step {batch + 1} of epoch {epoch + 1} on worker {push.worker}"
-                    raise diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} {where}")
-                self._means[push.start.epoch].merge(push.contents.means)
-                self._batches[push.start.epoch] += push.batches
+                epoch, batch = push.start
+                where = f"at step {batch + 1} of epoch {epoch + 1} on worker {push.worker}"
+                check_loss(push.contents.means.totals.get("loss", 0), where)
+                self._means[epoch].merge(push.contents.means)
+                self._batches[epoch] += push.batches
             if works := [push.contents for push in verdict.applied if push.contents.means.weight]:
                 self._apply(works)
                 self._step += 1

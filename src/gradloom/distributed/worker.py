@@ -9,8 +9,9 @@ import numpy as np
 
 from gradloom import random
 from gradloom.data.batching import weight_of
+from gradloom.distributed.combining import weighted_sum
 from gradloom.distributed.protocol import Place, Push
-from gradloom.distributed.replicas import Replica, weighted_sum
+from gradloom.distributed.replicas import Replica
 from gradloom.distributed.server import Order, Parcel, Plan, Work
 from gradloom.distributed.shares import Share, writable
 from gradloom.training.scoring import Means

@@ -118,8 +118,7 @@ class EarlyStopping(Callback):
         if not isinstance(monitor, str) or mode not in ("auto", "min", "max") or min(patience, min_delta) < 0:
             raise ValueError(
                 "EarlyStopping: expected a score's name, min_delta and patience of zero or more, and the "
-                "mode "
-                f"'min' or 'max', got {monitor!r}, {min_delta}, {patience} and {mode!r}"
+                f"mode 'min' or 'max', got {monitor!r}, {min_delta}, {patience} and {mode!r}"
             )
         is_gain = _GAINS.search(monitor) and not _COSTS.search(monitor)
         rises = mode == "max" or (mode == "auto" and is_gain)

@@ -13,6 +13,7 @@ from gradloom.core import tree
 from gradloom.core.tensor import Tensor
 from gradloom.formats.files import remove_partials
 from gradloom.formats.weights import load, save
+from gradloom.training.divergence import diverged
 
 FORMAT_VERSION = 1
 FILE_NAME = "checkpoint.safetensors"
@@ -70,17 +71,9 @@ class Checkpoint:
         return state
 
     def write(self, state: Mapping[str, Any]) -> None:
+        """Weights that hold NaN are refused, so that they cannot replace good ones."""
         for name, x in tree.named_leaves(state["model"]):
-            if (
-                isinstance(x, Tensor | np.ndarray) and np.isnan(np.asarray(x)).any()
-            ):  # it must not replace a good one
+            if isinstance(x, Tensor | np.ndarray) and np.isnan(np.asarray(x)).any():
                 raise diverged(f"{name} holds NaN after step {state['step']}")
         save({_VERSION_KEY: FORMAT_VERSION, **state}, self.path)
         self._written = time.monotonic()
-
-
-def diverged(sign: str) -> FloatingPointError:
-    return FloatingPointError(
-        f"training diverged: {sign}; try a lower learning rate, and check the data for NaN. "
-        "With debug=True, fit names the op that made it"
-    )

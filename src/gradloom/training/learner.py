@@ -1,7 +1,7 @@
 """A model with its optimiser: their compiled steps, and their state."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from gradloom.core import tree
 from gradloom.core.module import Module, state_of
 from gradloom.core.parameter import Parameter
 from gradloom.optim import Optimizer
+from gradloom.training.states import differences, load_optimizer_state, optimizer_state
 from gradloom.transforms.grad import value_and_grad
 from gradloom.transforms.jit import jit
-
-_MOST_LISTED = 20
 
 
 class Learner:
@@ -43,10 +42,8 @@ class Learner:
 
     def careful_step(self, batch: Any) -> Any:
         """The same step, unless its loss or a gradient is not finite. Then it finds the op to blame."""
-        state, buffers = (
-            random.get_state(),
-            {x: x.copy() for x in state_of(self.model).values() if not isinstance(x, Parameter)},
-        )
+        state = random.get_state()
+        buffers = {x: x.copy() for x in state_of(self.model).values() if not isinstance(x, Parameter)}
         scores, found = self.gradients(batch)
         if not all(np.isfinite(np.asarray(x)).all() for x in tree.leaves([scores["loss"], found])):
             random.set_state(state)
@@ -60,27 +57,8 @@ class Learner:
         self.update(found)
         return scores
 
-    def _schedules(self) -> Iterator[Any]:
-        """Those that have a state of their own. One schedule may hand over to another."""
-        for group in self.optimizer.param_groups:
-            schedule = group.lr
-            while callable(schedule):
-                yield from [schedule] * hasattr(schedule, "state_dict")
-                schedule = getattr(schedule, "lr", None)
-
-    def optimizer_state(self) -> dict[str, Any]:
-        schedules = [schedule.state_dict() for schedule in self._schedules()]
-        return {"optimizer": self.optimizer.state_dict(), "schedules": schedules}
-
-    def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
-        if len(schedules := list(self._schedules())) != len(state["schedules"]):
-            raise ValueError("it was made with another kind of learning-rate schedule")
-        self.optimizer.load_state_dict(state["optimizer"])
-        for schedule, own in zip(schedules, state["schedules"], strict=True):
-            schedule.load_state_dict(own)
-
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), **self.optimizer_state()}
+        return {"model": self.model.state_dict(), **optimizer_state(self.optimizer)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """All or nothing."""
@@ -90,23 +68,10 @@ class Learner:
         except ValueError as error:
             raise ValueError(differences(before, state["model"]) or error) from None
         try:
-            self.load_optimizer_state(state)
+            load_optimizer_state(self.optimizer, state)
         except (ValueError, KeyError):
             self.model.load_state_dict(before)
             raise
-
-
-def differences(own: Mapping[str, Any], saved: Mapping[str, Any]) -> str:
-    def shape(state: Mapping[str, Any], name: str) -> str:
-        return str(np.shape(state[name])) if name in state else "absent"
-
-    lines = [
-        f"{name} is {shape(saved, name)} there and {shape(own, name)} here"
-        for name in {**own, **saved}
-        if shape(own, name) != shape(saved, name)
-    ]
-    more = f"; and {len(lines) - _MOST_LISTED} more" * (len(lines) > _MOST_LISTED)
-    return f"it is another model's: {'; '.join(lines[:_MOST_LISTED])}{more}" * bool(lines)
 
 
 def check_optimizer(model: Module, optimizer: Optimizer) -> None:

@@ -1,7 +1,6 @@
 """`fit`."""
 
 import dataclasses
-import math
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,8 @@ from gradloom.core.module import Module
 from gradloom.data.batching import Batches, weight_of
 from gradloom.optim import Optimizer
 from gradloom.training.callbacks import Callback, Run, as_callbacks
-from gradloom.training.checkpoints import Checkpoint, diverged
+from gradloom.training.checkpoints import Checkpoint
+from gradloom.training.divergence import check_loss
 from gradloom.training.history import History
 from gradloom.training.inference import batches_for, in_mode, mean_scores
 from gradloom.training.learner import Learner, check_optimizer
@@ -148,8 +148,8 @@ class _Epoch:
         except FloatingPointError as error:
             raise FloatingPointError(f"training diverged {where}: {error}") from None
         self._means.add(run.scores, batch)
-        if not math.isfinite(loss := self._means.totals["loss"] / self._means.weight):
-            raise diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'} {where}")
+        loss = self._means.totals["loss"] / self._means.weight
+        check_loss(loss, where)
         run.step += 1
         session.progress.advance(self._done, self._means.rows, loss)
         for callback in session.callbacks:

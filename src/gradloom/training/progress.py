@@ -18,13 +18,9 @@ def _figure(score: float) -> str:
 
 def _duration(seconds: float) -> str:
     minutes, whole = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02}m"
-        if minutes >= 60
-        else f"{minutes}m {whole:02}s"
-        if minutes
-        else f"{whole}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {whole:02}s" if minutes else f"{whole}s"
 
 
 class Progress:

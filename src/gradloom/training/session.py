@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from gradloom import random
 from gradloom.training.callbacks import Callback, Run
-from gradloom.training.checkpoints import Checkpoint, diverged
+from gradloom.training.checkpoints import Checkpoint
+from gradloom.training.divergence import diverged
 from gradloom.training.progress import Progress
 
 
@@ -35,13 +36,11 @@ class Session:
         checkpoint: Any,
         progress: Progress,
     ) -> None:
-        self.run, self.learner, self.epochs, self.callbacks, self.progress = (
-            run,
-            learner,
-            epochs,
-            callbacks,
-            progress,
-        )
+        self.run = run
+        self.learner = learner
+        self.epochs = epochs
+        self.callbacks = callbacks
+        self.progress = progress
         self.checkpoint = checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint)
         self.interrupted, self._validate = False, validate
         self.seed: int | None = None  # of the workers' orders and draws, if it has workers
