@@ -59,13 +59,11 @@ class Batches:
             raise TypeError(
                 f"Batches: expected a dtype after the batch size, got {dtype}; write shuffle={dtype}"
             )
-        self.dtype, self.shuffle, self.drop_last, self.seed, self.prefetch = (
-            dtype,
-            shuffle,
-            drop_last,
-            seed,
-            prefetch,
-        )
+        self.dtype = dtype
+        self.shuffle = shuffle
+        self.drop_last = drop_last
+        self.seed = seed
+        self.prefetch = prefetch
         self.device: str | None = None  # for tensors, which unlike NumPy's arrays are never moved unasked
         self.data, self._passes = data, itertools.count()
         self.rows: int | None = None  # these two are None for ready batches
@@ -75,9 +73,8 @@ class Batches:
             if batch_size is None or operator.index(batch_size) < 1:
                 raise ValueError(f"expected a batch_size of at least 1, got {batch_size}")
             self.rows, self.batch_size = count_rows(self.data), int(batch_size)
-            self.count: int | None = (
-                self.rows + (0 if drop_last else self.batch_size - 1)
-            ) // self.batch_size
+            whole, rest = divmod(self.rows, self.batch_size)
+            self.count: int | None = whole + 1 if rest and not drop_last else whole
         elif isinstance(data, Iterable) and not isinstance(data, np.ndarray | Tensor | dict | str):
             self.count = _length(data)
             if isinstance(data, list) and data and isinstance(data[0], np.ndarray | Tensor):
@@ -160,10 +157,8 @@ def split(data: Any, held_out: float = 0.2, *, seed: int | None = None) -> tuple
         raise ValueError(
             f"split: expected a fraction between 0 and 1, and two rows or more, got {held_out} and {rows}"
         )
-    order, kept = (
-        Shuffle(rows, new_seed() if seed is None else seed),
-        rows - min(max(round(rows * held_out), 1), rows - 1),
-    )
+    order = Shuffle(rows, new_seed() if seed is None else seed)
+    kept = rows - min(max(round(rows * held_out), 1), rows - 1)
 
     def part(first: int, count: int) -> Any:
         chosen = subset(columns, count, lambda places: order(places + first))

@@ -92,7 +92,7 @@ def _packed(sequences: list[Array], rows: Array) -> Packed:
 
 def as_columns(node: Any, is_batch: bool = False) -> Any:
     """The same nesting with NumPy arrays, or `Rows`, as its leaves. A batch may be a list of its parts."""
-    if isinstance(node, Packed | Rows):
+    if node is None or isinstance(node, Packed | Rows):
         return node
     if not is_batch and _holds_sequences(node):
         return Rows(len(node), functools.partial(_packed, list(map(np.asarray, node))))
@@ -103,11 +103,9 @@ def as_columns(node: Any, is_batch: bool = False) -> Any:
     if isinstance(node, list | tuple):
         children = [as_columns(child) for child in node]
         return type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
-    if node is not None and not isinstance(node, Tensor) and not hasattr(node, "__array__"):
+    if not isinstance(node, Tensor) and not hasattr(node, "__array__"):
         raise TypeError(f"expected the data as tensors or NumPy arrays, got {type(node).__name__}")
-    return (
-        None if node is None else lazily(node) if _mapping_behind(node) and node.ndim else np.asanyarray(node)
-    )
+    return lazily(node) if _mapping_behind(node) and node.ndim else np.asanyarray(node)
 
 
 def count_rows(batch: Any) -> int:

@@ -1,4 +1,4 @@
-"""A random order of any length that takes no memory, and can be entered at any place."""
+"""A random order of any length in bounded memory, which can be entered at any place."""
 
 import numpy as np
 

@@ -210,10 +210,8 @@ class _Reader:
         usual = {cells.key(spelling): spelling for spelling in sorted(counts, key=lambda s: (counts[s], s))}
         merged = [usual[cells.key(spelling)] for spelling in spellings]
         if changed := {old: new for old, new in zip(spellings, merged, strict=True) if old != new}:
-            (old, new), more = (
-                next(iter(changed.items())),
-                f", and {len(changed) - 1} more" * (len(changed) > 1),
-            )
+            old, new = next(iter(changed.items()))
+            more = f", and {len(changed) - 1} more" * (len(changed) > 1)
             self._sheet.notes.append(
                 f"In column {column.name!r}, read {old!r} as {new!r}{more} (--verbatim keeps them apart)"
             )
