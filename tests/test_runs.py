@@ -128,6 +128,26 @@ def test_arrays(command):
     assert "on 90 examples" in command("evaluate two --data x.npy --target y.npy")
 
 
+def test_a_column_is_not_taken_for_a_file_of_the_same_name(command):
+    Path("birds.tsv").write_text(Path("birds.csv").read_text("utf-8").replace(",", "\t"), "utf-8")
+    Path("island").touch()
+    assert "Island, one of 2: Dream, Torø" in command("train mlp --data birds.tsv --target island --epochs 1")
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "new", "message"),
+    [
+        (MASSES, ISLANDS, "index 0 is 'Dream', but the run predicts numbers"),
+        (KINDS, np.eye(3)[KINDS], "one class for each example, got targets of shape (90, 3)"),
+    ],
+)
+def test_targets_of_another_kind_than_in_training_are_refused(trained_on, new, message, command):
+    np.savez("old.npz", x=LENGTHS, y=trained_on)
+    np.savez("new.npz", x=LENGTHS, y=new)
+    command("train mlp --data old.npz --epochs 1 --out run")
+    assert message in command("evaluate run --data new.npz", fails=True)
+
+
 def test_images(command, monkeypatch, rng):
     monkeypatch.setattr("gradloom.cli.sources._MOST_BYTES_HELD", 0)
     for number in range(24):

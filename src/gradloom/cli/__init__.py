@@ -42,9 +42,10 @@ def main() -> None:
     try:
         app(prog_name="gradloom")
     except (OSError, ValueError, MemoryError, FloatingPointError, ModuleNotFoundError, DeviceError) as error:
-        from_system = isinstance(error, OSError) and error.filename is not None
-        message = (
-            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and from_system else error
-        )
-        message = getattr(error, "cause", message)  # Ray wraps a worker's error in its traceback
-        sys.exit(printable(f"error: {message}"))
+        sys.exit(printable(f"error: {_message(error)}"))
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(getattr(error, "cause", error))  # Ray wraps a worker's error in its traceback

@@ -22,9 +22,7 @@ def distinct(column: Array) -> list[str]:
 
 def numbered(column: Array, names: Sequence[str], is_verbatim: bool) -> Array:
     """Each text's place among the names, or -1. Its spelling matters only if it `is_verbatim`."""
-    places = {cells.key(name): place for place, name in reversed(list(enumerate(names)))}
-    if is_verbatim:
-        places = {}
+    places = {} if is_verbatim else {cells.key(name): n for n, name in reversed(list(enumerate(names)))}
     places_as_spelled = {name: place for place, name in enumerate(names)}
     codes = {
         text: places_as_spelled.get(text, places.get(cells.key(text), -1)) for text in set(column.tolist())

@@ -35,6 +35,10 @@ class Encoding:
     verbatim: list[str] = field(default_factory=list)  # the columns whose spellings are not merged
     decimal: str | None = None  # the training table's mark
 
+    @staticmethod
+    def of_mnist() -> "Encoding":
+        return Encoding([1, 28, 28], classes=list(map(str, range(10))))
+
     @property
     def features(self) -> Shape:
         return (sum(len(own or [0]) for own in self.columns.values()),) if self.columns else tuple(self.shape)

@@ -62,9 +62,10 @@ def load_settings(folder: Path) -> Saved:
         raise FileNotFoundError(f"{folder}: holds no run; {remedy}")
     contents = _read_own(path, remedy)
     try:
-        if path.name == METRICS:  # a run of MNIST's kind, from before runs kept their settings apart
-            digits = Encoding([1, 28, 28], classes=list(map(str, range(10))))
-            return Saved(Settings(Model(contents["model"]), **contents["settings"]), digits, None)
+        if path.name == METRICS:  # a run with no settings.json is of MNIST's kind
+            return Saved(
+                Settings(Model(contents["model"]), **contents["settings"]), Encoding.of_mnist(), None
+            )
         if contents["version"] == FORMAT_VERSION:
             settings = Settings(**contents["settings"])
             encoding = Encoding(**contents["encoding"])

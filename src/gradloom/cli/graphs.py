@@ -11,13 +11,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from gradloom.cli.terminal import check_free
+from gradloom.cli.options import Device, Overwrite
+from gradloom.cli.terminal import check_free, say
 from gradloom.core import tree
 from gradloom.core.tracing import making_on
 from gradloom.data import read_arrays
 from gradloom.formats.files import write_atomically
 from gradloom.graphs import Graph
-from gradloom.graphs.listing import printable
 from gradloom.ir import Array, Type
 from gradloom.ir.devices import as_device
 
@@ -30,7 +30,6 @@ Outputs = Annotated[
         "--output", metavar="NAME", help="A value to give, in place of the graph's outputs. Repeatable."
     ),
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
 
 _MOST_NUMBERS_SHOWN = 100
 
@@ -38,9 +37,6 @@ _MOST_NUMBERS_SHOWN = 100
 def inspect(file: GraphFile) -> None:
     """List a graph: its inputs, variables and nodes, with branches and loops as nested scopes."""
     print(_load(file))
-
-
-Device = Annotated[str, typer.Option(help="cpu, or cuda for an NVIDIA GPU.")]
 
 
 def run(
@@ -68,7 +64,7 @@ def run(
         if x is not None
     }
     for name, array in results.items():
-        print(printable(f"{name}: {Type(array.shape, array.dtype)}"))
+        say(f"{name}: {Type(array.shape, array.dtype)}")
         print(np.array2string(array, threshold=_MOST_NUMBERS_SHOWN))
     if out is not None:
         write_atomically(out, _archive(results))
@@ -88,13 +84,12 @@ def convert(
     with _as_user_error():
         graph = graph.extract(outputs) if outputs else graph
         import_module("gradloom.onnx").save(graph, out)
-    print(printable(f"Saved {out}: {graph.extra_repr()}"))
+    say(f"Saved {out}: {graph.extra_repr()}")
 
 
 def _load(file: Path) -> Graph:
-    graph: Graph = import_module(f"gradloom.{'samediff' if file.suffix.lower() == '.fb' else 'onnx'}").load(
-        file
-    )
+    reader = import_module("gradloom.samediff" if file.suffix.lower() == ".fb" else "gradloom.onnx")
+    graph: Graph = reader.load(file)
     return graph
 
 

@@ -12,15 +12,8 @@ from gradloom.cli.settings import Settings
 from gradloom.cli.terminal import note
 from gradloom.training import Checkpoint
 
-_FREE = (
-    "epochs",
-    "patience",
-    "threads",
-    "device",
-    "backend",
-    "address",
-    "data",
-)  # the data's contents are checked
+# The data may move, since its contents are checked.
+_FREE = ("epochs", "patience", "threads", "device", "backend", "address", "data")
 
 
 def resumed(folder: Path, earlier: Settings, given: dict[str, Any]) -> Settings:

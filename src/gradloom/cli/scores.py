@@ -23,10 +23,8 @@ class Scores:
         if encoding.classes:
             self.figures["accuracy"] = float(np.mean(self._predicted == self._true))
         else:
-            errors, variance = (
-                self._predicted.astype(float) - self._true,
-                self._true.astype(float).var(0).mean(),
-            )
+            errors = self._predicted.astype(float) - self._true
+            variance = self._true.astype(float).var(0).mean()
             self.figures |= {"mean_error": abs(errors).mean(), "rms_error": np.sqrt((errors**2).mean())}
             self.figures |= {"r2": 1 - (errors**2).mean() / variance} if variance else {}
 

@@ -75,14 +75,12 @@ def build(settings: Settings, encoding: Encoding, blank: bool = False) -> tuple[
         if len(shape) != 3:
             raise ValueError(f"lenet expects images, got examples of shape {shape}; train mlp or statespace")
         lenet = LeNet(outputs, shape=shape)
-        return Pipeline(lenet, encoding, flattens=False), lenet.optimizer(
-            0.01 if settings.lr is None else settings.lr
-        )
+        lr = 0.01 if settings.lr is None else settings.lr
+        return Pipeline(lenet, encoding, flattens=False), lenet.optimizer(lr)
     if settings.model == Model.statespace:
         network = Network(math.prod(shape), outputs, 2 if blank else settings.cells)
     else:
         pairs = itertools.pairwise([math.prod(shape), *settings.hidden, outputs])
         network = nn.Sequential(*[layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())][:-1])
-    return Pipeline(network, encoding, flattens=True), optim.Adam(
-        network, 0.003 if settings.lr is None else settings.lr
-    )
+    lr = 0.003 if settings.lr is None else settings.lr
+    return Pipeline(network, encoding, flattens=True), optim.Adam(network, lr)

@@ -25,7 +25,7 @@ Pair: TypeAlias = tuple[Any, Array]  # inputs, as an array or Rows, and targets
 _MOST_BYTES_HELD, _MOST_BYTES_SAMPLED = 2**29, 2**24
 
 
-def _is_table(path: Path) -> bool:
+def is_table(path: Path) -> bool:
     if path.is_dir() or path.suffix.lower() in {".npy", ".npz", *images.SUFFIXES}:
         return False
     path.stat()  # for the usual error
@@ -121,7 +121,7 @@ def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[
     path, is_scaled = Path(settings.data) if settings.data else None, True
     known_classes = list(earlier.classes or []) if earlier else []
     if path is None or (path.is_dir() and _holds_idx(path)):
-        sets, encoding = _idx(path), Encoding([1, 28, 28], classes=list(map(str, range(10))))
+        sets, encoding = _idx(path), Encoding.of_mnist()
     elif not path.exists():
         raise FileNotFoundError(f"{path}: does not exist")
     elif path.is_dir():
@@ -131,7 +131,7 @@ def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[
         sets += [_images(other, tuple(encoding.shape[1:]), encoding.shape[0]) for other in others]
         _note_left_out(path, [name for own in sets for name in own.names])
         known_classes += [name for own in sets if own.labels is not None for name in set(own.labels)]
-    elif _is_table(path):
+    elif is_table(path):
         encoding, examples = _training_table(path, settings, earlier)
         sets, is_scaled = [examples], False
     else:
@@ -187,7 +187,7 @@ def new_data(
     path: Path, encoding: Encoding, labelled: bool, target: str | None, decimal: str | None
 ) -> Examples:
     """Other data for a finished run. Where it has a test part, that part."""
-    if bool(encoding.columns) != _is_table(path):
+    if bool(encoding.columns) != is_table(path):
         expected = (
             f"a table with the columns {listed(list(encoding.columns))}"
             if encoding.columns

@@ -30,7 +30,7 @@ def choose_task(
     if encoding.text_labels:
         if task == Task.numbers:
             raise ValueError(
-                f"{sets[0].place(np.ones(1))} is {labels.flat[0]!r}, but --task numbers needs numbers"
+                f"{sets[0].place(np.ones(1))} is {str(labels.flat[0])!r}, but --task numbers needs numbers"
             )
         encoding.classes = [name for name in columns.distinct(labels.ravel()) if name]
         if encoding.target not in encoding.verbatim:
@@ -44,9 +44,7 @@ def choose_task(
         if are_classes(labels, task):
             encoding.classes = list(map(_class_name, np.unique(labels[np.isfinite(labels)])))
     elif task == Task.classes:
-        raise ValueError(
-            f"expected one class for each example, got targets of shape {labels.shape}; take their argmax"
-        )
+        raise _several_classes(labels)
     if encoding.classes is None:
         encoding.target_offset = _offsets(labels.reshape(len(labels), -1))
     elif not 2 <= len(encoding.classes) <= _MOST_CLASSES:
@@ -54,6 +52,11 @@ def choose_task(
             f"expected from 2 to {_MOST_CLASSES:,} classes in {encoding.target!r}, got "
             f"{len(encoding.classes):,}: {listed(encoding.classes, 3)}"
         )
+
+
+def _several_classes(labels: Array) -> ValueError:
+    remedy = "keep one column" if columns.is_text(labels) else "take their argmax"
+    return ValueError(f"expected one class for each example, got targets of shape {labels.shape}; {remedy}")
 
 
 def _offsets(rows: Array) -> list[float]:
@@ -88,10 +91,16 @@ def targets_of(examples: Examples, encoding: Encoding) -> Array:
     assert labels is not None
     _refuse_missing(examples, encoding.target, encoding.classes or ())
     if encoding.classes is None:
+        if columns.is_text(labels):
+            raise ValueError(
+                f"{examples.place(np.ones(1))} is {str(labels.flat[0])!r}, but the run predicts numbers"
+            )
         rows = labels.reshape(len(labels), -1)
         if encoding.outputs not in (0, rows.shape[1]):
             raise ValueError(f"expected {encoding.outputs} targets for each example, got {rows.shape[1]}")
         return np.asarray(rows - np.array(encoding.target_offset or 0.0), np.float32)
+    if labels.size != len(labels):
+        raise _several_classes(labels)
     names = labels.ravel()
     if not columns.is_text(labels):
         values, places = np.unique(names, return_inverse=True)
@@ -99,7 +108,7 @@ def targets_of(examples: Examples, encoding: Encoding) -> Array:
     codes = columns.numbered(names, encoding.classes, encoding.target in encoding.verbatim)
     if (codes < 0).any():
         raise ValueError(
-            f"{examples.place(codes < 0)} is of the class {names[codes < 0][0]!r}, "
+            f"{examples.place(codes < 0)} is of the class {str(names[codes < 0][0])!r}, "
             f"but the run knows only {listed(encoding.classes)}"
         )
     return codes

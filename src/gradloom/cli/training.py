@@ -15,10 +15,11 @@ from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.cli import folders
 from gradloom.cli.encoding import Encoding
 from gradloom.cli.folders import Saved
+from gradloom.cli.options import DecimalMark
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores
 from gradloom.cli.settings import Model, Settings, Task, build
-from gradloom.cli.sources import Pair, fingerprint, training_data
+from gradloom.cli.sources import Pair, fingerprint, is_table, training_data
 from gradloom.cli.terminal import counted, listed, note, say
 from gradloom.data import Batches, Rows
 from gradloom.formats.weights import save
@@ -33,12 +34,6 @@ def _option(panel: str, help: str, default: Any = False, **limits: Any) -> Any:
     return Option(help=help, show_default=default, rich_help_panel=panel, **limits)
 
 
-DecimalMark = Annotated[
-    str | None,
-    _option("Data", "A table's decimal mark, '.' or ',', where its numbers leave that open.", metavar="MARK"),
-]
-
-
 def train(
     model: Annotated[Model, Argument(help="The network: lenet is for images, and the others take anything.")],
     data: Annotated[
@@ -46,8 +41,7 @@ def train(
         _option(
             "Data",
             "A CSV or TSV table, an .npy or .npz file, a folder of MNIST's IDX files, or one with a "
-            "folder of "
-            "images for each class.",
+            "folder of images for each class.",
             "5,000 bundled digits",
         ),
     ] = None,
@@ -143,7 +137,7 @@ def train(
         raise ValueError(f"--held-out: expected a fraction between 0 and 1, got {held_out}")
     if resume and (out is None or overwrite):
         raise ValueError("--resume: expected the run's folder as --out, and no --overwrite")
-    if target and data and data.suffix.lower() != ".csv" and Path(target).is_file():
+    if target and data and Path(target).is_file() and not is_table(data.expanduser()):
         given["target"] = str(Path(target).absolute())
     earlier = None
     if out is not None:

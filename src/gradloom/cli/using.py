@@ -14,12 +14,11 @@ from typer import Argument, Option
 
 from gradloom import nn, training
 from gradloom.cli.folders import load_pipeline, load_settings
-from gradloom.cli.graphs import Device, Overwrite
+from gradloom.cli.options import DecimalMark, Device, Overwrite
 from gradloom.cli.scores import Scores
 from gradloom.cli.sources import fingerprint, new_data, training_data
 from gradloom.cli.targets import targets_of
 from gradloom.cli.terminal import check_free, counted, for_spreadsheet, listed, say
-from gradloom.cli.training import DecimalMark
 from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
 from gradloom.graphs import trace
