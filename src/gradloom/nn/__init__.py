@@ -19,6 +19,7 @@ from gradloom.nn.convolution import Conv1d, Conv2d, ConvTranspose2d, conv1d, con
 from gradloom.nn.dense import Embedding, Flatten, Identity, Linear, embedding, linear
 from gradloom.nn.dropouts import Dropout, Dropout2d, dropout, dropout2d
 from gradloom.nn.features import cosine_similarity, normalize, one_hot, pad
+from gradloom.nn.interpolation import Upsample, interpolate
 from gradloom.nn.losses import (
     binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, l1_loss,
     mse_loss, nll_loss, rmse_loss, smooth_l1_loss,
@@ -26,11 +27,11 @@ from gradloom.nn.losses import (
 from gradloom.nn.normalization import (
     BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm, batch_norm, group_norm, layer_norm, rms_norm,
 )
-from gradloom.nn.recurrent import GRU, GRUCell, LSTM, LSTMCell, RNN, RNNCell
-from gradloom.nn.resampling import (
-    AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, Upsample,
-    adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, interpolate, max_pool1d,
+from gradloom.nn.pooling import (
+    AdaptiveAvgPool1d, AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, adaptive_avg_pool1d,
+    adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d,
 )
+from gradloom.nn.recurrent import GRU, GRUCell, LSTM, LSTMCell, RNN, RNNCell
 from gradloom.nn.sparse import SparseLinear, SparseStateSpace, UniversalActivation
 from gradloom.ops.convolution import conv2d
 from gradloom.ops.elementary import sigmoid, tanh

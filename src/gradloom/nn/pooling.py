@@ -1,8 +1,7 @@
-"""Layers that make images smaller or larger: pooling and interpolation."""
+"""Pooling: the maximum or the mean of each window."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,10 +15,8 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import integers
 from gradloom.ops.convolution import conv_p
 from gradloom.ops.creation import home, ones
-from gradloom.ops.gather import take
 from gradloom.ops.manipulation import stack
 from gradloom.ops.pooling import max_pool2d, pool_window
-from gradloom.ops.selection import repeat
 from gradloom.ops.window import Slide, pair
 
 
@@ -56,11 +53,10 @@ def avg_pool2d(
 
 def _as_row(name: str, input: TensorLike, *settings: tuple[int, Any]) -> list[Any]:
     """Sequences as images one row high, and each setting with the given value for that axis."""
-    if np.ndim(input) not in (2, 3):
-        raise ValueError(
-            f"{name}: expected an input of shape (batch, channels, length), got {np.shape(input)}"
-        )
-    return [as_tensor(input)[..., None, :], *(x if x is None else (own, *integers(x)) for own, x in settings)]
+    x = as_tensor(input)
+    if x.ndim not in (2, 3):
+        raise ValueError(f"{name}: expected an input of shape (batch, channels, length), got {x.shape}")
+    return [x[..., None, :], *(None if given is None else (own, *integers(given)) for own, given in settings)]
 
 
 def max_pool1d(
@@ -103,79 +99,15 @@ def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | Non
             f"adaptive_avg_pool2d: expected images and two sizes, got {x.shape} and {output_size}"
         )
     extents = x.shape[-2:]
-    cells = pair(
-        "adaptive_avg_pool2d",
-        "output_size",
-        [n if s is None else s for s, n in zip(sizes, extents, strict=True)],
-        1,
-    )
+    wanted = [extent if size is None else size for size, extent in zip(sizes, extents, strict=True)]
+    cells = pair("adaptive_avg_pool2d", "output_size", wanted, 1)
     if not (extents[0] % cells[0] or extents[1] % cells[1]):
         grid = (cells[0], extents[0] // cells[0], cells[1], extents[1] // cells[1])
         return x.reshape((*x.shape[:-2], *grid)).mean((-3, -1))
-    for extent, count in zip(
-        extents, cells, strict=True
-    ):  # each pass turns the first image axis into the last
+    # Each pass turns the first image axis into the last.
+    for extent, count in zip(extents, cells, strict=True):
         spans = (slice(cell * extent // count, -(-(cell + 1) * extent // count)) for cell in range(count))
         x = stack([x[..., span, :].mean(-2) for span in spans], axis=-1)
-    return x
-
-
-def _resized(x: Tensor, axis: int, size: int, step: float, linear: bool, align_corners: bool) -> Tensor:
-    """`size` samples along `axis`, `step` input places apart."""
-    extent, places = x.shape[axis], np.arange(size)
-    if not linear:
-        if size % extent == 0 and step == extent / size:  # plain repetition needs no lookup
-            return repeat(x, size // extent, axis)
-        nearest = (places.astype(np.float32) * np.float32(step)).astype(np.int64)  # rounded as PyTorch does
-        return take(x, constant(np.minimum(nearest, extent - 1)), axis)
-    sources = (
-        places * (extent - 1) / max(size - 1, 1)
-        if align_corners
-        else np.maximum((places + 0.5) * step - 0.5, 0)
-    )
-    below = np.minimum(sources.astype(np.int64), extent - 1)
-    share = constant((sources - below).astype(x.dtype).reshape(size, *[1] * (x.ndim - axis - 1)))
-    return (
-        take(x, constant(below), axis) * (1 - share)
-        + take(x, constant(np.minimum(below + 1, extent - 1)), axis) * share
-    )
-
-
-@per_frame
-def interpolate(
-    input: TensorLike,
-    size: int | Sequence[int] | None = None,
-    scale_factor: float | Sequence[float] | None = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-) -> Tensor:
-    """Resize all axes after (batch, channels), to `size` or by `scale_factor`."""
-    (x,) = promote(input, floating=mode != "nearest")
-    extents, given = x.shape[2:], scale_factor if size is None else size
-    modes = ("nearest", *("linear", "bilinear", "trilinear")[len(extents) - 1 : len(extents)])
-    amounts: Sequence[Any] = given if isinstance(given, Sequence) else [given] * len(extents)
-    if (
-        (size is None) == (scale_factor is None)
-        or mode not in modes
-        or not extents
-        or len(amounts) != len(extents)
-    ):
-        raise ValueError(
-            f"interpolate: for shape {x.shape}, expected a mode among {modes} and either a size or a "
-            f"scale_factor for {len(extents)} axes, got {mode!r}, {size} and {scale_factor}"
-        )
-    for axis, (extent, amount) in enumerate(zip(extents, amounts, strict=True), 2):
-        count = math.floor(extent * amount) if size is None else amount
-        if min(count, extent) < 1:
-            raise ValueError(f"interpolate: expected sizes of at least 1, got {extent} to resize to {count}")
-        x = _resized(
-            x,
-            axis,
-            count,
-            1 / amount if size is None else extent / count,
-            mode != "nearest",
-            bool(align_corners),
-        )
     return x
 
 
@@ -246,17 +178,3 @@ class AdaptiveAvgPool1d(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         return adaptive_avg_pool1d(input, self.output_size)
-
-
-class Upsample(Module):
-    def __init__(
-        self,
-        size: int | Sequence[int] | None = None,
-        scale_factor: float | Sequence[float] | None = None,
-        mode: str = "nearest",
-        align_corners: bool | None = None,
-    ) -> None:
-        self.size, self.scale_factor, self.mode, self.align_corners = size, scale_factor, mode, align_corners
-
-    def forward(self, input: TensorLike) -> Tensor:
-        return interpolate(input, self.size, self.scale_factor, self.mode, self.align_corners)
