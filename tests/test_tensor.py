@@ -198,6 +198,16 @@ def test_random_numbers_have_their_distributions(dtype, mode):
     assert abs(np.corrcoef(uniform[1:], uniform[:-1])[0, 1]) < 0.01
 
 
+def test_elements_with_parameters_of_their_own_are_drawn_apart(mode):
+    def draw(half):
+        random = gl.random
+        return random.bernoulli(p=half), random.normal((), half), random.uniform(2, half[:, None], 1.5)
+
+    coins, normal, uniform = map(np.asarray, mode(draw)(gl.full(50_000, 0.5)))
+    assert (coins.shape, normal.shape, uniform.shape) == ((50_000,), (50_000,), (50_000, 2))
+    np.testing.assert_allclose([coins.std(), normal.std(), uniform.std()], [0.5, 1, 12**-0.5], rtol=0.02)
+
+
 def test_categorical_draws_follow_the_softmax(mode):
     logits = np.array([[0, np.log(3), -np.inf], [5, 5, 5]], np.float32)
     draws = np.asarray(mode(gl.random.categorical)((60_000, 2), logits))

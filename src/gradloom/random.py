@@ -114,6 +114,11 @@ def _unit(shape: Shape, dtype: DType, device: str | None) -> Tensor:
     return (top.astype(uint32) if dtype == float32 else top).astype(dtype) * 2.0**-digits
 
 
+def _draw_shape(name: str, shape: ShapeLike, *parameters: TensorLike) -> Shape:
+    """The shape of the result, so that elements with parameters of their own never share a draw."""
+    return common_shape(name, as_shape(name, shape), *map(np.shape, parameters))
+
+
 def _float_dtype(name: str, dtype: Any) -> DType:
     found = as_dtype(float32 if dtype is None else dtype)
     if found.kind != "f":
@@ -133,7 +138,7 @@ def uniform(
     """Uniform between `low` and `high`."""
     dtype = _float_dtype("uniform", dtype)
     low, high = as_tensor(low, dtype), as_tensor(high, dtype)
-    return _unit(as_shape("uniform", shape), dtype, device) * (high - low) + low
+    return _unit(_draw_shape("uniform", shape, low, high), dtype, device) * (high - low) + low
 
 
 @beside_operands
@@ -146,11 +151,11 @@ def normal(
     device: str | None = None,
 ) -> Tensor:
     """Normally distributed, by the Box-Muller transform."""
-    shape, dtype = as_shape("normal", shape), _float_dtype("normal", dtype)
+    dtype = _float_dtype("normal", dtype)
+    mean, std = as_tensor(mean, dtype), as_tensor(std, dtype)
+    shape = _draw_shape("normal", shape, mean, std)
     radius = sqrt(-2 * log(1 - _unit(shape, dtype, device)))
-    return radius * cos(math.tau * _unit(shape, dtype, device)) * as_tensor(std, dtype) + as_tensor(
-        mean, dtype
-    )
+    return radius * cos(math.tau * _unit(shape, dtype, device)) * std + mean
 
 
 @beside_operands
@@ -158,7 +163,7 @@ def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5, *, device: str | None 
     """Bools that are true with probability `p`."""
     if isinstance(p, int | float) and not 0 <= p <= 1:
         raise ValueError(f"bernoulli: expected a probability from 0 to 1, got {p}")
-    return _unit(as_shape("bernoulli", shape), float32, device) < p
+    return _unit(_draw_shape("bernoulli", shape, p), float32, device) < p
 
 
 def randint(
