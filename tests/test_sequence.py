@@ -1,5 +1,7 @@
 """Packed sequences, against each sequence alone and against PyTorch."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -58,6 +60,41 @@ def test_summaries(mode, rng):
     )
     rules = [lambda x: x[0], lambda x: x[-1], lambda x: x.sum(0), lambda x: x.mean(0)]
     same(found, [np.array([rule(x) if len(x) else np.zeros(3) for x in given]) for rule in rules])
+
+
+@pytest.mark.parametrize(
+    ("apply", "left", "right"),
+    [
+        (operator.gt, (4,), (4,)),
+        (operator.ge, (), ()),
+        (operator.mul, (), (4,)),  # as many features as rows, so that a wrong broadcast would pass unseen
+        (operator.sub, (2, 4), (4,)),
+        (operator.matmul, (4,), (4,)),
+        (operator.matmul, (4,), (4, 3)),
+    ],
+)
+def test_operators_pair_each_frame_with_its_own(apply, left, right, mode, rng):
+    a, b = (sequences(rng, *frame, lengths=(2, 1)) for frame in (left, right))
+    found = mode(apply)(pack(a, 2, 2), pack(b, 2, 2)).unpack()
+    same(found, [np.array(list(map(apply, x, y))) for x, y in zip(a, b, strict=True)])
+
+
+def test_a_tied_maximum_is_exact_and_shares_its_gradient(mode):
+    given = [np.float32(x) for x in ([3e38, 3e38], [0.9] * 3, [np.inf, 1], [-np.inf] * 2)]
+    assert mode(sequence.max)(pack(given)).tolist() == [x.max() for x in given]
+    slopes = mode(gl.grad(lambda p: sequence.max(p).sum()))(pack(given))
+    assert_close(gl.concat(slopes.unpack()), np.float32([0.5, 0.5, *[1 / 3] * 3, 1, 0, 0.5, 0.5]))
+
+
+def test_the_softmax_of_unsigned_integers_does_not_wrap(mode):
+    (found,) = mode(sequence.softmax)(pack([np.uint8([1, 2])])).unpack()
+    assert_close(found, torch.tensor([1.0, 2]).softmax(0).numpy())
+
+
+def test_a_transposed_convolution_takes_each_frame_as_an_image(mode, rng):
+    given, weight = sequences(rng, 2, 3, 3, lengths=(2, 1)), rng.normal(size=(2, 3, 2, 2))
+    expected = [torch.conv_transpose2d(torch.tensor(x), torch.tensor(weight)).numpy() for x in given]
+    same(mode(nn.conv_transpose2d)(pack(given), weight).unpack(), expected)
 
 
 def test_work_along_each_sequence_equals_that_on_it_alone(mode, rng):

@@ -7,6 +7,7 @@ from typing import Any
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.dense import Affine
@@ -37,9 +38,8 @@ def _padded(layer: Module, x: TensorLike) -> tuple[TensorLike, Pair | str]:
         return x, layer.padding
     taps = layer.weight.shape[2:]
     window = conv_window(taps, layer.stride, layer.padding, layer.dilation)[-len(taps) :]
-    return pad(
-        x, [n for slide in reversed(window) for n in (slide.before, slide.after)], layer.padding_mode
-    ), 0
+    widths = [n for slide in reversed(window) for n in (slide.before, slide.after)]
+    return pad(x, widths, layer.padding_mode), 0
 
 
 def _single(name: str, value: Pair) -> int:
@@ -68,6 +68,7 @@ def conv1d(
     return conv2d(x[..., None, :], weight[:, :, None], bias, steps, widths, gaps, groups)[..., 0, :]
 
 
+@per_frame
 def conv_transpose2d(
     input: TensorLike,
     weight: TensorLike,
@@ -93,10 +94,8 @@ def conv_transpose2d(
         )
     if x.ndim == 3:
         return conv_transpose2d(x[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
-    window, extras = (
-        conv_window(weight.shape[2:], stride, padding, dilation),
-        pair(name, "output_padding", output_padding, 0),
-    )
+    window = conv_window(weight.shape[2:], stride, padding, dilation)
+    extras = pair(name, "output_padding", output_padding, 0)
     size = tuple(
         (extent - 1) * slide.stride + slide.reach - slide.before - slide.after + extra
         for extent, slide, extra in zip(x.shape[2:], window, extras, strict=True)
@@ -145,9 +144,8 @@ class Conv2d(Affine):
         given = [
             f"{key}={getattr(self, key)!r}" for key, usual in defaults.items() if getattr(self, key) != usual
         ]
-        return f"{self.in_channels}, {self.out_channels}, {', '.join(given)}" + ", bias=False" * (
-            self.bias is None
-        )
+        given += ["bias=False"] if self.bias is None else []
+        return f"{self.in_channels}, {self.out_channels}, {', '.join(given)}"
 
 
 class Conv1d(Affine):

@@ -16,6 +16,7 @@ from gradloom.ops.creation import iota, zeros
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, take_p
 from gradloom.ops.patterns import pad
+from gradloom.transforms.vmap import vmap
 
 
 def by_frame(flags: Tensor, frames: Tensor) -> Tensor:
@@ -52,7 +53,11 @@ class Placement(NamedTuple):
 
 def _operator(apply: Callable[[Any, Any], Any]) -> tuple[Callable[..., Packed], Callable[..., Packed]]:
     def plain(self: Packed, other: Any) -> Packed:
-        return self.map(apply, other) if isinstance(other, Packed) else self.map(lambda x: apply(x, other))
+        if not isinstance(other, Packed):
+            return self.map(lambda x: apply(x, other))
+        # Rows line up unaided only in an elementwise operator on frames of one rank.
+        aligned = apply is not operator.matmul and self.data.ndim == other.data.ndim
+        return self.map(apply if aligned else vmap(apply), other)
 
     return plain, lambda self, other: self.map(lambda x: apply(other, x))
 
@@ -131,10 +136,8 @@ class Packed(Framed):
 
     def check_alike(self, name: str, other: Any) -> None:
         remedy = "pack sequences of the same lengths, with the same sizes"
-        if not isinstance(other, Packed) or (other.placement.ids.shape, len(other)) != (
-            self.placement.ids.shape,
-            len(self),
-        ):
+        sizes = self.placement.ids.shape, len(self)
+        if not isinstance(other, Packed) or (other.placement.ids.shape, len(other)) != sizes:
             arrived = other if isinstance(other, Packed) else type(other).__name__
             raise ValueError(f"{name}: expected sequences placed like {self}, got {arrived}; {remedy}")
         if other.placement.ids is not self.placement.ids:
@@ -192,8 +195,8 @@ class Packed(Framed):
     __truediv__, __rtruediv__ = _operator(operator.truediv)
     __pow__, __matmul__ = _operator(operator.pow)[0], _operator(operator.matmul)[0]
     __eq__, __ne__ = _operator(operator.eq)[0], _operator(operator.ne)[0]  # type: ignore[assignment]
-    __lt__, __gt__ = _operator(operator.lt)
-    __le__, __ge__ = _operator(operator.le)
+    __lt__, __gt__ = _operator(operator.lt)[0], _operator(operator.gt)[0]
+    __le__, __ge__ = _operator(operator.le)[0], _operator(operator.ge)[0]
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:

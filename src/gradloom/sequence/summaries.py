@@ -9,7 +9,7 @@ from gradloom.ops.creation import home, stop_gradient, zeros
 from gradloom.ops.elementary import exp
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add_p, take_p
-from gradloom.ops.logic import isnan
+from gradloom.ops.logic import isfinite, isnan
 from gradloom.sequence.packed import Packed, as_packed, by_frame, masked
 from gradloom.sequence.recurrence import recur
 
@@ -66,10 +66,14 @@ def max(packed: Packed) -> Tensor:
     if packed.dtype.kind != "f":
         return largest
     winners = packed.map(lambda x, best: (x == best) | isnan(x), spread(packed, largest))
-    return sum(packed.map(lambda x, wins: where(wins, x, 0), winners)) / sum(winners).clip(1)
+    # The winners' mean carries the gradient. Taken from the largest, it neither rounds nor overflows.
+    shift = where(isfinite(largest), largest, 0)
+    offsets = (packed - spread(packed, shift)).map(lambda x, wins: where(wins, x, 0), winners)
+    return shift + sum(offsets) / sum(winners).clip(1)
 
 
 def softmax(packed: Packed) -> Packed:
     """Along each sequence, as attention over its frames needs."""
-    weights = (packed - spread(packed, _largest(as_packed("softmax", packed)))).map(exp)
+    scores = Packed(promote(as_packed("softmax", packed).data, floating=True)[0], packed.placement)
+    weights = (scores - spread(packed, _largest(scores))).map(exp)
     return weights / spread(packed, sum(weights))
