@@ -160,6 +160,8 @@ FUNCTIONS = [
     ("nll_loss", [ROWS, np.array([5, 0, 2, 2, 1])], {"weight": SHARES[0], "ignore_index": 1}),
     ("pad", [IMAGES], {"pad": (2, -1, 0, 3, 1, 1), "value": 1.5}),
     ("pad", [IMAGES], {"pad": (2, 0, 1, 3), "mode": "replicate"}),
+    ("pad", [IMAGES], {"pad": (2, -1, -3, 1), "mode": "circular"}),
+    ("pad", [IMAGES], {"pad": (2, -1, -3, 1), "mode": "reflect"}),
     ("normalize", [SEQUENCES], {"p": 3}),
     ("cosine_similarity", [ROWS, (1, 6)], {}),
     ("logsigmoid", [np.array([-800.0, -1, 0, 1, 800])], {}),

@@ -29,8 +29,10 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
         )
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
     grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    padded = patterns.pad(x, grown or 0, _PAD_MODES[mode], constant_values=0 if value is None else value)
-    return padded[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
+    kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
+    if mode == "circular":  # as in PyTorch, it alone repeats what is left after cropping
+        return patterns.pad(x[kept], grown or 0, "wrap")
+    return patterns.pad(x, grown or 0, _PAD_MODES[mode], constant_values=0 if value is None else value)[kept]
 
 
 def class_mask(name: str, labels: Tensor, classes: int) -> Tensor:
@@ -46,9 +48,8 @@ def class_mask(name: str, labels: Tensor, classes: int) -> Tensor:
 def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
     """Integers with a new last axis. Under `jit`, pass `num_classes`: it decides the shape."""
     labels = as_indices("one_hot", tensor)
-    return class_mask("one_hot", labels, int(labels.max()) + 1 if num_classes < 0 else num_classes).astype(
-        int64
-    )
+    classes = int(labels.max()) + 1 if num_classes < 0 else num_classes
+    return class_mask("one_hot", labels, classes).astype(int64)
 
 
 @per_frame
