@@ -174,6 +174,16 @@ def test_warm_up_leads_into_a_schedule_and_a_plateau_resumes(mode):
     assert rates_applied(resumed, mode, [2, 2]) == [1, 0.1]
 
 
+def test_a_plateau_never_raises_the_rate_to_its_floor():
+    reference = torch.optim.SGD([torch.zeros(1)], lr=1e-4)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(reference, patience=0, min_lr=1e-2)
+    ours = optim.Plateau(1e-4, patience=0, min_lr=1e-2)
+    for score in (1.0, 1.0):
+        theirs.step(score)
+        ours.observe(score)
+    assert ours(0).item() == reference.param_groups[0]["lr"]
+
+
 @pytest.mark.parametrize(("limit", "kind"), [(1.0, 2), (100.0, 2), (1.0, 1), (0.5, np.inf)])
 def test_clipping_matches_pytorch(limit, kind, mode, rng):
     grads = {"a": rng.normal(size=(3, 5)).astype(np.float32), "b": rng.normal(size=7).astype(np.float32)}

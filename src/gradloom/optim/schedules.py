@@ -84,13 +84,8 @@ class Plateau(Watched):
             raise ValueError(
                 f"Plateau: expected the mode 'min' or 'max' and 0 < factor < 1, got {mode!r} and {factor}"
             )
-        self.mode, self.factor, self.patience, self.threshold, self.min_lr = (
-            mode,
-            factor,
-            patience,
-            threshold,
-            min_lr,
-        )
+        self.mode, self.factor, self.patience = mode, factor, patience
+        self.threshold, self.min_lr = threshold, min_lr
         self._rate = Tensor.of_array(np.array(_positive(self, "lr", lr), float64))
         self._best: float | None = None
         self._waited = 0
@@ -105,7 +100,8 @@ class Plateau(Watched):
         elif self._waited < self.patience:
             self._waited += 1
         else:
-            self._rate[...], self._waited = max(self._rate.item() * self.factor, self.min_lr), 0
+            rate = self._rate.item()
+            self._rate[...], self._waited = min(rate, max(rate * self.factor, self.min_lr)), 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"lr": self._rate.item(), "best": self._best, "waited": self._waited}
