@@ -88,12 +88,8 @@ class MultiheadAttention(Module):
             raise ValueError(
                 f"MultiheadAttention: expected num_heads that divides {embed_dim}, got {num_heads}"
             )
-        self.embed_dim, self.num_heads, self.dropout, self.batch_first = (
-            embed_dim,
-            num_heads,
-            dropout,
-            batch_first,
-        )
+        self.embed_dim, self.num_heads = embed_dim, num_heads
+        self.dropout, self.batch_first = dropout, batch_first
 
         def projection(*shape: int) -> Parameter:
             return Parameter(xavier_uniform_(zeros(shape, dtype, device=device)))
@@ -114,9 +110,8 @@ class MultiheadAttention(Module):
         rows, joint = slice(role * self.embed_dim, (role + 1) * self.embed_dim), self.in_proj_weight
         weight = getattr(self, f"{'qkv'[role]}_proj_weight") if joint is None else joint[rows]
         projected = linear(x, weight, None if self.in_proj_bias is None else self.in_proj_bias[rows])
-        return projected.reshape((*x.shape[:2], self.num_heads, self.embed_dim // self.num_heads)).swapaxes(
-            1, 2
-        )
+        heads = projected.reshape((*x.shape[:2], self.num_heads, self.embed_dim // self.num_heads))
+        return heads.swapaxes(1, 2)
 
     def forward(
         self,

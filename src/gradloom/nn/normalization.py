@@ -116,13 +116,10 @@ def rms_norm(
 ) -> Tensor:
     """Divide by the root mean square over the last axes. `eps` defaults to the dtype's."""
     (x,) = promote(input, floating=True)
-    axes, eps = (
-        _last_axes("rms_norm", x, normalized_shape),
-        float(np.finfo(x.dtype).eps) if eps is None else eps,
-    )
-    return _affine(
-        "rms_norm", x * (1 / sqrt((x**2).mean(axes, keepdims=True) + eps)), weight, None, x.shape[axes[0] :]
-    )
+    axes = _last_axes("rms_norm", x, normalized_shape)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    scaled = x * (1 / sqrt((x**2).mean(axes, keepdims=True) + eps))
+    return _affine("rms_norm", scaled, weight, None, x.shape[axes[0] :])
 
 
 @per_frame

@@ -1,4 +1,4 @@
-"""Checking and normalising the axes and shapes that users pass."""
+"""Checking and normalising the axes, shapes and operands that users pass."""
 
 import functools
 import operator
@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import state
-from gradloom.ir import Shape
+from gradloom.ir import Shape, Type
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -67,6 +67,13 @@ def as_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
     if len(set(found)) != len(found):
         raise ValueError(f"{name}: expected each axis at most once, got {axes}")
     return found
+
+
+def require_real(name: str, x: Type | Tensor) -> None:
+    if x.dtype.kind == "c":
+        raise TypeError(
+            f"{name}: expected real numbers, which have an order, got {x.dtype}; take gl.abs first"
+        )
 
 
 def common_shape(name: str, *shapes: Shape) -> Shape:

@@ -228,10 +228,8 @@ def arange(
     if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
         values, default = positions(len(range(int(start), int(stop), int(step))), device), int64
     else:
-        values, default = (
-            astype(positions(max(0, math.ceil((stop - start) / step)), device), float64),
-            float32,
-        )
+        count = max(0, math.ceil((stop - start) / step))
+        values, default = astype(positions(count, device), float64), float32
     return astype(values * step + start, default if dtype is None else dtype, copy=False)
 
 

@@ -14,7 +14,7 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule
 from gradloom.ir.types import accumulator_dtype, bool_, int64, total_dtype
-from gradloom.ops.arguments import Axes, as_axes, as_axis, takes_axis
+from gradloom.ops.arguments import Axes, as_axes, as_axis, require_real, takes_axis
 from gradloom.ops.creation import iota
 from gradloom.ops.cumulative import cumulative_prod
 from gradloom.ops.elementary import exp, log, sqrt
@@ -89,8 +89,7 @@ def _extreme(
     name: str, reference: Callable[..., Any], scalar: Callable[..., Any], largest: bool
 ) -> Primitive:
     def result_type(x: Type, *, axes: tuple[int, ...], shape: Shape | None = None) -> Type:
-        if x.dtype.kind == "c":
-            raise TypeError(f"{name}: expected real numbers, which have an order, got {x.dtype}; take gl.abs")
+        require_real(name, x)
         if builtins.any(x.shape[axis] == 0 for axis in axes):
             raise ValueError(f"{name}: expected at least one element along axes {axes}, got shape {x.shape}")
         return _reduced_type(x, axes=axes, shape=shape)

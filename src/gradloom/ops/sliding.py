@@ -60,9 +60,8 @@ def windows(x: Tensor, slides: Sequence[Slide], fill: Any = 0) -> tuple[Tensor, 
     counts, whole = checked(x, slides), padded(x, slides, fill)
     if len(slides) > 2:
         leading = tuple(map(range, x.shape[:2]))
-        return stack([bind(slice_p, whole, ranges=leading + r) for r in tap_ranges(slides, counts)], -1), (
-            -1,
-        )
+        taps = [bind(slice_p, whole, ranges=leading + ranges) for ranges in tap_ranges(slides, counts)]
+        return stack(taps, -1), (-1,)
     bare = [slide._replace(before=0, after=0) for slide in slides]
     if len(slides) == 1:
         return bind(windows_p, whole[:, :, None], window=(Slide(1), *bare))[:, :, 0], (-2, -1)

@@ -10,26 +10,18 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.devices import on_gpu
 from gradloom.ir.types import int64
-from gradloom.ops.arguments import as_axis, as_size, takes_axis
+from gradloom.ops.arguments import as_axis, as_size, require_real, takes_axis
 from gradloom.ops.gather import pick_along, take
 from gradloom.ops.manipulation import moveaxis, ravel
 from gradloom.ops.rules import leading, no_slope
-
-
-def _require_real(name: str, x: Type | Tensor) -> None:
-    if x.dtype.kind == "c":
-        raise TypeError(
-            f"{name}: expected real numbers, which have an order, got {x.dtype}; take gl.abs first"
-        )
 
 
 def _argsort(x: Array, *, count: int, descending: bool) -> Any:
     if x.dtype.kind == "f" and on_gpu(x):  # CuPy sorts a vector by its bits, so the sign of a NaN would count
         x = np.where(np.isnan(x), np.nan, x)
     if descending:  # sorting the reverse, and reversing that, keeps ties in order
-        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., :count].astype(
-            int64
-        )
+        order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")
+        return order[..., ::-1][..., :count].astype(int64)
     return np.argsort(x, kind="stable")[..., :count].astype(int64)
 
 
@@ -47,7 +39,7 @@ argsort_p = Primitive(
 def _ranked(
     name: str, x: Tensor, axis: int, descending: bool, count: int | None = None
 ) -> tuple[Tensor, int]:
-    _require_real(name, x)
+    require_real(name, x)
     axis = as_axis(name, axis, x.ndim)
     count = x.shape[axis] if count is None else count
     if not 0 <= count <= x.shape[axis]:
@@ -103,7 +95,7 @@ def searchsorted(
 ) -> Tensor:
     """Where each of `x2` belongs in the ascending vector `x1`, or in `x1[sorter]`."""
     ordered, wanted = promote(x1, x2)
-    _require_real("searchsorted", ordered)
+    require_real("searchsorted", ordered)
     if ordered.ndim != 1 or side not in ("left", "right"):
         raise ValueError(
             f"searchsorted: expected a vector to search and side='left' or 'right', "

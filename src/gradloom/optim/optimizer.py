@@ -26,13 +26,8 @@ class State(dict[str, Tensor]):
             parameter.followers[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            State,
-            (self.parameter,),
-            None,
-            None,
-            iter(self.items()),
-        )  # so that a copy follows its parameter
+        """A copy goes through `__init__`, so that it follows its parameter."""
+        return State, (self.parameter,), None, None, iter(self.items())
 
     def type_of(self, key: str) -> Type:
         return Type((), int64) if key == "step" else self.parameter.type

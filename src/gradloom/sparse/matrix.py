@@ -108,12 +108,8 @@ class CSR:
     def to_dense(self) -> Tensor:
         check_values(self.values, self.indices)
         places = self.rows.astype(int64) * self.shape[1] + self.indices
-        return bind(
-            scatter_add_p,
-            zeros(math.prod(self.shape), self.dtype, device=home(self.values)),
-            places,
-            self.values,
-        ).reshape(self.shape)
+        flat = zeros(math.prod(self.shape), self.dtype, device=home(self.values))
+        return bind(scatter_add_p, flat, places, self.values).reshape(self.shape)
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.csr_array` with its own copy of the entries."""
@@ -193,10 +189,8 @@ def csr(matrix: Any) -> CSR:
         own = matrix.tocsr()
         return CSR(own.data.copy(), own.indices, own.indptr, own.shape)
     dense = asarray(matrix)
-    shape, (rows, columns) = (
-        matrix_shape(dense.shape),
-        nonzero(matrix if isinstance(matrix, np.ndarray) else dense),
-    )
+    shape = matrix_shape(dense.shape)
+    rows, columns = nonzero(matrix if isinstance(matrix, np.ndarray) else dense)
     return CSR.from_coo(dense[rows, columns], rows, columns, shape)
 
 

@@ -15,11 +15,8 @@ def draw(network: Network, path: str | os.PathLike[str] | None = None, edges: in
         from mpl_toolkits.mplot3d.art3d import Line3DCollection
     except ImportError:
         raise ImportError("draw needs Matplotlib; install it with: pip install 'gradloom[plot]'") from None
-    figure, positions, weight = (
-        Figure(figsize=(7, 7), layout="tight"),
-        np.asarray(network.positions),
-        network.weight,
-    )
+    positions, weight = np.asarray(network.positions), network.weight
+    figure = Figure(figsize=(7, 7), layout="tight")
     axes: Any = figure.add_subplot(projection="3d")
     inputs, hidden, outputs = np.split(positions, [network.inputs, network.inputs + network.hidden])
     for label, cells, colour, size in (

@@ -107,11 +107,8 @@ def cast_rays(origins: Array, neurons: Array, reach: float, rays: int) -> tuple[
     check_fits(200 * rays * len(origins), f"casting {rays} rays from each neuron")
     if not len(neurons):
         return np.empty(0, int), np.empty(0, int)
-    rng, starts, edge = (
-        random.numpy_generator(),
-        np.repeat(np.arange(len(origins)), rays),
-        np.linalg.norm(neurons, axis=1).max(),
-    )
+    rng, edge = random.numpy_generator(), np.linalg.norm(neurons, axis=1).max()
+    starts = np.repeat(np.arange(len(origins)), rays)
     ends, outside = origins[starts], np.arange(len(starts))
     for _ in range(8):  # rays that leave the ball would all hit its outermost neurons, so they are cast again
         ends[outside] = origins[starts[outside]] + scattered(len(outside), min(reach, 2 * edge), rng)

@@ -83,25 +83,18 @@ class Network(SparseStateSpace):
         """Add cells, after moving the others apart to keep the density, and wire the new neurons."""
         if not isinstance(cells, int | np.integer) or cells < 0:
             raise ValueError(f"Network: expected a whole number of cells, zero or more, got {cells}")
-        before, scale = (
-            self._hidden_positions(),
-            np.cbrt(1 + cells / max(self.hidden + len(self.glia), 1)),
-        )
-        glia = np.asarray(self.glia) * scale
-        neurons, more = geometry.place(
-            cells, self.cell_radius, self.density, np.concat([before * scale, glia])
-        )
+        scale = np.cbrt(1 + cells / max(self.hidden + len(self.glia), 1))
+        hidden, glia = self._hidden_positions() * scale, np.asarray(self.glia) * scale
+        neurons, more = geometry.place(cells, self.cell_radius, self.density, np.concat([hidden, glia]))
         former = np.insert(np.arange(len(self.bias)), self.inputs + self.hidden, np.full(len(neurons), -1))
         self._renumber(
-            former, self.inputs, self.outputs, np.concat([before * scale, neurons]), np.concat([glia, more])
+            former, self.inputs, self.outputs, np.concat([hidden, neurons]), np.concat([glia, more])
         )
 
     def resize(self, inputs: int | None = None, outputs: int | None = None) -> None:
         """Add or drop inputs and outputs at their ends, and keep all that the others have learned."""
-        inputs, outputs = (
-            self.inputs if inputs is None else inputs,
-            self.outputs if outputs is None else outputs,
-        )
+        inputs = self.inputs if inputs is None else inputs
+        outputs = self.outputs if outputs is None else outputs
         _check_sizes(inputs, outputs)
         parts = np.split(np.arange(len(self.bias)), [self.inputs, self.inputs + self.hidden])
         former = [
@@ -123,11 +116,10 @@ class Network(SparseStateSpace):
         onward, dead = own.targets != own.sources, np.zeros_like(is_hidden)
         strengths = np.bincount(own.sources, abs(own.values) * onward, len(dead))
         dead[is_hidden] = _weakest(strengths[is_hidden], neurons, noisy)
-        while (
-            idle := is_hidden
-            & ~dead
-            & (np.bincount(own.sources, onward & ~dead[own.targets], len(dead)) == 0)
-        ).any():
+        while True:
+            has_way_on = np.bincount(own.sources, onward & ~dead[own.targets], len(dead)) > 0
+            if not (idle := is_hidden & ~dead & ~has_way_on).any():
+                break
             dead |= idle
         positions = np.asarray(self.positions)
         glia = np.concat([np.asarray(self.glia), positions[dead]])
@@ -189,10 +181,8 @@ class Network(SparseStateSpace):
             parameter.rearrange(np.where(is_new, start, np.asarray(parameter)[former]), former)
         self.inputs, self.outputs = inputs, outputs
         self.glia.rearrange(glia)
-        surface, centre = (
-            geometry.on_sphere(inputs, self.radius),
-            geometry.on_sphere(outputs, self.cell_radius),
-        )
+        surface = geometry.on_sphere(inputs, self.radius)
+        centre = geometry.on_sphere(outputs, self.cell_radius)
         self.positions.rearrange(np.concat([surface, hidden, centre]))
         self._set_edges(edges.joined(self._traced(is_new, edges)) if is_new.any() else edges)
 
@@ -201,12 +191,8 @@ class Network(SparseStateSpace):
 
     def _traced(self, involved: Array, existing: _Edges) -> _Edges:
         """New edges with an `involved` neuron at one end, and Xavier-uniform weights."""
-        points, hidden, first, size = (
-            np.asarray(self.positions),
-            self._hidden_positions(),
-            self.inputs,
-            len(involved),
-        )
+        points, hidden = np.asarray(self.positions), self._hidden_positions()
+        first, size = self.inputs, len(involved)
         usual = max(self.radius * 2.5 / self.steps, geometry.ball_radius(_LEAST_CELLS_IN_REACH, self.density))
         reach = usual if self.reach is None else self.reach
         targets, sources = geometry.wire(hidden, np.asarray(self.glia), reach, self.cell_radius, self.rays)
