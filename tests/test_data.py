@@ -91,6 +91,8 @@ def test_prefetching_passes_errors_on_in_order_and_leaves_no_thread():
         next(items)
     next(iter(prefetch(range(10**9))))
     assert threading.active_count() == before
+    with pytest.raises(ValueError, match="prefetch of 0 or more"):
+        Batches(np.arange(3), prefetch=-1)
 
 
 def test_arrays(tmp_path, mapped):

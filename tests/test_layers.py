@@ -255,3 +255,7 @@ def test_containers_name_their_members_as_pytorch_does():
 def test_mistakes_are_explained(mistake, message, mode):
     with pytest.raises((ValueError, IndexError), match=message):
         mode(mistake)()
+
+
+def test_a_one_dimensional_average_takes_its_divisor():
+    assert nn.AvgPool1d(2, divisor_override=1)(np.arange(4.0)[None]).tolist() == [[1, 5]]

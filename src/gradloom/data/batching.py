@@ -59,6 +59,8 @@ class Batches:
             raise TypeError(
                 f"Batches: expected a dtype after the batch size, got {dtype}; write shuffle={dtype}"
             )
+        if prefetch < 0:
+            raise ValueError(f"Batches: expected a prefetch of 0 or more batches, got {prefetch}")
         self.dtype = dtype
         self.shuffle = shuffle
         self.drop_last = drop_last

@@ -80,9 +80,10 @@ def avg_pool1d(
     padding: int | Sequence[int] = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
     x, size, step, widths = _as_row("avg_pool1d", input, (1, kernel_size), (1, stride), (0, padding))
-    return avg_pool2d(x, size, step, widths, ceil_mode, count_include_pad)[..., 0, :]
+    return avg_pool2d(x, size, step, widths, ceil_mode, count_include_pad, divisor_override)[..., 0, :]
 
 
 def adaptive_avg_pool1d(input: TensorLike, output_size: int | Sequence[int]) -> Tensor:
@@ -169,7 +170,7 @@ class MaxPool1d(MaxPool2d):
 class AvgPool1d(AvgPool2d):
     def forward(self, input: TensorLike) -> Tensor:
         geometry = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return avg_pool1d(input, *geometry, self.count_include_pad)
+        return avg_pool1d(input, *geometry, self.count_include_pad, self.divisor_override)
 
 
 class AdaptiveAvgPool1d(Module):
