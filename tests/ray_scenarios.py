@@ -1,5 +1,6 @@
 """What test_ray.py runs, each in a process that has no network but loopback."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -218,7 +219,14 @@ def _wait_for_stall(folder):
 
 
 def _after_stall(folder, action):
-    threading.Thread(target=lambda: action(_wait_for_stall(folder)), daemon=True).start()
+    def act():
+        try:
+            action(_wait_for_stall(folder))
+        except BaseException:  # the stall would hide it until the test's time is up
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=act, daemon=True).start()
 
 
 def _kill_server(_):
@@ -233,6 +241,15 @@ def _kill_server(_):
 def _drive(address, folder):
     strategy = ParameterServer(2, backend="ray", address=address)
     return _fit(_loaders(folder), strategy=strategy, checkpoint=gl.Checkpoint(folder, every_steps=1))
+
+
+def _check_dealing(folder, nodes):
+    def loader(number):
+        (folder / f"worker{number}").write_text(ray.get_runtime_context().get_node_id())
+        return X, Y
+
+    _fit([functools.partial(loader, n) for n in range(4)], strategy=ParameterServer(4, backend="ray"))
+    assert [(folder / f"worker{n}").read_text() for n in range(4)] == nodes * 2
 
 
 def faults_on_two_nodes():
@@ -265,6 +282,7 @@ def faults_on_two_nodes():
             cluster.remove_node(second, allow_graceful=False)
 
         ray.init(cluster.address)
+        _check_dealing(root, sorted([cluster.head_node.node_id, second.node_id]))
         _after_stall(folders[2], remove)
         loaders = _loaders(folders[2], stalling=int(second.node_id > cluster.head_node.node_id))
         assert (_fit(loaders, strategy=ParameterServer(2, backend="ray")) == expected).all()

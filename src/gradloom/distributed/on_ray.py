@@ -184,7 +184,8 @@ class Actors:
         )
         node = nodes[number % len(nodes)]
         sharers = len(range(number % len(nodes), self._plan.workers, len(nodes)))
-        place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
+        # Under a soft affinity, Ray puts an actor that reserves nothing on a random node.
+        place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         options = dict(self._options or {"num_cpus": 0, "scheduling_strategy": place})
         threads = max(1, int(options.get("num_cpus") or node["Resources"].get("CPU", 1) // sharers))
         cards = int(node["Resources"].get("GPU", 0)) if self._resource == "GPU" and not self._options else 0
