@@ -4,10 +4,12 @@ from gradloom.backends.body import has_elements
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
-from gradloom.backends.cpu.kernels.product import emit_product
+from gradloom.backends.cpu.kernels.product import Product
 from gradloom.backends.cpu.kernels.ranking import MOST_RANKED, emit_ranking
 from gradloom.backends.cpu.kernels.reduction import emit_reduction
 from gradloom.backends.cpu.kernels.sparse import emit_sparse_product, emit_sparse_sample
+from gradloom.backends.cpu.kernels.tiling import choose_tiling
+from gradloom.backends.cpu.kernels.winograd import WinogradProduct, find_sliding
 from gradloom.backends.cpu.target import Target
 from gradloom.compiler import Kernel
 from gradloom.ir import Kind, Node
@@ -39,7 +41,10 @@ def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
         return None
     code = KernelCode(kernel, target, threads)
     if product := kernel.node_of(Kind.CONTRACT):
-        emit_product(code, product)
+        if sliding := find_sliding(code, product):
+            WinogradProduct(code, product, sliding).emit()
+        else:
+            Product(code, product, choose_tiling(code, product)).emit()
     elif reduction := kernel.node_of(Kind.REDUCE):
         emit_reduction(code, reduction)
     elif scatter := kernel.node_of(Kind.SCATTER):

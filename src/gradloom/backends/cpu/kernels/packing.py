@@ -1,7 +1,7 @@
 """Copying a block of a product's right operand into panels, which the register tile reads in order."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.tiling import UNROLL, Tiling
@@ -10,17 +10,23 @@ from gradloom.codegen import Expr, Pointer
 
 
 def pack(
-    code: KernelCode, tiling: Tiling, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer
+    code: KernelCode,
+    tiling: Tiling,
+    origin: Point,
+    depth: Sequence[Span],
+    columns: Span,
+    panels: Pointer,
+    terms: Callable[[Pointer, int, int], list[Expr]] = lambda start, lanes, step: [start.load(lanes, step)],
 ) -> None:
-    """Lay the block out as (panel, depth, column), with zeros past the last column."""
+    """Lay the block out as (term, panel, depth, column), with zeros past the last column."""
     builder, width, strides = code.builder, tiling.panel_width, tiling.roles.right.strides
     source, _ = code.memory(tiling.roles.right.value)
     cursor = builder.variable(0)
 
-    def store(point: Point, vectors: Sequence[Expr]) -> None:
+    def store(point: Point, vectors: Sequence[Expr], apart: int) -> None:
         column = point.coordinates[columns.dim.axis] - columns.start
         for step, vector in enumerate(vectors):
-            place = panels + column * tiling.depth_blocks.size + cursor.value + step * width
+            place = panels + column * tiling.depth_blocks.size + cursor.value + step * apart
             if vector.lanes < width:
                 place.store(builder.constant(0, vector.dtype, width))
             place.store(vector)
@@ -28,14 +34,15 @@ def pack(
     if not tiling.roles.transposes:
         for outer in loops(builder, depth, origin):
             for point in vector_loops(builder, [columns], width, outer):
-                store(point, [(source + point.offset(strides)).load(point.lanes, point.step(strides))])
+                vectors = terms(source + point.offset(strides), point.lanes, point.step(strides))
+                store(point, vectors, tiling.depth_blocks.size * tiling.block_columns)
             cursor.value += width
         return
     for panel in vector_loops(builder, [columns], width, origin):
         cursor.value = builder.constant(0)
         for steps in vector_loops(builder, depth, UNROLL, panel):
             corner = source + steps.offset(strides)
-            store(panel, _turned(corner, panel.lanes, panel.step(strides), steps.lanes))
+            store(panel, _turned(corner, panel.lanes, panel.step(strides), steps.lanes), width)
             cursor.value += steps.lanes * width
 
 

@@ -8,10 +8,11 @@ for each block of depth:
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
-from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, choose_tiling
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Tiling
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.backends.loops import (
     Dim,
@@ -31,15 +32,23 @@ from gradloom.ir import Node
 _SPLIT, _BATCH, _ROW_BLOCK, _COLUMN_BLOCK = range(-5, -1)
 
 
-def emit_product(code: KernelCode, node: Node) -> None:
-    _Product(code, node).emit()
+class Tile(NamedTuple):
+    """One register tile's share of a block of depth."""
+
+    origin: Point
+    row: Index
+    column: Index
+    depth: Sequence[Span]
+    starts: Sequence[Pointer]  # of its rows
+    panel: Pointer
+    results: Pointer
+    adds: Expr | bool  # whether the results hold earlier blocks' sums
 
 
-class _Product:
-    def __init__(self, code: KernelCode, node: Node) -> None:
+class Product:
+    def __init__(self, code: KernelCode, node: Node, tiling: Tiling) -> None:
         self.code, self.node, self.builder, self.dtype = code, node, code.builder, node.output.type.dtype
-        self.tiling = tiling = choose_tiling(code, node)
-        self.roles = tiling.roles
+        self.tiling, self.roles = tiling, tiling.roles
         self.rows, self.lanes = volume(self.roles.rows), code.target.lanes(self.dtype)
         self.panel_width, self.line = tiling.panel_width, LINE_BYTES // self.dtype.itemsize
         self.grid = [
@@ -53,12 +62,9 @@ class _Product:
         self.shared_rows = round_up(self.rows, tiling.tile_rows)
         self.split_size = volume(self.roles.batch) * self.shared_rows * self.shared_pitch
         self.pitch = self.shared_pitch if tiling.splits > 1 else tiling.block_columns
-        # An odd number of cache lines spreads the copied rows over all cache sets.
-        self.copy_pitch = (ceil_div(tiling.copied_rows, self.line) | 1) * self.line
         # Scratch holds the panels, any copied rows, and the sums: a whole block's if they span depth blocks.
         self.keeps_sums = tiling.splits == 1 and tiling.depth_blocks.count > 1
-        self.left_copy_offset = tiling.depth_blocks.size * tiling.block_columns
-        self.sums_offset = self.left_copy_offset + tiling.depth_blocks.size * self.copy_pitch
+        self.left_copy_offset, self.sums_offset = self._lay_out_copies()
         sums_size = tiling.block_columns * (tiling.block_rows if self.keeps_sums else tiling.tile_rows)
         assert (self.sums_offset + sums_size) * self.dtype.itemsize <= SCRATCH_BYTES
         code.note = (
@@ -66,6 +72,15 @@ class _Product:
             f"tile {tiling.tile_rows}×{self.panel_width}, "
             f"blocks {tiling.block_rows}×{tiling.depth_blocks.size}×{tiling.block_columns}"
         )
+
+    def _odd_lines(self, count: int) -> int:
+        """A pitch of an odd number of cache lines spreads rows over all cache sets."""
+        return (ceil_div(count, self.line) | 1) * self.line
+
+    def _lay_out_copies(self) -> tuple[int, int]:
+        """Where in the scratch memory the panels end, and where the copied rows do."""
+        depth, self.copy_step = self.tiling.depth_blocks.size, self._odd_lines(self.tiling.copied_rows)
+        return depth * self.tiling.block_columns, depth * (self.tiling.block_columns + self.copy_step)
 
     def emit(self) -> None:
         with self.code.phase(volume(self.grid)) as (chunk, scratch):
@@ -90,7 +105,7 @@ class _Product:
 
         for block in builder.range(first_block, block_stop):
             depth, last = tiling.depth_blocks.spans(builder, block), block + 1 >= block_stop
-            pack(self.code, tiling, origin, depth, columns, panels)
+            self._pack(origin, depth, columns, panels)
             for row, starts in self._row_tiles(origin, depth, first_row, row_stop, left_copy):
                 if tiling.splits > 1:
                     results = self._shared_row(batch, row) + split * self.split_size + first_column
@@ -99,11 +114,35 @@ class _Product:
                 for column in builder.range(0, column_stop - first_column, self.panel_width):
                     with builder.when(tiling.splits == 1 and last):
                         self._prefetch(origin.at(roles.columns.axis, first_column + column), row)
-                    tile = self._tile(starts, depth, panels + column * tiling.depth_blocks.size)
-                    self._save(tile, results + column, block > first_block)
+                    panel = panels + column * tiling.depth_blocks.size
+                    tile = Tile(
+                        origin,
+                        row,
+                        first_column + column,
+                        depth,
+                        starts,
+                        panel,
+                        results + column,
+                        block > first_block,
+                    )
+                    self._multiply(tile, scratch)
                 if tiling.splits == 1:
                     with builder.when(last):
                         self._finish_tile(origin, row, row_stop, columns, results)
+
+    def _pack(self, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer) -> None:
+        pack(self.code, self.tiling, origin, depth, columns, panels)
+
+    def _multiply(self, tile: Tile, scratch: Pointer) -> None:
+        self._save(self._sums(tile.starts, tile.depth, tile.panel), tile.results, tile.adds)
+
+    def _point(self, row: Index, origin: Point) -> Point:
+        return unravel(row, self.roles.rows, origin)
+
+    def _clamped(self, first: Index, count: int, limit: int) -> list[Index]:
+        """Rows past the end repeat the last, so that one tile shape serves everywhere."""
+        rows = [first + inner for inner in range(count)]
+        return [self.builder.minimum(row, limit - 1) for row in rows] if limit % count else rows
 
     def _finish_tile(self, origin: Point, row: Index, stop: Index, columns: Span, results: Pointer) -> None:
         for inner in self.builder.range(0, self.builder.minimum(self.tiling.tile_rows, stop - row)):
@@ -130,28 +169,20 @@ class _Product:
         """Each tile's first row, and where its rows start in the left operand or in a copy of them."""
         builder, height, width = self.builder, self.tiling.tile_rows, self.tiling.copied_rows
         left, strides = self.code.memory(self.roles.left.value)[0], self.roles.left.strides
-
-        def rows_from(row: Index) -> list[Index]:
-            # Rows past the end repeat the last, so that one tile shape serves everywhere.
-            rows = [row + inner for inner in range(height)]
-            return [builder.minimum(row, self.rows - 1) for row in rows] if self.rows % height else rows
-
         if not width:
             for row in builder.range(first, stop, height):
-                yield (
-                    row,
-                    [left + unravel(r, self.roles.rows, origin).offset(strides) for r in rows_from(row)],
-                )
+                rows = self._clamped(row, height, self.rows)
+                yield row, [left + self._point(r, origin).offset(strides) for r in rows]
             return
         for group in builder.range(first, stop, width):
             start, cursor = builder.minimum(group, self.rows - width), builder.variable(0)
             for point in loops(builder, depth, origin):
                 (copy + cursor.value).store((left + point.offset(strides) + start).load(width))
-                cursor.value += self.copy_pitch
+                cursor.value += self.copy_step
             for row in builder.range(group, builder.minimum(group + width, stop), height):
-                yield row, [copy + (r - start) for r in rows_from(row)]
+                yield row, [copy + (r - start) for r in self._clamped(row, height, self.rows)]
 
-    def _tile(self, starts: Sequence[Pointer], depth: Sequence[Span], panel: Pointer) -> list[list[Expr]]:
+    def _sums(self, starts: Sequence[Pointer], depth: Sequence[Span], panel: Pointer) -> list[list[Expr]]:
         builder, lanes, strides = self.builder, self.lanes, self.roles.left.strides
         zero, vectors = builder.constant(0, self.dtype, lanes), range(self.panel_width // lanes)
         sums = [[builder.variable(zero) for _ in vectors] for _ in starts]
@@ -159,7 +190,7 @@ class _Product:
         for steps in vector_loops(builder, depth, UNROLL):
             packed = panel + cursor.value * self.panel_width
             if self.tiling.copied_rows:
-                offset, stride = cursor.value * self.copy_pitch, self.copy_pitch
+                offset, stride = cursor.value * self.copy_step, self.copy_step
             else:
                 offset, stride = builder.index(steps.offset(strides)), steps.step(strides)
             for step in range(steps.lanes):
@@ -181,7 +212,7 @@ class _Product:
         ]
         with self.builder.when(adds):
             for place, total in places:
-                place.store(place.load(self.lanes) + total)
+                place.store(place.load(total.lanes) + total)
         with self.builder.when(not adds if isinstance(adds, bool) else ~adds):
             for place, total in places:
                 place.store(total)
@@ -190,7 +221,7 @@ class _Product:
         self, origin: Point, row: Index, columns: Span, results: Pointer, read: Callable[[Pointer, int], Expr]
     ) -> None:
         """Run the fused nodes, and the stores, on one row of results."""
-        for point in vector_loops(self.builder, [columns], self.lanes, unravel(row, self.roles.rows, origin)):
+        for point in vector_loops(self.builder, [columns], self.lanes, self._point(row, origin)):
             column = point.coordinates[columns.dim.axis] - columns.start
             self.code.compute(point, {self.node.output: read(results + column, point.lanes)})
 

@@ -68,12 +68,11 @@ class Tiling:
 
 
 def choose_tiling(code: KernelCode, node: Node) -> Tiling:
-    searches = [_Search(code, roles, node.output.type.dtype) for roles in _roles(code, node)]
-    ranked = ((search.cycles(tiling), tiling) for search in searches for tiling in search.tilings())
+    ranked = (Search(code, roles, node.output.type.dtype).best() for roles in choices_of_roles(code, node))
     return min(ranked, key=lambda pair: pair[0])[1]
 
 
-def _roles(code: KernelCode, node: Node) -> Iterator[Roles]:
+def choices_of_roles(code: KernelCode, node: Node, merged: bool = True) -> Iterator[Roles]:
     labels = node.settings["labels"]
     loops, strides = product_axes(code.kernel, node)
     a, b = map(Operand, node.inputs, strides)
@@ -81,7 +80,8 @@ def _roles(code: KernelCode, node: Node) -> Iterator[Roles]:
 
     def dims(group: str, leader: Operand, agreeing: Sequence[Strides] = everything) -> list[Dim]:
         found = [loops[label] for label in group if loops[label].extent > 1]
-        return coalesce(sorted(found, key=lambda dim: -abs(leader.strides[dim.axis])), agreeing)
+        found.sort(key=lambda dim: -abs(leader.strides[dim.axis]))
+        return coalesce(found, agreeing) if merged else found
 
     for left, right, rows, columns in (
         (a, b, labels.rows, labels.columns),
@@ -109,10 +109,14 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int, float]:
     return min(options, key=lambda o: ceil_div(rows, o[0]) * ceil_div(vectors, o[1]) * o[2])
 
 
-class _Search:
-    """The tilings worth trying for one choice of roles, and what each would cost."""
+class Search:
+    """The tilings worth trying for one choice of roles, and what each would cost.
 
-    def __init__(self, code: KernelCode, roles: Roles, dtype: DType) -> None:
+    Each block holds so many `terms`: products of this shape that are computed together.
+    """
+
+    def __init__(self, code: KernelCode, roles: Roles, dtype: DType, terms: int = 1) -> None:
+        self.terms = terms
         self.code, self.roles, self.dtype, self.lanes = code, roles, dtype, code.target.lanes(dtype)
         self.rows, self.columns, self.depth = volume(roles.rows), roles.columns.extent, volume(roles.depth)
         self.tile_rows, self.tile_vectors, self.step_cycles = _tile(
@@ -123,6 +127,9 @@ class _Search:
         scattered = sum(strides_of(access)[roles.columns.axis] not in (0, 1) for access in code.streams)
         self.finish_cycles = 2 * scattered + code.work_per_point / self.lanes
 
+    def best(self) -> tuple[float, Tiling]:
+        return min(((self.cycles(tiling), tiling) for tiling in self.tilings()), key=lambda pair: pair[0])
+
     def _copied_rows(self) -> int:
         """Long strides along the depth fall into few cache sets, so such rows do not last between panels."""
         rows, count = self.roles.rows, _COPIED_TILES * self.tile_rows
@@ -132,7 +139,10 @@ class _Search:
 
     def tilings(self) -> Iterator[Tiling]:
         """The packed block takes a quarter of the second-level cache, and the sums at most half."""
-        threads, cached = self.code.threads, self.code.target.level2_bytes // self.dtype.itemsize
+        threads, cached = (
+            self.code.threads,
+            self.code.target.level2_bytes // self.dtype.itemsize // self.terms,
+        )
         # Where each step of depth takes a cache line of its own, fewer steps fit in the first-level cache.
         deepest = _MOST_BLOCK_DEPTH if self.left_step_bytes < LINE_BYTES else _MOST_STRIDED_DEPTH
         widest = min(cached // 4 // min(self.depth, _USUAL_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
@@ -156,8 +166,8 @@ class _Search:
         adjacent = roles.right.strides[roles.columns.axis] == 1
         pack_cycles = 2 / self.lanes if adjacent else 0.6 if roles.transposes else 1.5
         chunk = (
-            tiles * (steps * self.step_cycles + blocks * self.tile_rows * self.tile_vectors)
-            + steps * (columns * pack_cycles + rows * 2 / self.lanes)
+            self.terms * tiles * (steps * self.step_cycles + blocks * self.tile_rows * self.tile_vectors)
+            + self.terms * steps * (columns * pack_cycles + rows * 2 / self.lanes)
             + rows * (columns * self.finish_cycles + 10) / splits
             + rows * columns * _PARTIAL_CYCLES * (splits > 1)
             + _CHUNK_START

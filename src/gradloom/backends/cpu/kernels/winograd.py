@@ -1,0 +1,238 @@
+"""Convolution with fewer multiplications: Winograd's minimal filtering, along one axis.
+
+Where a window slides, m neighbouring results of r taps each read only m + r - 1 inputs. Read as polynomials,
+they follow from that many products, one for each point at which the polynomials are evaluated. So two results
+of five taps take 6 multiplications in place of 10, and two of three take 4 in place of 6. A weight's gradient
+is the same with results and taps exchanged.
+
+A second axis would save more, but be less accurate. With one, sums err about as much as direct ones.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gradloom.backends.cpu.kernels.code import KernelCode
+from gradloom.backends.cpu.kernels.packing import pack
+from gradloom.backends.cpu.kernels.product import Product, Tile
+from gradloom.backends.cpu.kernels.tiling import Operand, Roles, Search, choices_of_roles
+from gradloom.backends.loops import (
+    Dim,
+    Point,
+    Span,
+    coalesce,
+    loops,
+    unravel,
+    vector_loops,
+    volume,
+)
+from gradloom.codegen import Expr, Index, Pointer
+from gradloom.ir import Array, Node
+
+# By the window's size. Infinity is one more. Of the points tried, these rounded least.
+_POINTS = {3: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5, -1.5)}
+# With less than these, the transforms cost what they save.
+_LEAST_ADJACENT, _LEAST_COLUMNS, _LEAST_ROWS_AND_DEPTH = 16, 32, 64
+_RESULT = -6  # a pseudo-axis, along a group of neighbouring results
+
+
+class Sliding(NamedTuple):
+    """A product whose left operand takes the same step along one axis of the rows and one of the depth."""
+
+    grouped: Roles  # in which a step along those axes passes a whole group
+    results: Dim  # that axis of the rows, and the size of its groups
+    taps: Dim
+    left_step: int
+    right_step: int
+
+    @property
+    def terms(self) -> int:
+        return self.results.extent + self.taps.extent - 1
+
+
+def find_sliding(code: KernelCode, node: Node) -> Sliding | None:
+    for roles in choices_of_roles(code, node, merged=False):
+        left, right = roles.left.strides, roles.right.strides
+        if roles.columns.extent < _LEAST_COLUMNS or right[roles.columns.axis] != 1:
+            continue
+        for row, step in ((r, d) for r in roles.rows for d in roles.depth if left[r.axis] == left[d.axis]):
+            window, along = sorted((row.extent, step.extent))
+            if window in _POINTS and along % 2 == 0:
+                results, taps = (Dim(dim.axis, window if dim.extent == window else 2) for dim in (row, step))
+                grouped = _grouped(roles, results, taps)
+                if _pays(grouped):
+                    return Sliding(grouped, results, taps, left[row.axis], right[step.axis])
+    return None
+
+
+def _grouped(roles: Roles, results: Dim, taps: Dim) -> Roles:
+    sizes = dict([results, taps])
+    left, right = (
+        Operand(value, {axis: stride * sizes.get(axis, 1) for axis, stride in strides.items()})
+        for value, strides in (roles.left, roles.right)
+    )
+    rows, depth = (
+        [Dim(axis, extent // sizes.get(axis, 1)) for axis, extent in dims if extent > sizes.get(axis, 1)]
+        for dims in (roles.rows, roles.depth)
+    )
+    return Roles(
+        left, right, roles.batch, rows, roles.columns, coalesce(depth, [left.strides, right.strides])
+    )
+
+
+def _pays(grouped: Roles) -> bool:
+    if min(volume(grouped.rows), volume(grouped.depth)) < _LEAST_ROWS_AND_DEPTH:
+        return False
+    strides = grouped.left.strides
+    rows = coalesce(grouped.rows, [strides])
+    if strides[grouped.depth[-1].axis] == 1:
+        return grouped.depth[-1].extent >= _LEAST_ADJACENT
+    return len(rows) == 1 and strides[rows[0].axis] == 1
+
+
+@functools.cache
+def transforms(results: int, taps: int) -> tuple[Array, Array, Array]:
+    """The matrices of `outputs @ ((inputs @ x) * (weights @ w))`, which is the correlation of x with w."""
+    points = _POINTS[max(results, taps)]
+
+    def evaluation(coefficients: int) -> Array:
+        return np.vstack([np.vander(points, coefficients, increasing=True), np.eye(coefficients)[-1]])
+
+    inputs = np.linalg.inv(evaluation(results + taps - 1)).T
+    # A row that ends in 1 takes one multiplication less. Its entries are then short binary fractions.
+    scales = np.array([row[abs(row) > 1e-9][-1:] for row in inputs])
+    return (inputs / scales).round(9), evaluation(taps) * scales, evaluation(results).T
+
+
+def _transformed(matrix: Array, vectors: Sequence[Expr]) -> list[Expr]:
+    def combination(row: list[float]) -> Expr:
+        (factor, total), *rest = [pair for pair in zip(row, vectors, strict=True) if pair[0]][::-1]
+        total = total if factor == 1 else total * factor
+        for factor, vector in rest:
+            total = vector.multiply_add(factor, total)
+        return total
+
+    return list(map(combination, matrix.tolist()))
+
+
+class WinogradProduct(Product):
+    """Both operands are transformed as they are copied. Each term is a product of grouped rows."""
+
+    def __init__(self, code: KernelCode, node: Node, sliding: Sliding) -> None:
+        self.sliding, self.grouped, self.terms = sliding, sliding.grouped, sliding.terms
+        self.inputs, self.weights, self.outputs = transforms(sliding.results.extent, sliding.taps.extent)
+        dtype, group = node.output.type.dtype, sliding.results.extent
+        tiling = Search(code, self.grouped, dtype, self.terms).best()[1]
+        self.height = tiling.tile_rows
+        self.along_depth = self.grouped.left.strides[self.grouped.depth[-1].axis] == 1
+        # Where the rows lie side by side, enough of them are copied together to fill whole vectors.
+        together = self.height if self.along_depth else math.lcm(self.height, 8)
+        roles = replace(self.grouped, rows=[*self.grouped.rows, Dim(_RESULT, group)])
+        tiling = replace(tiling, tile_rows=self.height * group, block_rows=tiling.block_rows * group)
+        super().__init__(code, node, replace(tiling, roles=roles, copied_rows=together))
+        code.note += f", Winograd {group}×{sliding.taps.extent}"
+
+    def _lay_out_copies(self) -> tuple[int, int]:
+        depth, rows = self.tiling.depth_blocks.size, self.tiling.copied_rows
+        self.row_pitch, self.copy_step = self._odd_lines(depth), 1 if self.along_depth else rows
+        self.term_panels, self.term_rows = depth * self.tiling.block_columns, rows * self.row_pitch
+        self.term_sums = self.height * self.panel_width
+        self.terms_offset = self.terms * (self.term_panels + self.term_rows)
+        return self.terms * self.term_panels, self.terms_offset + self.terms * self.term_sums
+
+    def _point(self, row: Index, origin: Point) -> Point:
+        point, (axis, size) = super()._point(row, origin), self.sliding.results
+        return point.at(axis, point.coordinates.get(axis, 0) * size + point.coordinates[_RESULT])
+
+    def _pack(self, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer) -> None:
+        def terms(start: Pointer, lanes: int, _: int) -> list[Expr]:
+            taps = range(self.sliding.taps.extent)
+            return _transformed(
+                self.weights, [(start + k * self.sliding.right_step).load(lanes) for k in taps]
+            )
+
+        pack(self.code, self.tiling, origin, depth, columns, panels, terms)
+
+    def _left_row(self, row: Index, origin: Point) -> Pointer:
+        left, rows = self.grouped.left, coalesce(self.grouped.rows, [self.grouped.left.strides])
+        row = self.builder.minimum(row, volume(rows) - 1)
+        return self.code.memory(left.value)[0] + unravel(row, rows, origin).offset(left.strides)
+
+    def _copy(self, source: Pointer, lanes: int, target: Pointer) -> None:
+        inputs = [(source + k * self.sliding.left_step).load(lanes) for k in range(self.terms)]
+        for term, vector in enumerate(_transformed(self.inputs, inputs)):
+            (target + term * self.term_rows).store(vector)
+
+    def _row_tiles(
+        self, origin: Point, depth: Sequence[Span], first: Index, stop: Index, copy: Pointer
+    ) -> Iterator[tuple[Index, list[Pointer]]]:
+        builder, size, width = self.builder, self.sliding.results.extent, self.tiling.copied_rows
+        strides, count = self.grouped.left.strides, volume(self.grouped.rows)
+        for group in builder.range(first // size, stop // size, width):
+            if self.along_depth:
+                for inner in builder.range(0, width):
+                    source, cursor = (
+                        self._left_row(group + inner, origin),
+                        builder.variable(inner * self.row_pitch),
+                    )
+                    for point in vector_loops(builder, depth, self.lanes):
+                        self._copy(source + point.offset(strides), point.lanes, copy + cursor.value)
+                        cursor.value += point.lanes
+                yield group * size, [copy + n * self.row_pitch for n in range(width)]
+                continue
+            start, cursor = builder.minimum(group, count - width), builder.variable(0)
+            source = self._left_row(start, origin)
+            for point in loops(builder, depth):
+                self._copy(source + point.offset(strides), width, copy + cursor.value)
+                cursor.value += width
+            for row in builder.range(group, builder.minimum(group + width, stop // size), self.height):
+                yield row * size, [copy + (r - start) for r in self._clamped(row, self.height, count)]
+
+    def _multiply(self, tile: Tile, scratch: Pointer) -> None:
+        builder, terms, width = self.builder, scratch + self.terms_offset, self.panel_width
+        squares = builder.variable(builder.constant(0, self.dtype, width))
+        for term in builder.range(0, self.terms):
+            starts = [start + term * self.term_rows for start in tile.starts]
+            sums = self._sums(starts, tile.depth, tile.panel + term * self.term_panels)
+            for place, total in enumerate(itertools.chain(*sums)):
+                (terms + term * self.term_sums + place * self.lanes).store(total)
+        for row in builder.range(0, self.terms * self.height):
+            total = (terms + row * width).load(width)
+            squares.value = total.multiply_add(total, squares.value)
+        # The transforms would turn an infinity into NaN, and may overflow where the result does not.
+        wild = (~(squares.value < math.inf)).any()
+        with builder.when(wild):
+            self._multiply_directly(tile)
+        with builder.when(~wild):
+            for row in builder.range(0, self.height):
+                own = [(terms + row * width + n * self.term_sums).load(width) for n in range(self.terms)]
+                results = tile.results + row * self.sliding.results.extent * self.pitch
+                self._save([[total] for total in _transformed(self.outputs, own)], results, tile.adds)
+
+    def _multiply_directly(self, tile: Tile) -> None:
+        builder, sliding, (left, right) = self.builder, self.sliding, (self.grouped.left, self.grouped.right)
+        stop = builder.minimum(tile.column + self.panel_width, self.roles.columns.extent)
+        for inner in builder.range(0, self.tiling.tile_rows):
+            row, size = tile.row + inner, sliding.results.extent
+            start = self._left_row(row // size, tile.origin) + row % size * sliding.left_step
+            for columns in vector_loops(
+                builder, [Span(self.roles.columns, tile.column, stop)], self.panel_width, tile.origin
+            ):
+                total = builder.variable(builder.constant(0, self.dtype, columns.lanes))
+                for point in loops(builder, tile.depth):
+                    taps = (
+                        self.code.memory(right.value)[0]
+                        + columns.offset(right.strides)
+                        + point.offset(right.strides)
+                    )
+                    for k in builder.range(0, sliding.taps.extent):
+                        factor = (start + point.offset(left.strides) + k * sliding.left_step).load()
+                        total.value = factor.multiply_add(
+                            (taps + k * sliding.right_step).load(columns.lanes), total.value
+                        )
+                self._save([[total.value]], tile.results + inner * self.pitch, tile.adds)
