@@ -30,10 +30,13 @@ class InterpretedProgram:
                 (node,), start = kernel.nodes, kernel.workspace.offset
                 carried, results = node.settings["carried"], [writes[value] for value in node.outputs]
                 ends = results[:carried], [reads[value] for value in node.inputs[carried:]], results[carried:]
-                for nested, bound in getattr(self, f"_{node.primitive.name}")(
-                    kernel.plans, *ends, **node.settings
-                ):
-                    self._run(nested, bound, arena[start : start + kernel.workspace.nbytes])
+                size = kernel.workspace.nbytes // kernel.parts
+                for part in range(kernel.parts):
+                    own = _part_of(kernel, part, ends) if kernel.parts > 1 else ends
+                    for nested, bound in getattr(self, f"_{node.primitive.name}")(
+                        kernel.plans, *own, **node.settings
+                    ):
+                        self._run(nested, bound, arena[start + part * size :][:size])
             else:
                 kernel.evaluate(reads, writes)
 
@@ -54,6 +57,15 @@ class InterpretedProgram:
         for place, tape in enumerate(results):
             tape[:] = len(self.tapes), 0, len(saved)
             self.tapes.append([items[place] for items in saved])
+
+
+def _part_of(kernel, part, ends):
+    """Arrays that start where the part's do. A plan looks only at their first elements."""
+    strides = iter(kernel.part_strides)
+    return [
+        [as_strided(x, (2, *x.shape), (part * next(strides), *x.strides))[1, ...] for x in role]
+        for role in ends
+    ]
 
 
 def _view(access, slots, arena):

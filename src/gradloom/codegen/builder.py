@@ -210,6 +210,9 @@ class Pointer:
     def of(self, dtype: DType) -> Pointer:
         return Pointer(self.builder, self.name, dtype)
 
+    def equals(self, other: Pointer) -> Expr:
+        return Expr(self.builder, self.builder.assign(f"icmp eq {self}, {other.name}"), bool_)
+
     def load(self, lanes: int = 1, step: int = 1) -> Expr:
         """`lanes` elements that lie `step` apart."""
         if lanes > 1 and step == 0:

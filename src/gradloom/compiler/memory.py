@@ -38,7 +38,7 @@ def plan_memory(
     for kernel in kernels:
         if kernel.node_of(Kind.CONTROL):
             kernel.plans = plan_graphs(kernel)
-            kernel.workspace = Buffer(max(plan.arena_bytes for plan in kernel.plans))
+            kernel.workspace = Buffer(kernel.parts * max(plan.arena_bytes for plan in kernel.plans))
     return Plan(kernels, list(planner.constants.values()), _pack_arena(kernels))
 
 

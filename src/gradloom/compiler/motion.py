@@ -43,10 +43,10 @@ def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
 
 
 class _Term(NamedTuple):
-    """A product that each trip adds to a carry, by way of some views."""
+    """A product or a sum that each trip adds to a carry, by way of some views."""
 
     carry: Value
-    product: Node
+    source: Node
     views: list[Node]
 
 
@@ -100,13 +100,23 @@ class _Loop:
                 self._nodes.remove(node)
 
     def sink_totals(self) -> None:
-        """Of a carry that is only added to, the terms that are products become one product over all trips."""
-        producers, varying = {v: node for node in self._nodes for v in node.outputs}, self._varying()
+        """Of a carry that is only added to, the terms that are products become one product over all trips.
+
+        So do the sums of what is stacked anyway, such as a bias's gradient.
+        """
+        varying = self._varying()
+        self._sink_terms("contract", lambda node: varying.issuperset(node.inputs) and self._fits(node.inputs))
+        stacked = {*self._results, *_operands(term.source for term in self._terms)}
+        self._nodes = live_nodes(self._nodes, [*self._next.values(), *stacked])
+        self._sink_terms("sum", lambda node: node.inputs[0] in stacked and node.output.type.dtype.kind == "f")
+
+    def _sink_terms(self, name: str, movable: Callable[[Node], bool]) -> None:
+        producers = {v: node for node in self._nodes for v in node.outputs}
         uses = Counter([*self._next.values(), *self._results, *(v for n in self._nodes for v in n.inputs)])
 
-        def made_by(value: Value, *names: str) -> Node | None:
+        def made_by(value: Value, *names: str, shared: bool = False) -> Node | None:
             node = producers.get(value)
-            return node if node and uses[value] == 1 and node.primitive.name in names else None
+            return node if node and (shared or uses[value] == 1) and node.primitive.name in names else None
 
         for carry, total in self._next.items():
             waiting, others, terms = [total], [], []
@@ -114,12 +124,11 @@ class _Loop:
                 if addition := made_by(value := waiting.pop(), "add"):
                     waiting += addition.inputs
                     continue
-                source, views = value, list[Node]()
-                while view := made_by(source, "transpose", "reshape", "copy"):
-                    source, views = view.inputs[0], [view, *views]
-                product = made_by(source, "contract")
-                if product and varying.issuperset(product.inputs) and self._fits(product.inputs):
-                    terms.append(_Term(carry, product, views))
+                inner, views, shared = value, list[Node](), name == "sum"  # a sum is cheap to do twice
+                while view := made_by(inner, "transpose", "reshape", "copy", shared=shared):
+                    inner, views = view.inputs[0], [view, *views]
+                if (source := made_by(inner, name, shared=shared)) and movable(source):
+                    terms.append(_Term(carry, source, views))
                 else:
                     others.append(value)
             if terms and uses[carry] == 1 and carry in others:
@@ -153,7 +162,7 @@ class _Loop:
         ]
 
     def record(self, simplify: Callable[[Graph], Graph]) -> list[Value]:
-        factors = [value for term in self._terms for value in term.product.inputs]
+        factors = [value for term in self._terms for value in term.source.inputs]
         stacked = self._to_stack([*self._results, *factors]) if self.length else self._results
         outputs = [*self._next.values(), *stacked]
         inputs = [*self._initial, *self._slices, *self._constants]
@@ -171,12 +180,10 @@ class _Loop:
             results = self._for_all_trips(
                 [*self._results, *factors], dict(zip(stacked, results, strict=True))
             )
-        for carry, product, views in reversed(self._terms):
-            b, a, labels = results.pop(), results.pop(), product.settings["labels"]
-            trips = labels.unused
-            total = contract(a, b, Labels(trips + labels.a, trips + labels.b, labels.result))
-            last = views[-1] if views else product
-            final[carry] = final[carry] + inline(Graph([product.output], views, [last.output]), [total])[0]
+        for carry, source, views in reversed(self._terms):
+            total = _over_all_trips(source, *[results.pop() for _ in source.inputs][::-1])
+            last = views[-1] if views else source
+            final[carry] = final[carry] + inline(Graph([source.output], views, [last.output]), [total])[0]
         return [x._value() for x in (*final.values(), *results)]
 
     def _hoisted(self, body: Graph) -> Graph:
@@ -186,6 +193,15 @@ class _Loop:
         read = {*_operands(body.nodes), *body.outputs}
         others = [value for value in (*self._slices, *self._constants) if value in read]
         return Graph([*self._initial, *others], body.nodes, body.outputs)
+
+
+def _over_all_trips(node: Node, *stacked: Tensor) -> Tensor:
+    """The total of a sum's or a product's results, from its operands at every trip."""
+    if node.primitive.kind is Kind.REDUCE:
+        axes = (0, *(axis + 1 for axis in node.settings["axes"]))
+        return stacked[0].sum(axes).reshape(node.output.type.shape)
+    (a, b), labels = stacked, node.settings["labels"]
+    return contract(a, b, Labels(labels.unused + labels.a, labels.unused + labels.b, labels.result))
 
 
 def _with_arranged_weights(body: Graph, constants: Iterable[Value]) -> Graph:

@@ -38,6 +38,10 @@ class Kernel:
     # For a branch or a loop: a plan for each of its graphs, and the memory that is their arena.
     plans: list["Plan"] = field(default_factory=list)
     workspace: Buffer | None = None
+    # A scan may be several over fewer rows, each with an equal share of the workspace. From one to the next,
+    # its carries, other operands and results lie so many bytes on.
+    parts: int = 1
+    part_strides: list[int] = field(default_factory=list)
 
     @property
     def buffers(self) -> list[Buffer]:

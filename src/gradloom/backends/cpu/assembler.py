@@ -5,14 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradloom.backends.cpu import callbacks, llvm
+from gradloom.backends.cpu import callbacks, llvm, runtime
 from gradloom.backends.cpu.kernels import KernelCode, generate
 from gradloom.backends.cpu.runtime import ARENA, FIRST_ARRAY, REGISTERS_OFFSET, SHARED, TEMPORARIES, ZERO, Op
 from gradloom.backends.cpu.target import Target
 from gradloom.compiler import Access, Buffer, Kernel, Plan
+from gradloom.compiler.memory import aligned
 from gradloom.ir import Array, Kind, Node
 
 _STEP_WORK, _CALLBACK_WORK = 50, 10_000  # in element operations
+_REGISTERS_APART = 16  # so that no two threads write one pair of cache lines
 
 
 class Address(NamedTuple):
@@ -50,9 +52,13 @@ class Assembler:
         self.failures: dict[int, Sequence[tuple[type[Exception], str]]] = {}  # by the place of the call
         self.keep_loaded: list[Any] = []
         self.constants: list[Array] = []
+        self._first_constants: dict[int, int] = {}  # by the id of their plan
+        for nested in plan.with_nested():
+            self._first_constants[id(nested)] = FIRST_ARRAY + slots + len(self.constants)
+            self.constants += nested.constants
+        self.registers = FIRST_ARRAY + slots + len(self.constants)
         self.most_arguments, self.shared_bytes, self.most_chunks = 2, 0, 1
-        self._first_constant = FIRST_ARRAY + slots
-        self.registers = self._first_constant + sum(len(part.constants) for part in plan.with_nested())
+        self._shared = Address(SHARED)
         self._plan(plan, [Address(FIRST_ARRAY + slot) for slot in range(slots)], Address(TEMPORARIES))
         self._emit(Op.STOP)
 
@@ -79,17 +85,20 @@ class Assembler:
 
     def _plan(self, plan: Plan, slots: Sequence[Address], temporaries: Address) -> int:
         """Emit the plan, and give a rough count of its work. That of inner loops counts there."""
-        first = self._first_constant + len(self.constants)
-        self.constants += plan.constants
+        first = self._first_constants[id(plan)]
         frame = Frame([*slots, *(Address(first + n) for n in range(len(plan.constants)))], temporaries)
         return sum(self._step(kernel, frame) for kernel in plan.kernels)
 
+    def _code(self, kernel: Kernel, threads: int) -> KernelCode | None:
+        if kernel not in self.codes:
+            self.codes[kernel] = generate(kernel, self._target, threads)
+        return self.codes[kernel]
+
     def _step(self, kernel: Kernel, frame: Frame) -> int:
         if node := kernel.node_of(Kind.CONTROL):
-            return {"cond": self._cond, "scan": self._scan, "while": self._while}[node.primitive.name](
-                kernel, node, frame
-            )
-        code = self.codes[kernel] = generate(kernel, self._target, self._threads)
+            control = {"cond": self._cond, "scan": self._scan, "while": self._while}[node.primitive.name]
+            return control(kernel, node, frame)
+        code = self._code(kernel, self._threads)
         if code is None:
             accesses = [a for a in (*kernel.reads.values(), *kernel.writes.values()) if a.buffer]
             self._call_back(callbacks.reference(kernel), [frame.locate(access) for access in accesses])
@@ -105,11 +114,9 @@ class Assembler:
         )
 
     def _call(self, function: int, chunks: int, addresses: Sequence[Address]) -> None:
-        arguments = [Address(ARENA), Address(SHARED), *addresses]
-        self.most_arguments, self.most_chunks = (
-            max(self.most_arguments, len(arguments)),
-            max(self.most_chunks, chunks),
-        )
+        arguments = [Address(ARENA), self._shared, *addresses]
+        self.most_arguments = max(self.most_arguments, len(arguments))
+        self.most_chunks = max(self.most_chunks, chunks)
         self._emit(Op.CALL, function, chunks, len(arguments), *itertools.chain(*arguments))
 
     def _call_back(self, callback: Any, addresses: Sequence[Address]) -> None:
@@ -137,7 +144,33 @@ class Assembler:
         return _STEP_WORK
 
     def _scan(self, kernel: Kernel, node: Node, frame: Frame) -> int:
-        carries, others, results = frame.ends(kernel)
+        if kernel.parts == 1:
+            return self._trips(kernel, frame.ends(kernel), frame.buffer(kernel.workspace))
+        (body,), entries = kernel.plans, list[Address]()
+        codes = [code for inner in body.kernels if (code := self._code(inner, threads=1))]
+        # Each part has its own room for arguments, and its own memory that phases share.
+        room = aligned(8 * (4 + max((len(k.reads) + len(k.writes) for k in body.kernels), default=0)))
+        own_bytes = room + aligned(max((code.shared_bytes for code in codes), default=0))
+        self.shared_bytes = max(self.shared_bytes, kernel.parts * own_bytes)
+        skip = self._jump_if(ZERO, ZERO)
+        for part in range(kernel.parts):
+            entries += [Address(ZERO, len(self.words)), Address(SHARED, part * own_bytes)]
+            self._shared = entries[-1].plus(room)
+            self.registers += _REGISTERS_APART
+            self._part(kernel, part, frame)
+            self._emit(Op.STOP)
+        self._land(skip)
+        self._shared = Address(SHARED)
+        self._call(runtime.fork_kernel(), kernel.parts, entries)
+        return runtime.WORK_BETWEEN_CLOCKS  # the parts may each end before they look at the clock
+
+    def _part(self, kernel: Kernel, part: int, frame: Frame) -> None:
+        strides = iter(kernel.part_strides)
+        ends = [[start.plus(part * next(strides)) for start in role] for role in frame.ends(kernel)]
+        self._trips(kernel, ends, frame.buffer(kernel.workspace).plus(part * kernel.plans[0].arena_bytes))
+
+    def _trips(self, kernel: Kernel, ends: Sequence[Sequence[Address]], workspace: Address) -> int:
+        (carries, others, results), (node,) = ends, kernel.nodes
         sliced, length, backwards = (node.settings[key] for key in ("sliced", "length", "reverse"))
         strides = kernel.scan_strides
         starts = zip([*others[:sliced], *results], strides, strict=True)
@@ -147,7 +180,7 @@ class Assembler:
         left = self._register(Address(ZERO, length))
         head, done = len(self.words), self._jump_if(left, ZERO)
         slots = [*carries, *cursors[:sliced], *others[sliced:], *cursors[sliced:]]
-        work = self._plan(kernel.plans[0], slots, frame.buffer(kernel.workspace))
+        work = self._plan(kernel.plans[0], slots, workspace)
         for (cursor, _), stride in zip(cursors, strides, strict=True):
             self._emit(Op.ADD, cursor, cursor, ZERO, -stride if backwards else stride)
         self._emit(Op.ADD, left, left, ZERO, -1)

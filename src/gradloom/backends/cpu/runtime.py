@@ -23,11 +23,11 @@ from gradloom.ir.types import int32, int64, uint8
 FAILURE, FAILED_VALUE, FAILED_STEP = range(3)
 SCRATCH_OFFSET = 128
 REGISTERS_OFFSET = SCRATCH_OFFSET + pool.SCRATCH_BYTES
-# Registers that hold 0, the parts of the arena, and the data of each array that the call passes.
-ZERO, ARENA, ARGUMENTS, TEMPORARIES, SHARED, FIRST_ARRAY = range(6)
+# Registers that hold 0, the parts of the arena, what all threads of a call need, and the data of each array.
+ZERO, ARENA, ARGUMENTS, TEMPORARIES, SHARED, _TABLE, _WORKERS, _THREAD_STATE, FIRST_ARRAY = range(9)
 
 # Taking the GIL can mean a wait, so signals are checked ten times a second. Even the clock is read sparingly.
-_WORK_BETWEEN_CLOCKS = 2**20
+WORK_BETWEEN_CLOCKS = 2**20
 _CLOCK_TYPE, _TICKS_BETWEEN_CHECKS = (int32, 100) if os.name == "nt" else (int64, 100_000)
 _SIGNAL_RAISED = -2
 
@@ -46,31 +46,50 @@ class Op(enum.IntEnum):
 def source(triple: str) -> str:
     builder = Builder()
     pool.emit_worker(builder, triple)
+    walk = Pointer(builder, "@walk", int64)
+    with builder.function("walk", Pointer, Expr, Pointer, Pointer) as (status, start, arguments, scratch):
+        _Machine(builder, triple, status, arguments, scratch).walk(start)
+    # A kernel. It takes, for each chunk, a place in the table and room for the arguments of its calls.
+    with builder.function("fork", Pointer, Expr, Pointer) as (arguments, chunk, scratch):
+        own = arguments + 2 + 2 * chunk
+        builder.call("void", walk, arguments.follow(), own.load(), (own + 1).follow(), scratch)
     with builder.function("run", Pointer, Pointer, Pointer, Pointer) as (table, arrays, status, workers):
-        _Machine(builder, triple, status, workers).run(table, arrays)
+        registers, scratch = status + REGISTERS_OFFSET // 8, status + SCRATCH_OFFSET // 8
+        for slot in builder.range(0, (arrays + object.__basicsize__ // 8).load()):
+            array = (arrays + tuple.__basicsize__ // 8 + slot).follow()
+            (registers + FIRST_ARRAY + slot).store((array + DATA_POINTER_OFFSET // 8).load())
+        thread_state = Pointer(builder, builder.call("ptr", "PyEval_SaveThread"), int64)
+        for register, pointer in ((_TABLE, table), (_WORKERS, workers), (_THREAD_STATE, thread_state)):
+            (registers + register).point_at(pointer)
+        builder.call("void", walk, status, builder.constant(0), (registers + ARGUMENTS).follow(), scratch)
+        builder.call("void", "PyEval_RestoreThread", thread_state)
     return builder.source()
 
 
 class _Machine:
-    def __init__(self, builder: Builder, triple: str, status: Pointer, workers: Pointer) -> None:
-        self.builder, self.triple, self.status, self.workers = builder, triple, status, workers
+    """One thread's walk through a table, up to a stop or a failure."""
+
+    def __init__(
+        self, builder: Builder, triple: str, status: Pointer, arguments: Pointer, scratch: Pointer
+    ) -> None:
+        self.builder, self.triple = builder, triple
+        self.status, self.arguments, self.scratch = status, arguments, scratch
         self.registers = status + REGISTERS_OFFSET // 8
         self.cursor, self.work, self.checked_at = (builder.variable(0) for _ in range(3))
 
-    def run(self, table: Pointer, arrays: Pointer) -> None:
-        builder = self.builder
-        for slot in builder.range(0, (arrays + object.__basicsize__ // 8).load()):
-            array = (arrays + tuple.__basicsize__ // 8 + slot).follow()
-            (self.registers + FIRST_ARRAY + slot).store((array + DATA_POINTER_OFFSET // 8).load())
-        self.thread_state = Pointer(builder, builder.call("ptr", "PyEval_SaveThread"), int64)
+    def walk(self, start: Expr) -> None:
+        builder, table = self.builder, (self.registers + _TABLE).follow()
+        self.cursor.value = start
         with builder.loop() as loop:
             instruction = table + self.cursor.value
             op = instruction.load()
-            loop.leave_if(op.equals(Op.STOP) | (self.status + FAILURE).load().differs(0))
+            loop.leave_if(op.equals(Op.STOP) | self._has_failed())
             for known in list(Op)[1:]:
                 with builder.when(op.equals(known)):
                     self.cursor.value = getattr(self, f"_{known.name.lower()}")(instruction + 1)
-        builder.call("void", "PyEval_RestoreThread", self.thread_state)
+
+    def _has_failed(self) -> Expr:
+        return (self.status + FAILURE).atomic_load().differs(0)
 
     def _register(self, operand: Pointer) -> Pointer:
         return self.registers + operand.load()
@@ -81,12 +100,13 @@ class _Machine:
     # Each instruction takes its operands, and gives the place of the next.
 
     def _call(self, operands: Pointer) -> Expr:
-        arguments, count = (self.registers + ARGUMENTS).follow(), (operands + 2).load()
-        (self.status + FAILED_STEP).store(self.cursor.value)
+        kernel, chunks, count = operands.follow(), (operands + 1).load(), (operands + 2).load()
         for position in self.builder.range(0, count):
-            (arguments + position).point_at(self._address(operands + 3 + position * 2))
-        kernel, chunks, scratch = operands.follow(), (operands + 1).load(), self.status + SCRATCH_OFFSET // 8
-        pool.emit_launch(self.builder, self.triple, self.workers, kernel, arguments, chunks, scratch)
+            (self.arguments + position).point_at(self._address(operands + 3 + position * 2))
+        workers = (self.registers + _WORKERS).follow()
+        pool.emit_launch(self.builder, self.triple, workers, kernel, self.arguments, chunks, self.scratch)
+        with self.builder.when(self._has_failed()):
+            (self.status + FAILED_STEP).store(self.cursor.value)
         return self.cursor.value + 4 + count * 2
 
     def _add(self, operands: Pointer) -> Expr:
@@ -112,13 +132,16 @@ class _Machine:
     def _poll(self, operands: Pointer) -> Expr:
         builder = self.builder
         self.work.value += operands.load()
-        with builder.when(self.work.value >= _WORK_BETWEEN_CLOCKS):
+        is_caller = self.scratch.equals(
+            self.status + SCRATCH_OFFSET // 8
+        )  # the others are not Python's threads
+        with builder.when(is_caller & (self.work.value >= WORK_BETWEEN_CLOCKS)):
             now = Expr(builder, builder.call(llvm_type(_CLOCK_TYPE), "clock"), _CLOCK_TYPE).astype(int64)
             self.work.value = builder.constant(0)
             self.checked_at.value = self.checked_at.value.equals(0).select(now, self.checked_at.value)
             with builder.when(abs(now - self.checked_at.value) >= _TICKS_BETWEEN_CHECKS):
                 self.checked_at.value = now
-                builder.call("void", "PyEval_RestoreThread", self.thread_state)
+                builder.call("void", "PyEval_RestoreThread", (self.registers + _THREAD_STATE).follow())
                 raised = Expr(builder, builder.call("i32", "PyErr_CheckSignals"), int32)
                 builder.call("ptr", "PyEval_SaveThread")
                 with builder.when(raised.differs(0)):  # ctypes raises the pending exception on return
@@ -135,7 +158,7 @@ def _library() -> llvm.Library:
     imports = _python_addresses(
         ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", *pool.PYTHON_FUNCTIONS)
     )
-    library = llvm.load(source(host_target().triple), host_target(), ["run", "worker"], imports)
+    library = llvm.load(source(host_target().triple), host_target(), ["run", "worker", "fork"], imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
     return library
 
@@ -146,6 +169,11 @@ def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
     return ctypes.PYFUNCTYPE(None, ctypes.c_size_t, ctypes.py_object, ctypes.c_size_t, ctypes.c_size_t)(
         _library().addresses[0]
     )
+
+
+def fork_kernel() -> int:
+    """The address of the kernel whose chunks each walk their own stretch of the table."""
+    return _library().addresses[2]
 
 
 class _Pools(dict[tuple[int, int], int]):

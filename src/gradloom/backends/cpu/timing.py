@@ -34,22 +34,32 @@ def _lap_source() -> str:
 
 
 class TimingAssembler(Assembler):
-    """Its program adds each kernel's nanoseconds and calls to that kernel's row of `tallies`."""
+    """Its program adds each kernel's nanoseconds and calls to that kernel's row of `tallies`.
+
+    Of a loop's parts only the first is timed. `parts` has their number, for each kernel in such a loop.
+    """
 
     def __init__(self, plan: Plan, slots: int, target: Target, threads: int) -> None:
         kernels = [kernel for part in plan.with_nested() for kernel in part.kernels if not kernel.plans]
         self.rows = {kernel: row for row, kernel in enumerate(kernels)}
-        self._words = np.zeros(
-            (len(kernels) + 2, 2), int64
-        )  # then the time of the last lap, and a spare tally
+        self.parts: dict[Kernel, int] = {}
+        self._timed = True
+        # After the kernels' tallies come the time of the last lap, and a spare tally.
+        self._words = np.zeros((len(kernels) + 2, 2), int64)
         self.tallies, self._clock = self._words[:-2], llvm.load(_lap_source(), target, ["lap"])
         super().__init__(plan, slots, target, threads)
 
     def _lap(self, row: int) -> None:
         self._call(self._clock.addresses[0], 1, [Address(ZERO, address(self._words[n])) for n in (-2, row)])
 
+    def _part(self, kernel: Kernel, part: int, frame: Frame) -> None:
+        self.parts |= dict.fromkeys(kernel.plans[0].kernels, kernel.parts)
+        self._timed = part == 0
+        super()._part(kernel, part, frame)
+        self._timed = True
+
     def _step(self, kernel: Kernel, frame: Frame) -> int:
-        if kernel.plans:
+        if kernel.plans or not self._timed:
             return super()._step(kernel, frame)
         self._lap(-1)
         work = super()._step(kernel, frame)

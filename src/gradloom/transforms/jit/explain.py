@@ -36,7 +36,8 @@ def _listing(plan: Plan, program: Any) -> Iterator[str]:
             continue
         (node,) = kernel.nodes
         trips = f", {_count(node.settings['length'], 'step')}" if "length" in node.settings else ""
-        yield f"{number:3} {node.primitive.name}{trips}"
+        parts = f", in {kernel.parts} parts side by side" * (kernel.parts > 1)
+        yield f"{number:3} {node.primitive.name}{trips}{parts}"
         for place, nested in enumerate(kernel.plans):
             yield f"      branch {place}:" if "branches" in node.settings else "      body:"
             yield from (f"      {line}" for line in _listing(nested, program))

@@ -82,8 +82,8 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
             describe(kernel, program),
             count,
             nanoseconds / 1e9,
-            count * _flops(kernel),
-            count * _bytes(kernel),
+            count * code.parts.get(kernel, 1) * _flops(kernel),
+            count * code.parts.get(kernel, 1) * _bytes(kernel),
         )
         for kernel, (nanoseconds, count) in zip(
             code.rows, np.median(runs, 0).astype(int).tolist(), strict=True

@@ -145,7 +145,8 @@ class Variant:
             _serialised.add(self)
 
     def plan(self) -> Plan:
-        return lower(self.graph, self._layouts, dict(enumerate(self._written, len(self._result_types))))
+        overwrites = dict(enumerate(self._written, len(self._result_types)))
+        return lower(self.graph, self._layouts, overwrites, self._threads if self.device == CPU else 1)
 
     def compile(self) -> None:
         slots = len(self._layouts) + len(self._result_types)

@@ -1,0 +1,137 @@
+"""Cutting a loop into loops over fewer rows, which run side by side.
+
+A recurrent layer's trips are too short to share among threads, which would meet after every kernel and pass
+each other half of its results. But its streams never mix, so each thread can take some through all trips.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradloom.compiler.layouts import is_pointwise, kept_axes
+from gradloom.ir import Graph, Kind, Layout, Node, Shape, Type, Value
+
+# Each part reads all the weights at every trip. That is cheap only from its own cache, and for several rows.
+_MOST_SHARED_BYTES, _LEAST_ROWS = 2**20, 4
+# In multiply-adds. A shorter loop is not worth waking a thread, and longer trips are shared well as they are.
+_LEAST_LOOP_WORK, _MOST_TRIP_WORK = 2**22, 2**23
+_ELEMENT_WORK = 4
+
+
+class Split(NamedTuple):
+    """One part's body and input layouts, and the bytes to the next part in each input and stacked result."""
+
+    body: Graph
+    layouts: list[Layout]
+    parts: int
+    strides: list[int]
+
+
+def split_scan(scan: Node, layouts: Sequence[Layout], threads: int) -> Split | None:
+    """`layouts` are those of the body's inputs. What it writes must stay dense, so is cut outermost."""
+    body, carried = scan.settings["body"], scan.settings["carried"]
+    stacked = [(value, Layout.dense(value.type.shape)) for value in body.outputs[carried:]]
+    carries = zip(body.inputs[:carried], body.outputs, layouts, strict=False)
+    written = [
+        *stacked,
+        *((value, layout) for *ends, layout in carries if ends[0] is not ends[1] for value in ends),
+    ]
+    if body.has_effect or not written or any(value.type.size < 2 for value, _ in written):
+        return None
+    axes = _axes(body, [(value, next(a for a in own.order if own.shape[a] > 1)) for value, own in written])
+    if axes is None:
+        return None
+    rows = math.gcd(*(value.type.shape[axis] for value, axis in axes.items() if axis is not None))
+    parts = max(n for n in range(1, max(1, min(threads, rows // _LEAST_ROWS)) + 1) if rows % n == 0)
+    work = sum(map(_work, body.nodes))
+    shared = sum(value.type.nbytes for value in body.inputs if axes.get(value, 0) is None)
+    if parts == 1 or shared > _MOST_SHARED_BYTES:
+        return None
+    if not _LEAST_LOOP_WORK / scan.settings["length"] <= work <= _MOST_TRIP_WORK * parts:
+        return None
+    pieces, strides = [], []
+    for value, whole in (*zip(body.inputs, layouts, strict=True), *stacked):
+        axis = axes.get(value)
+        pieces.append(whole._replace(shape=_cut(whole.shape, axis, parts)).tidy())
+        strides.append(
+            0 if axis is None else pieces[-1].shape[axis] * whole.strides[axis] * value.type.dtype.itemsize
+        )
+    return Split(_part(body, axes, parts), pieces[: len(layouts)], parts, strides)
+
+
+def _work(node: Node) -> int:
+    if node.primitive.kind is Kind.CONTRACT:
+        return math.prod(node.settings["labels"].extents(*(x.type.shape for x in node.inputs)).values())
+    return 0 if node.primitive.kind is Kind.VIEW else _ELEMENT_WORK * node.output.type.size
+
+
+def _axes(body: Graph, given: Sequence[tuple[Value, int]]) -> dict[Value, int | None] | None:
+    """The axis along which each value must be cut, or None where it is needed whole. One cannot be both."""
+    axes: dict[Value, int | None] = {}
+
+    def agree(value: Value, axis: int | None) -> bool:
+        compiled = value.type.dtype.kind != "c"
+        return compiled and axes.setdefault(value, axis) == axis and (axis is None or value.array is None)
+
+    if not all(agree(*pair) for pair in given):
+        return None
+    for node in reversed(body.nodes):
+        if node.graphs or len(node.outputs) != 1 or node.primitive.kind is Kind.OPAQUE:
+            return None
+        axis = axes.get(node.output)
+        wanted = [None] * len(node.inputs) if axis is None else _operand_axes(node, axis)
+        if wanted is None or not all(map(agree, node.inputs, wanted)):
+            return None
+    return axes
+
+
+def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
+    """How the operands must be cut to give a piece of the result along `axis`, if they can be."""
+    settings, result, name = node.settings, node.output.type.shape, node.primitive.name
+    source = node.inputs[0].type.shape if node.inputs else ()
+    if is_pointwise(node):
+        return [axis] * len(node.inputs)
+    if node.primitive.kind is Kind.REDUCE:
+        return [own for own, kept in kept_axes(node).items() if kept == axis]
+    if node.primitive.kind is Kind.CONTRACT:
+        label = settings["labels"].result[axis]
+        return [own.index(label) if label in own else None for own in settings["labels"][:2]]
+    if name in ("slice", "update_slice") and settings["ranges"][axis] == range(source[axis]):
+        return [axis] * len(node.inputs)
+    if name == "transpose":
+        return [settings["axes"][axis]]
+    if name == "broadcast":
+        own = axis - len(result) + len(source)
+        return [own if own >= 0 and source[own] > 1 else None]
+    if name == "reshape":
+        before = math.prod(result[:axis])
+        return [own for own, n in enumerate(source) if n > 1 and math.prod(source[:own]) == before] or None
+    if name == "take" and axis < len(node.inputs[1].type.shape):
+        return [None, axis]
+    return None
+
+
+def _cut(shape: Shape, axis: int | None, parts: int) -> Shape:
+    return tuple(extent // parts if own == axis else extent for own, extent in enumerate(shape))
+
+
+def _part(body: Graph, axes: dict[Value, int | None], parts: int) -> Graph:
+    smaller = {
+        value: Value(Type(_cut(value.type.shape, axis, parts), value.type.dtype))
+        for value, axis in axes.items()
+        if axis is not None
+    }
+
+    def renamed(values: Sequence[Value]) -> list[Value]:
+        return [smaller.get(value, value) for value in values]
+
+    nodes = []
+    for node in body.nodes:
+        settings, (output,) = dict(node.settings), renamed(node.outputs)
+        if (axis := axes.get(node.output)) is not None:
+            if "shape" in settings:
+                settings["shape"] = output.type.shape
+            if ranges := settings.get("ranges"):
+                settings["ranges"] = (*ranges[:axis], range(output.type.shape[axis]), *ranges[axis + 1 :])
+        nodes.append(Node(node.primitive, tuple(renamed(node.inputs)), settings, (output,)))
+    return Graph(renamed(body.inputs), nodes, renamed(body.outputs))
