@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from gradloom.core.dispatch import bind
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import active_trace
+from gradloom.core.tracing import Trace, active_trace
 from gradloom.ir import Graph, Kind, Node, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ir.invariants import split_invariants
@@ -18,10 +19,11 @@ from gradloom.ops.arithmetic import add_p
 from gradloom.ops.batching import as_batched, run_batched
 from gradloom.ops.contract import Labels, contract
 from gradloom.ops.creation import copy_p
-from gradloom.ops.views import arrange_p
+from gradloom.ops.views import arrange_p, zero_pad
 
 # Each move keeps values for all trips. Past this much, the loop's small footprint is worth more.
 _MOST_STACKED_BYTES = 2**29
+_LINE_BYTES, _CROWDED_BYTES = 64, 512
 
 
 def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]:
@@ -204,17 +206,25 @@ def _over_all_trips(node: Node, *stacked: Tensor) -> Tensor:
     return contract(a, b, Labels(labels.unused + labels.a, labels.unused + labels.b, labels.result))
 
 
+def _arranged(weight: Tensor, turned: bool) -> Tensor:
+    """With the summed axis first. Rows a large power of two apart would crowd into a few sets of the cache."""
+    matrix, size = weight.mT if turned else weight, weight.dtype.itemsize
+    spare = _LINE_BYTES // size if matrix.shape[1] * size % _CROWDED_BYTES == 0 else 0
+    matrix = bind(arrange_p, zero_pad(matrix, [(0, spare)]), order=(0, 1))[:, : matrix.shape[1]]
+    return matrix.mT if turned else matrix
+
+
 def _with_arranged_weights(body: Graph, constants: Iterable[Value]) -> Graph:
-    """A product reads its constant operand at every trip, so that is laid out once in the order it likes."""
-    varying, nodes = dependents(body.nodes, set(body.inputs).difference(constants)), []
-    for node in body.nodes:
-        if node.primitive.kind is Kind.CONTRACT:
-            labels, inputs = node.settings["labels"], list(node.inputs)
-            for place, (own, other) in enumerate([(labels.a, labels.b), (labels.b, labels.a)]):
-                if inputs[place] not in varying and len(own) == 2:
-                    order = tuple(sorted(range(2), key=lambda axis: own[axis] not in other))
-                    nodes.append(Node.create(arrange_p, [inputs[place]], {"order": order}))
-                    inputs[place] = nodes[-1].output
-            node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
-        nodes.append(node)
-    return Graph(body.inputs, nodes, body.outputs)
+    """A product reads its constant operand at every trip, so that is laid out once in the way it likes."""
+    varying, trace = dependents(body.nodes, set(body.inputs).difference(constants)), Trace()
+    with trace.active():
+        for node in body.nodes:
+            if node.primitive.kind is Kind.CONTRACT:
+                labels, inputs = node.settings["labels"], list(node.inputs)
+                for place, (own, other) in enumerate([(labels.a, labels.b), (labels.b, labels.a)]):
+                    if inputs[place] not in varying and len(own) == 2:
+                        turned = own[0] not in other and own[1] in other
+                        inputs[place] = _arranged(Tensor.of_value(inputs[place]), turned)._value()
+                node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
+            trace.nodes.append(node)
+    return Graph(body.inputs, trace.nodes, body.outputs)

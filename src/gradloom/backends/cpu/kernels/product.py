@@ -102,10 +102,15 @@ class Product:
         first_block = split * tiling.blocks_per_split
         block_stop = builder.minimum(first_block + tiling.blocks_per_split, tiling.depth_blocks.count)
         panels, left_copy, sums = scratch, scratch + self.left_copy_offset, scratch + self.sums_offset
+        if not tiling.packs:
+            panels = (
+                self.code.memory(roles.right.value)[0] + origin.offset(roles.right.strides) + first_column
+            )
 
         for block in builder.range(first_block, block_stop):
             depth, last = tiling.depth_blocks.spans(builder, block), block + 1 >= block_stop
-            self._pack(origin, depth, columns, panels)
+            if tiling.packs:
+                self._pack(origin, depth, columns, panels)
             for row, starts in self._row_tiles(origin, depth, first_row, row_stop, left_copy):
                 if tiling.splits > 1:
                     results = self._shared_row(batch, row) + split * self.split_size + first_column
@@ -114,7 +119,7 @@ class Product:
                 for column in builder.range(0, column_stop - first_column, self.panel_width):
                     with builder.when(tiling.splits == 1 and last):
                         self._prefetch(origin.at(roles.columns.axis, first_column + column), row)
-                    panel = panels + column * tiling.depth_blocks.size
+                    panel = panels + column * (tiling.depth_blocks.size if tiling.packs else 1)
                     tile = Tile(
                         origin,
                         row,
@@ -149,10 +154,13 @@ class Product:
             self._finish(origin, row + inner, columns, results + inner * self.pitch, Pointer.load)
 
     def _prefetch(self, corner: Point, row: Index) -> None:
-        """Ask now for what the fused nodes will read, so that it arrives while the tile is summed."""
+        """Ask now for what the fused nodes will touch, so that it arrives while the tile is summed."""
         if len(self.roles.rows) > 1:  # finding each row would cost more than it saves
             return
-        for value, access in self.code.kernel.reads.items():
+        kernel, cached = self.code.kernel, self.code.target.level2_bytes
+        read = {access.buffer for access in kernel.reads.values()}
+        far = {v: a for v, a in kernel.writes.items() if v.type.nbytes > 2 * cached and a.buffer not in read}
+        for value, access in (kernel.reads | far).items():
             if access.buffer and access in self.code.streams and not access.layout.repeats:
                 pointer, strides = self.code.memory(value)
                 for inner in range(self.tiling.tile_rows if strides[self.roles.columns.axis] == 1 else 0):
@@ -188,15 +196,19 @@ class Product:
         sums = [[builder.variable(zero) for _ in vectors] for _ in starts]
         cursor = builder.variable(0)
         for steps in vector_loops(builder, depth, UNROLL):
-            packed = panel + cursor.value * self.panel_width
+            if self.tiling.packs:
+                packed, pitch = panel + cursor.value * self.panel_width, self.panel_width
+            else:
+                packed, pitch = (
+                    panel + steps.offset(self.roles.right.strides),
+                    steps.step(self.roles.right.strides),
+                )
             if self.tiling.copied_rows:
                 offset, stride = cursor.value * self.copy_step, self.copy_step
             else:
                 offset, stride = builder.index(steps.offset(strides)), steps.step(strides)
             for step in range(steps.lanes):
-                rights = [
-                    (packed + (step * self.panel_width + vector * lanes)).load(lanes) for vector in vectors
-                ]
+                rights = [(packed + (step * pitch + vector * lanes)).load(lanes) for vector in vectors]
                 for start, row_sums in zip(starts, sums, strict=True):
                     left = (start + offset + step * stride).load(lanes, 0)
                     for right, total in zip(rights, row_sums, strict=True):

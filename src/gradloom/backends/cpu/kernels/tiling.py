@@ -20,6 +20,7 @@ _MOST_TILE_ROWS = 8  # each takes an address register
 _MOST_BLOCK_COLUMNS = 2048
 _USUAL_BLOCK_DEPTH, _MOST_BLOCK_DEPTH, _MOST_STRIDED_DEPTH = 256, 640, 128
 _FAR_BYTES, _COPIED_TILES = 512, 8
+_MOST_UNPACKED_TILES = 4
 
 # Rough costs in cycles. They only rank the candidates, so any recent core is close enough.
 _FMA_LATENCY = 4.5  # a tile with no accumulator to spare stalls now and then
@@ -35,7 +36,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Roles:
-    """`left` is read where it lies, an element at a time. `right` is packed, and read as vectors."""
+    """`left` is read where it lies, an element at a time. `right` is read as vectors, usually from a copy."""
 
     left: Operand
     right: Operand
@@ -61,6 +62,7 @@ class Tiling:
     blocks_per_split: int
     # How many rows of the left operand are copied together, or 0 where it is read in place.
     copied_rows: int
+    packs: bool  # or else the right operand too is read where it lies
 
     @property
     def splits(self) -> int:
@@ -137,6 +139,13 @@ class Search:
         reused = self.columns > 2 * self.panel_width
         return count if self.left_step_bytes >= _FAR_BYTES and adjacent and reused else 0
 
+    def _packs(self, rows: int) -> bool:
+        """A copy does not pay for a few rows, if the operand is in the cache and lies as whole vectors."""
+        right, columns = self.roles.right, self.roles.columns
+        fits = self.depth * self.columns * self.dtype.itemsize <= self.code.target.level2_bytes
+        ready = right.strides[columns.axis] == 1 and columns.extent % self.panel_width == 0
+        return not (fits and ready and self.terms == 1 and rows <= _MOST_UNPACKED_TILES * self.tile_rows)
+
     def tilings(self) -> Iterator[Tiling]:
         """The packed block takes a quarter of the second-level cache, and the sums at most half."""
         threads, cached = (
@@ -154,7 +163,7 @@ class Search:
             )
             for rows in _even_pieces(self.rows, self.tile_rows, tallest, threads):
                 for blocks in _even_pieces(depth_blocks.count, 1, depth_blocks.count, threads):
-                    yield fixed(rows, columns, depth_blocks, blocks)
+                    yield fixed(rows, columns, depth_blocks, blocks, packs=self._packs(rows))
 
     def cycles(self, tiling: Tiling) -> float:
         roles, threads, splits = self.roles, self.code.threads, tiling.splits
@@ -167,7 +176,9 @@ class Search:
         pack_cycles = 2 / self.lanes if adjacent else 0.6 if roles.transposes else 1.5
         chunk = (
             self.terms * tiles * (steps * self.step_cycles + blocks * self.tile_rows * self.tile_vectors)
-            + self.terms * steps * (columns * pack_cycles + rows * 2 / self.lanes)
+            + self.terms
+            * steps
+            * (columns * pack_cycles * (1 if tiling.packs else 0.5) + rows * 2 / self.lanes)
             + rows * (columns * self.finish_cycles + 10) / splits
             + rows * columns * _PARTIAL_CYCLES * (splits > 1)
             + _CHUNK_START
