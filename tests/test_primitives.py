@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import gradloom as gl
 from gradloom import nn
+from gradloom.core.dispatch import bind_all
 from gradloom.core.tracing import Trace
 from gradloom.ops import bind, get
 from gradloom.ops.window import Slide
@@ -113,6 +114,18 @@ def threefry_by_the_paper(key, counter):
 STRIDED = {"stride": (2, 3), "padding": (2, 1), "dilation": (2, 1), "groups": 2}
 POOL = {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1}
 WINDOW = (Slide(3, stride=2), Slide(2, dilation=3))
+
+
+def product_and_sample(values, x, other):
+    pattern = gl.sparse.CSR(values, [2, 0, 0, 3, 1], [0, 3, 3, 5], (3, 4)).pattern
+    product, sample = bind_all(get("sparse_product_and_sample"), values, x, *pattern, other)
+    return gl.concat([product.reshape(-1), sample])
+
+
+def dense_product_and_sample(values, x, other):
+    places = [0, 0, 0, 2, 2], [2, 0, 0, 3, 1]
+    return np.concat([(scipy.sparse.coo_array((values, places)) @ x).ravel(), (other @ x.T)[places]])
+
 
 CASES = {
     **{
@@ -255,6 +268,11 @@ CASES = {
         lambda values, x: gl.sparse.CSR(values, [2, 0, 0, 3, 1], [0, 3, 3, 5], (3, 4)) @ x,
         lambda values, x: scipy.sparse.csr_array((values, [2, 0, 0, 3, 1], [0, 3, 3, 5])) @ x,
         (real(5), real(4, 19)),
+    ),
+    "sparse product and sample": (
+        product_and_sample,
+        dense_product_and_sample,
+        (real(5), real(4, 19), real(3, 19)),
     ),
     "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
     "custom_vjp": (cube, lambda x: x**3, (real(19),)),

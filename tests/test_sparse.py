@@ -53,6 +53,21 @@ def test_large_products_and_gradients_on_threads(columns, dtype, target, rng):
     assert_close(by_x, expected[1], 200 * np.finfo(dtype).eps)
 
 
+def test_both_gradients_share_a_pass_and_a_loop_reorders_the_entries_once(rng):
+    (matrix, dense), x = untidy(rng, 9, 9, 40), rng.normal(size=(9, 35))
+
+    def loss(matrix, x):
+        return gl.scan(lambda x, _: (gl.tanh(matrix @ x), None), x, length=3)[0].sum()
+
+    gradients = gl.grad(loss, (0, 1))
+    (by_matrix, by_x), expected = gl.jit(gradients)(matrix, x), gradients(dense, x)
+    assert_close(by_matrix.values, expected[0][matrix.rows, matrix.indices], 1e-13)
+    assert_close(by_x, expected[1], 1e-13)
+    *_, backward = plan_of(gradients, matrix, x).with_nested()
+    names = {node.primitive.name for kernel in backward.kernels for node in kernel.nodes}
+    assert "sparse_product_and_sample" in names and not names & {"sparse_sample", "take"}
+
+
 def test_higher_derivatives_and_per_sample_gradients(mode, rng):
     (matrix, _), x = untidy(rng, 4, 4, 9), rng.normal(size=(3, 4))
     gl.check_gradients(lambda m, x: gl.tanh(x @ m) @ m.T, (matrix, x), order=3 if mode(abs) is abs else 1)

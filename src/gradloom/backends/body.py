@@ -8,7 +8,7 @@ from gradloom.backends.loops import Dim, Point, Strides, coalesce
 from gradloom.codegen import Builder, Expr, Index, Pointer, Variable
 from gradloom.compiler import Access, Kernel
 from gradloom.compiler.fusion import domain
-from gradloom.compiler.layouts import kept_axes, reads_in_step
+from gradloom.compiler.layouts import kept_axes, reads_in_step, results_in_step
 from gradloom.ir import DType, Kind, Layout, Node, Value
 from gradloom.ir.types import float32, float64, int64, uint64
 
@@ -62,7 +62,7 @@ class KernelBody:
         self.epilogue = [node for node in kernel.nodes if reduces and domain(node) != kernel.domain]
         self._body = [node for node in kernel.nodes if node not in self.epilogue]
         in_step = {v: None for n in self._body for i, v in enumerate(n.inputs) if reads_in_step(n, i)}
-        stored = [v for n in self._body for v in n.outputs if n.primitive.kind is not Kind.REDUCE]
+        stored = [v for n in self._body if n.primitive.kind is not Kind.REDUCE for v in results_in_step(n)]
         # The accesses that follow the domain, stores first.
         self.streams = [kernel.writes[value] for value in stored if value in kernel.writes]
         self.streams += [

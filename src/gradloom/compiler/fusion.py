@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradloom.compiler.layouts import PlacedGraph, is_pointwise
+from gradloom.compiler.layouts import PlacedGraph, is_pointwise, results_in_step
 from gradloom.ir import Kind, Node, Shape, Value
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
@@ -105,7 +105,7 @@ def fuse(graph: PlacedGraph) -> list[Group]:
         groups[group] = None
         owners.update((value, group) for member in group.nodes for value in member.outputs)
         if _yields_elements(node):
-            in_register.update(node.outputs)
+            in_register.update(results_in_step(node))
         if any(member.has_effect for member in group.nodes):
             last_effect = group
     return list(groups)

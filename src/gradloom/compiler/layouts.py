@@ -48,6 +48,11 @@ def reads_in_step(node: Node, position: int) -> bool:
     return is_pointwise(node) or kind is Kind.REDUCE or (kind is Kind.UPDATE and position == 1)
 
 
+def results_in_step(node: Node) -> Sequence[Value]:
+    """The results that follow a kernel's loops. A sparse product's samples are stored as they arise."""
+    return node.outputs[:1] if node.primitive.kind is Kind.SPARSE else node.outputs
+
+
 def replacements(node: Node) -> list[tuple[Value, Value]]:
     """Each operand whose changed contents are a result, with that result. They are the first of both."""
     kind = node.primitive.kind

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from gradloom.compiler.fusion import Group
-from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements
+from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements, results_in_step
 from gradloom.compiler.plan import Access, Buffer, Kernel, Plan
 from gradloom.ir import Array, Kind, Layout, Node, Value
 from gradloom.ops.views import arrange_p, unset_p
@@ -94,11 +94,12 @@ class _Planner:
             if node.primitive is unset_p:
                 self._access(node.output)
                 return
-            replaced, control = len(replacements(node)), node.primitive.kind is Kind.CONTROL
+            replaced = len(replacements(node))
+            in_registers = () if node.primitive.kind is Kind.CONTROL else results_in_step(node)
             for position, value in enumerate(node.outputs):
                 if position < replaced:
                     writes[value] = self._update(group, node, position)
-                elif control or self._last_reader.get(value, group) is not group:
+                elif value not in in_registers or self._last_reader.get(value, group) is not group:
                     writes[value] = self._access(value)
         self._append(Kernel(group.domain, group.nodes, reads, writes))
 

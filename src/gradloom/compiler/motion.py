@@ -4,10 +4,10 @@ What no trip changes is done once. In a loop of known length, a product that nee
 and one that no carry needs is done after it, each for all trips at once.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
+from gradloom.compiler.pairing import pair_sparse
+from gradloom.compiler.totals import Term, take_terms
 from gradloom.core.dispatch import bind
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
@@ -17,8 +17,9 @@ from gradloom.ir.graph import dependents
 from gradloom.ir.invariants import split_invariants
 from gradloom.ops.arithmetic import add_p
 from gradloom.ops.batching import as_batched, run_batched
-from gradloom.ops.contract import Labels, contract
 from gradloom.ops.creation import copy_p
+from gradloom.ops.gather import take_p
+from gradloom.ops.rules import zeros_of
 from gradloom.ops.views import arrange_p, zero_pad
 
 # Each move keeps values for all trips. Past this much, the loop's small footprint is worth more.
@@ -32,6 +33,7 @@ def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]
     if loop.length > 1:
         loop.raise_products()
         loop.sink_totals()
+        loop.sink_lookups()
         loop.sink_products()
     return loop.record(simplify)
 
@@ -42,14 +44,6 @@ def _is_product(node: Node) -> bool:
 
 def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
     return {value: None for node in nodes for value in node.inputs}
-
-
-class _Term(NamedTuple):
-    """A product or a sum that each trip adds to a carry, by way of some views."""
-
-    carry: Value
-    source: Node
-    views: list[Node]
 
 
 class _Loop:
@@ -71,7 +65,8 @@ class _Loop:
                 self._constants[inner] = outer
             else:  # the body may as well know that it is a literal, or that it has it twice
                 self._nodes.insert(0, Node(copy_p, (same,), {}, (inner,)))
-        self._terms: list[_Term] = []
+        self._terms: list[Term] = []
+        self._lookups: dict[Value, tuple[Term, Tensor]] = {}  # with their indices, by their tables' total
         self._sunk: set[Node] = set()
 
     def _fits(self, values: Iterable[Value]) -> bool:
@@ -101,45 +96,44 @@ class _Loop:
                 (self._slices[node.output],) = self._for_all_trips(node.outputs, {})
                 self._nodes.remove(node)
 
+    def _take_terms(self, name: str, movable: Callable[[Node], bool]) -> list[Term]:
+        kept = [*self._results, *self._factors]
+        self._nodes = live_nodes(self._nodes, [*self._next.values(), *kept])
+        return take_terms(self._nodes, self._next, kept, name, movable)
+
+    @property
+    def _factors(self) -> list[Value]:
+        return [value for term in self._terms for value in term.source.inputs]
+
     def sink_totals(self) -> None:
         """Of a carry that is only added to, the terms that are products become one product over all trips.
 
         So do the sums of what is stacked anyway, such as a bias's gradient.
         """
         varying = self._varying()
-        self._sink_terms("contract", lambda node: varying.issuperset(node.inputs) and self._fits(node.inputs))
-        stacked = {*self._results, *_operands(term.source for term in self._terms)}
-        self._nodes = live_nodes(self._nodes, [*self._next.values(), *stacked])
-        self._sink_terms("sum", lambda node: node.inputs[0] in stacked and node.output.type.dtype.kind == "f")
 
-    def _sink_terms(self, name: str, movable: Callable[[Node], bool]) -> None:
-        producers = {v: node for node in self._nodes for v in node.outputs}
-        uses = Counter([*self._next.values(), *self._results, *(v for n in self._nodes for v in n.inputs)])
+        def can_stack(product: Node) -> bool:
+            return varying.issuperset(product.inputs) and self._fits(product.inputs)
 
-        def made_by(value: Value, *names: str, shared: bool = False) -> Node | None:
-            node = producers.get(value)
-            return node if node and (shared or uses[value] == 1) and node.primitive.name in names else None
+        self._terms += self._take_terms("contract", can_stack)
+        stacked = {value for value in (*self._results, *self._factors) if value.type.dtype.kind == "f"}
+        self._terms += self._take_terms("sum", lambda node: node.inputs[0] in stacked)
 
-        for carry, total in self._next.items():
-            waiting, others, terms = [total], [], []
-            while waiting:
-                if addition := made_by(value := waiting.pop(), "add"):
-                    waiting += addition.inputs
-                    continue
-                inner, views, shared = value, list[Node](), name == "sum"  # a sum is cheap to do twice
-                while view := made_by(inner, "transpose", "reshape", "copy", shared=shared):
-                    inner, views = view.inputs[0], [view, *views]
-                if (source := made_by(inner, name, shared=shared)) and movable(source):
-                    terms.append(_Term(carry, source, views))
-                else:
-                    others.append(value)
-            if terms and uses[carry] == 1 and carry in others:
-                self._terms += terms
-                total = others.pop()
-                for other in others:
-                    self._nodes.append(Node.create(add_p, [total, other], {}))
-                    total = self._nodes[-1].output
-                self._next[carry] = total
+    def sink_lookups(self) -> None:
+        """A term that looks up the same rows at every trip becomes one lookup, in the total of its tables."""
+        self._nodes = pair_sparse(self._nodes)  # which makes such terms
+        held = [value for node in self._nodes if node.graphs or node.has_effect for value in node.outputs]
+        changing = self._varying() | dependents(self._nodes, held)
+
+        def is_steady(lookup: Node) -> bool:
+            return lookup.inputs[1] not in changing and lookup.inputs[0].type.size <= lookup.output.type.size
+
+        for term in self._take_terms("take", is_steady):
+            table, indices = term.source.inputs
+            total = Value(table.type)
+            self._lookups[total] = term, self._for_all_trips([indices], {})[0][0]
+            self._nodes.append(Node.create(add_p, [total, table], {}))
+            self._initial[total], self._next[total] = zeros_of(table.type), self._nodes[-1].output
 
     def sink_products(self) -> None:
         inside, varying = set(live_nodes(self._nodes, self._next.values())), self._varying()
@@ -164,7 +158,7 @@ class _Loop:
         ]
 
     def record(self, simplify: Callable[[Graph], Graph]) -> list[Value]:
-        factors = [value for term in self._terms for value in term.source.inputs]
+        factors = self._factors
         stacked = self._to_stack([*self._results, *factors]) if self.length else self._results
         outputs = [*self._next.values(), *stacked]
         inputs = [*self._initial, *self._slices, *self._constants]
@@ -173,7 +167,7 @@ class _Loop:
         )
         outer = self._initial | self._slices | self._constants
         sliced = sum(value in self._slices for value in body.inputs)
-        settings = self._node.settings | {"body": body, "sliced": sliced}
+        settings = self._node.settings | {"body": body, "carried": len(self._initial), "sliced": sliced}
         node = Node.create(self._node.primitive, [outer[value]._value() for value in body.inputs], settings)
         active_trace().record(node)
         found = [Tensor.of_value(value) for value in node.outputs]
@@ -182,10 +176,11 @@ class _Loop:
             results = self._for_all_trips(
                 [*self._results, *factors], dict(zip(stacked, results, strict=True))
             )
-        for carry, source, views in reversed(self._terms):
-            total = _over_all_trips(source, *[results.pop() for _ in source.inputs][::-1])
-            last = views[-1] if views else source
-            final[carry] = final[carry] + inline(Graph([source.output], views, [last.output]), [total])[0]
+        for term in reversed(self._terms):
+            operands = [results.pop() for _ in term.source.inputs][::-1]
+            final[term.carry] = final[term.carry] + term.viewed(term.over_all_trips(*operands))
+        for total, (term, indices) in self._lookups.items():
+            final[term.carry] = final[term.carry] + term.viewed(bind(take_p, final.pop(total), indices))
         return [x._value() for x in (*final.values(), *results)]
 
     def _hoisted(self, body: Graph) -> Graph:
@@ -197,17 +192,8 @@ class _Loop:
         return Graph([*self._initial, *others], body.nodes, body.outputs)
 
 
-def _over_all_trips(node: Node, *stacked: Tensor) -> Tensor:
-    """The total of a sum's or a product's results, from its operands at every trip."""
-    if node.primitive.kind is Kind.REDUCE:
-        axes = (0, *(axis + 1 for axis in node.settings["axes"]))
-        return stacked[0].sum(axes).reshape(node.output.type.shape)
-    (a, b), labels = stacked, node.settings["labels"]
-    return contract(a, b, Labels(labels.unused + labels.a, labels.unused + labels.b, labels.result))
-
-
 def _arranged(weight: Tensor, turned: bool) -> Tensor:
-    """With the summed axis first. Rows a large power of two apart would crowd into a few sets of the cache."""
+    """With the summed axis first. Rows a large power of two apart would crowd a few sets of the cache."""
     matrix, size = weight.mT if turned else weight, weight.dtype.itemsize
     spare = _LINE_BYTES // size if matrix.shape[1] * size % _CROWDED_BYTES == 0 else 0
     matrix = bind(arrange_p, zero_pad(matrix, [(0, spare)]), order=(0, 1))[:, : matrix.shape[1]]

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.compiler.motion import optimise_loop
+from gradloom.compiler.pairing import pair_sparse
 from gradloom.compiler.pruning import merge_repeated_loops, prune, without_copies
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
@@ -24,7 +25,7 @@ def simplify(graph: Graph) -> Graph:
     graph = _rewrite(graph, enters_graphs=False)
     if any(node.primitive.kind is Kind.CONTROL for node in graph.nodes):
         graph = _rewrite(prune(merge_repeated_loops(graph)), enters_graphs=True)
-    return graph
+    return Graph(graph.inputs, pair_sparse(graph.nodes), graph.outputs)
 
 
 def _rewrite(graph: Graph, enters_graphs: bool) -> Graph:

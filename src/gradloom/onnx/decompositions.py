@@ -139,6 +139,10 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "scale": lambda gate, factor: where(gate == 0, gate, gate * factor),
     "searchsorted": _searchsorted,
     "sparse_product": _sparse_product,
+    "sparse_product_and_sample": lambda values, x, *rest: [
+        _sparse_product(values, x, *rest),
+        _sparse_sample(rest[-1], x, *rest),
+    ],
     "sparse_sample": _sparse_sample,
     "unpool": _unpool,
     "unset": lambda type: zeros(*type),

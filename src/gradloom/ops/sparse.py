@@ -1,4 +1,4 @@
-"""The two sparse primitives. Each is a transpose of the other, so all derivatives cost as the entries do.
+"""Sparse products and samples. Each is a transpose of the other, so all derivatives cost as the entries do.
 
 After its two numeric operands, each takes the eight index vectors of a `Pattern`.
 """
@@ -16,7 +16,7 @@ from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.types import int64
 from gradloom.ops.gather import take_p
 from gradloom.ops.manipulation import moveaxis
-from gradloom.ops.rules import bilinear
+from gradloom.ops.rules import Tangents, bilinear
 
 _CACHED_ELEMENTS = 2**16
 
@@ -115,4 +115,27 @@ sparse_sample_p: Primitive = Primitive(
     reference=_sample,
     derivative=bilinear("sparse_sample"),
     transpose=_transpose_sample,
+)
+
+
+def _product_and_sample(values: Array, x: Array, *rest: Array) -> list[Array]:
+    *pattern, other = rest
+    return [_product(values, x, *pattern), _sample(other, x, *pattern)]
+
+
+def _both_tangents(tangents: Tangents, _: Any, values: Tensor, x: Tensor, *rest: Tensor) -> Tangents:
+    *pattern, other = rest
+    return [
+        bilinear("sparse_product")(tangents, None, values, x, *pattern),
+        bilinear("sparse_sample")([tangents[-1], tangents[1]], None, other, x, *pattern),
+    ]
+
+
+# A product with x and, in the same pass, the sample of a last operand with x. The compiler pairs them.
+product_and_sample_p = Primitive(
+    "sparse_product_and_sample",
+    Kind.SPARSE,
+    shape=lambda values, *rest: [_product_type(values, *rest), values],
+    reference=_product_and_sample,
+    derivative=_both_tangents,
 )

@@ -1,7 +1,7 @@
 """Schedules: which thread computes what. Neighbouring threads touch neighbouring memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gradloom.backends.body import Reductions, has_elements
 from gradloom.backends.cuda.code import GpuCode, Sort
@@ -9,7 +9,7 @@ from gradloom.backends.cuda.product import emit_product
 from gradloom.backends.loops import Dim, Point, ceil_div, unravel, volume
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.compiler import Kernel
-from gradloom.ir import Kind, Node
+from gradloom.ir import Kind, Node, Value
 from gradloom.ir.types import int64
 
 _BUSY_THREADS = 2**17  # about as many as a large card runs at once
@@ -28,9 +28,7 @@ def generate(kernel: Kernel) -> GpuCode | None:
     elif scatter := kernel.node_of(Kind.SCATTER):
         _emit_scatter(code, scatter)
     elif sparse := kernel.node_of(Kind.SPARSE):
-        (_emit_sparse_product if sparse.primitive.name == "sparse_product" else _emit_sparse_sample)(
-            code, sparse
-        )
+        _emit_sparse(code, sparse)
     else:
         with code.threads(math.prod(kernel.domain)) as thread:
             code.compute(unravel(thread, code.dims()))
@@ -125,15 +123,24 @@ def _emit_sparse_product(code: GpuCode, node: Node) -> None:
         code.compute(point, {node.output: total.value})
 
 
-def _emit_sparse_sample(code: GpuCode, node: Node) -> None:
-    builder, (a, b, _, indices, rows, *_) = code.builder, node.inputs
+def _samples(code: GpuCode, a: Value, b: Value, indices: Value, rows: Value) -> Iterator[tuple[Index, Expr]]:
+    builder = code.builder
     with code.threads(indices.type.size) as entry:
         total = builder.variable(builder.constant(0, a.type.dtype))
-        left, right = code.row(a, rows, entry), code.row(b, indices, entry)
+        pairs = (code.row(a, rows, entry), a), (code.row(b, indices, entry), b)
         for step in builder.range(0, a.type.shape[1]):
-            factors = (
-                (left + step * code.memory(a)[1][1]).load(),
-                (right + step * code.memory(b)[1][1]).load(),
-            )
-            total.value = factors[0].multiply_add(factors[1], total.value)
-        code.compute(Point({0: entry}), {node.output: total.value})
+            left, right = ((row + step * code.memory(matrix)[1][1]).load() for row, matrix in pairs)
+            total.value = left.multiply_add(right, total.value)
+        yield entry, total.value
+
+
+def _emit_sparse(code: GpuCode, node: Node) -> None:
+    first, dense, _, indices, rows, *_, last = node.inputs
+    if node.primitive.name == "sparse_sample":
+        for entry, total in _samples(code, first, dense, indices, rows):
+            code.compute(Point({0: entry}), {node.output: total})
+        return
+    _emit_sparse_product(code, node)
+    for result in node.outputs[1:]:
+        for entry, total in _samples(code, last, dense, indices, rows):
+            (code.memory(result)[0] + entry).store(total)

@@ -100,7 +100,7 @@ def _flops(kernel: Kernel) -> int:
             product.settings["labels"].extents(*(x.type.shape for x in product.inputs)).values()
         )
     if sparse := kernel.node_of(Kind.SPARSE):
-        return 2 * sparse.inputs[3].type.size * sparse.inputs[1].type.shape[1]
+        return 2 * len(sparse.outputs) * sparse.inputs[3].type.size * sparse.inputs[1].type.shape[1]
     return 0
 
 

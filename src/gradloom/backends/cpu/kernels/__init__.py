@@ -20,6 +20,7 @@ __all__ = ["KernelCode", "generate"]
 _OWN_SCHEDULES = {
     "argsort": emit_ranking,
     "sparse_product": emit_sparse_product,
+    "sparse_product_and_sample": emit_sparse_product,
     "sparse_sample": emit_sparse_sample,
     "cumulative_sum": emit_cumulative,
     "cumulative_prod": emit_cumulative,

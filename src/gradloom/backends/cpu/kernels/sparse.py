@@ -3,7 +3,7 @@
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
-from gradloom.backends.loops import Blocks, Dim, Point, Span, ceil_div, loops, vector_loops, whole
+from gradloom.backends.loops import Blocks, Dim, Point, ceil_div, loops, vector_loops, whole
 from gradloom.codegen import Expr, Index
 from gradloom.ir import Node, Value
 
@@ -17,15 +17,20 @@ def _prefetch(code: KernelCode, matrix: Value, vector: Value, entry: Index, firs
         (row + first + column).prefetch()
 
 
+def _prefetch_streams(code: KernelCode, stretch: Point) -> None:
+    """Ask for what the fused nodes will touch in the next row."""
+    for value, access in (code.kernel.reads | code.kernel.writes).items():
+        if access.buffer and access in code.streams and access.layout.strides[1:] == (1,):
+            start, strides = code.memory(value)
+            for column in range(0, stretch.lanes, LINE_BYTES // access.dtype.itemsize):
+                (start + stretch.offset(strides) + (strides[0] + column)).prefetch()
+
+
 def emit_sparse_product(code: KernelCode, node: Node) -> None:
     """A stretch of a row is summed in registers, and then goes through the fused nodes a vector at a time."""
-    builder, (values, x, indptr, indices, *_), (rows, columns) = (
-        code.builder,
-        node.inputs,
-        node.output.type.shape,
-    )
-    entries, dtype = values.type.size, x.type.dtype
-    lanes = code.target.lanes(dtype)
+    builder, (values, x, indptr, indices, *_) = code.builder, node.inputs
+    (rows, columns), entries, dtype = node.output.type.shape, values.type.size, x.type.dtype
+    lanes, samples = code.target.lanes(dtype), len(node.outputs) > 1
     chunks = code.chunks_for((2 * entries + rows * code.work_per_point) * columns + 8 * entries)
     blocks = Blocks([Dim(0, rows)], ceil_div(rows, chunks))
     with code.phase(blocks.count) as (chunk, scratch):
@@ -33,16 +38,24 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
         for row in loops(builder, blocks.spans(builder, chunk)):
             first, stop = (code.index(indptr, row.coordinates[0] + n, entries) for n in (0, 1))
             for stretch in vector_loops(builder, whole([Dim(1, columns)]), _SUMMED_VECTORS * lanes, row):
-                start, total = (
-                    stretch.coordinates[1],
-                    builder.variable(builder.constant(0, dtype, stretch.lanes)),
-                )
+                start = stretch.coordinates[1]
+                total = builder.variable(builder.constant(0, dtype, stretch.lanes))
+                _prefetch_streams(code, stretch)
+                held = code.load(node.inputs[-1], stretch) if samples else None
                 for entry in builder.range(first, stop):
                     _prefetch(code, x, indices, entry, start * step, stretch.lanes)
                     term = (code.row(x, indices, entry) + start * step).load(stretch.lanes, step)
                     total.value = term.multiply_add((weights + entry * weight_strides[0]).load(), total.value)
+                    if held is not None:
+                        place, dot = (
+                            code.memory(node.outputs[1])[0] + entry,
+                            builder.variable(_dot(held, term, lanes)),
+                        )
+                        with builder.when(start > 0):
+                            dot.value += place.load()
+                        place.store(dot.value)
                 sums.store(total.value)
-                for part in vector_loops(builder, [Span(Dim(1, stretch.lanes), 0, stretch.lanes)], 2 * lanes):
+                for part in vector_loops(builder, whole([Dim(1, stretch.lanes)]), 2 * lanes):
                     point = Point({**row.coordinates, 1: start + part.coordinates[1]}, 1, part.lanes)
                     code.compute(point, {node.output: (sums + part.coordinates[1]).load(part.lanes)})
 
