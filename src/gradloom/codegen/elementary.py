@@ -74,6 +74,13 @@ def exp(x: Expr) -> Expr:
     return (p + 1.0) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
 
+def _decay(x: Expr) -> Expr:
+    """exp(-|x|). It cannot overflow, so a fixed factor can lift 2**n clear of the subnormals."""
+    n, p = _split_exponential(-abs(x).at_most(1 - math.log(np.finfo(x.dtype).smallest_subnormal)))
+    scale = _power_of_two(n + 64, x)
+    return scale.multiply_add(p, scale) * 2.0**-64
+
+
 def _exp_minus_one(x: Expr) -> Expr:
     """For x within ±50, without cancellation near 0."""
     n, p = _split_exponential(x)
@@ -91,7 +98,7 @@ def tanh(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    small = exp(-abs(x))
+    small = _decay(x)
     return (x < 0.0).select(small, 1.0) / (small + 1.0)
 
 
@@ -146,7 +153,7 @@ def log1p(x: Expr) -> Expr:
 
 def log1p_exp(x: Expr) -> Expr:
     """log(1 + exp(x)). With t = exp(-|x|) at most 1, log(1 + t) = 2 atanh(t / (2 + t)) needs no reduction."""
-    small = exp(-abs(x))
+    small = _decay(x)
     s = small / (small + 2.0)
     series = _polynomial(s * s, [1 / (2 * k + 3) for k in range(_WIDE_LOG_TERMS[x.dtype.itemsize])])
     return x.at_least(0.0) + (s * s * series).multiply_add(2.0 * s, small - s * small)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -57,8 +58,10 @@ def register(
     Before two nodes are mapped together, `check(node, other)` may raise if those differ.
     """
     _containers[kind] = _Container(split, join, fixed, check)
+    _container.cache_clear()
 
 
+@functools.lru_cache(1024)
 def _container(kind: type) -> _Container | None:
     if kind in _containers:
         return _containers[kind]
@@ -79,11 +82,11 @@ def _flatten(node: Any, found: list[Any], with_fixed: bool) -> Structure:
         found.append(node)
         return None
     children, extra = container.split(node)
-    fixed: list[Structure] = []
     if container.fixed and not with_fixed:
         children = list(children)
-        fixed = [(_Fixed, child, ()) for child in children[-container.fixed :]]
-        del children[-container.fixed :]
+        free, fixed = children[: -container.fixed], children[-container.fixed :]
+        own = [_flatten(child, found, with_fixed) for child in free]
+        return type(node), extra, (*own, *((_Fixed, child, ()) for child in fixed))
     structures: list[Structure] = []
     for child in children:
         if type(child) is Tensor:  # each call of a jitted function comes here, so this spares a call
@@ -91,7 +94,7 @@ def _flatten(node: Any, found: list[Any], with_fixed: bool) -> Structure:
             structures.append(None)
         else:
             structures.append(_flatten(child, found, with_fixed))
-    return type(node), extra, (*structures, *fixed)
+    return type(node), extra, tuple(structures)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

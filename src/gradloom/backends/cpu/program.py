@@ -63,12 +63,8 @@ class Program:
             arena = self._idle_arenas.pop()
         except IndexError:
             arena = self._new_arena()
-        self._run(
-            self._table_address,
-            (*arrays, *self._constants),
-            arena.address,
-            runtime.pools[self._pool_size, team.number],
-        )
+        pool = runtime.pools[self._pool_size, team.number]
+        self._run(self._table_address, arrays + self._constants, arena.address, pool)
         if arena.tapes and sum(tape.size for tape in arena.tapes.values()) > _MOST_KEPT_TAPE_BYTES:
             arena.drop_tapes()
         if failure := arena.words.item(runtime.FAILURE):

@@ -15,8 +15,8 @@ from gradloom.ir.devices import CPU, CUDA
 from gradloom.ir.types import as_dtype, float64
 from gradloom.transforms.jit.captures import signature
 
-_ARRAYS = Tensor, np.ndarray
 _FLAT = frozenset({Tensor, np.ndarray, float})
+_NO_KEYWORDS = tree.flatten({})
 
 
 class Static:
@@ -54,21 +54,25 @@ class Arguments:
     __slots__ = ("_leaves", "arrays", "key")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        flat = not kwargs and _FLAT.issuperset(map(type, args))  # the usual call, which needs no walk
-        leaves, structure = (args, _flat_structure(len(args))) if flat else tree.flatten((args, kwargs))
+        flat = _FLAT.issuperset(map(type, args))  # the usual call, which needs no walk
+        leaves, by_place = ([*args], _flat_structure(len(args))) if flat else tree.flatten(args)
+        more, by_name = tree.flatten(kwargs) if kwargs else _NO_KEYWORDS
+        leaves += more
         self.arrays: list[Array] = []
         kinds: list[Hashable] = []
         for leaf in leaves:
-            if isinstance(leaf, _ARRAYS):
-                array = leaf._array() if isinstance(leaf, Tensor) else _plain(leaf)
-                self.arrays.append(array)
+            if isinstance(leaf, Tensor):
+                self.arrays.append(array := leaf._array())
+                kinds.append(signature(array))
+            elif isinstance(leaf, np.ndarray):
+                self.arrays.append(array := _plain(leaf))
                 kinds.append(signature(array))
             elif isinstance(leaf, float | np.floating):
                 self.arrays.append(np.array(leaf, float64))
                 kinds.append(float)
             else:
                 kinds.append(leaf if type(leaf) is Static else Static(leaf))
-        self.key, self._leaves = (structure, tuple(kinds)), leaves
+        self.key, self._leaves = ((tuple, None, (by_place, by_name)), tuple(kinds)), leaves
 
     @property
     def need_cpu(self) -> bool:
@@ -113,7 +117,7 @@ class Arguments:
 
 @functools.cache
 def _flat_structure(count: int) -> tree.Structure:
-    return tree.flatten(((0,) * count, {}))[1]
+    return tree.flatten((0,) * count)[1]
 
 
 def _needs_cpu(leaf: Any) -> bool:

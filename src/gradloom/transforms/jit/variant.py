@@ -190,6 +190,8 @@ class Variant:
             else:
                 self.program((*inputs, *outputs))
         fresh = iter(outputs)
+        if self._structure is None:
+            return self._builders[0](fresh)
         return tree.unflatten(self._structure, [build(fresh) for build in self._builders])
 
     def spare_arrays(self, varying: Sequence[Array]) -> tuple[Array, ...]:
