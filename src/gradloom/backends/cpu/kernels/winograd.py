@@ -128,10 +128,11 @@ class WinogradProduct(Product):
         self.inputs, self.weights, self.outputs = transforms(sliding.results.extent, sliding.taps.extent)
         dtype, group = node.output.type.dtype, sliding.results.extent
         tiling = Search(code, self.grouped, dtype, self.terms).best()[1]
-        self.height = tiling.tile_rows
+        self.height, lanes = tiling.tile_rows, code.target.lanes(dtype)
         self.along_depth = self.grouped.left.strides[self.grouped.depth[-1].axis] == 1
         # Where the rows lie side by side, enough of them are copied together to fill whole vectors.
-        together = self.height if self.along_depth else math.lcm(self.height, 8)
+        tiles = min(lanes // math.gcd(self.height, lanes), _LEAST_ROWS_AND_DEPTH // self.height)
+        together = self.height if self.along_depth else self.height * tiles
         roles = replace(self.grouped, rows=[*self.grouped.rows, Dim(_RESULT, group)])
         tiling = replace(tiling, tile_rows=self.height * group, block_rows=tiling.block_rows * group)
         super().__init__(code, node, replace(tiling, roles=roles, copied_rows=together))
