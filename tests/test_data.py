@@ -302,3 +302,12 @@ def test_predict_takes_iterables_of_batches(rng):
     for message, data in refused.items():
         with pytest.raises(ValueError, match=message):
             gl.predict(model, data)
+
+
+def test_the_size_of_images_is_theirs_when_upright(tmp_path):
+    upright, exif = np.arange(15, dtype=np.uint8).reshape(5, 3), Image.Exif()
+    exif[274] = 6
+    (tmp_path / "a").mkdir()
+    Image.fromarray(upright).save(tmp_path / "a" / "plain.png")
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "a" / "turned.png", exif=exif)
+    np.testing.assert_allclose(read_images(tmp_path).images[np.arange(2)] * 255, [[upright]] * 2, atol=1e-4)

@@ -7,16 +7,18 @@ import pytest
 
 import gradloom as gl
 from gradloom.backends import cpu
+from gradloom.compiler import splitting
 from harness import run_python
 from plan_interpreter import InterpretedProgram
 from random_programs import Program
+from random_recurrences import Recurrence
 
 # For a longer hunt, set this to a multiple of the usual number.
 LENGTH = int(os.environ.get("GRADLOOM_TEST_LENGTH", "1"))
 
 
-def check(seed):
-    program, outcomes = Program(seed), []
+def check(seed, kind=Program):
+    program, outcomes = kind(seed), []
     for run in (program, gl.jit(program)):
         gl.seed(seed)
         inputs = program.inputs()
@@ -45,6 +47,18 @@ def test_the_passes_alone_on_many_more(first, monkeypatch):
     monkeypatch.setattr(cpu, "Program", InterpretedProgram)
     for seed in range(first, first + 150):
         check(seed)
+
+
+@pytest.mark.parametrize("first", range(0, 20 * LENGTH, 20))
+def test_recurrences_that_are_cut_wherever_they_can_be(first, monkeypatch):
+    monkeypatch.setattr(splitting, "_LEAST_LOOP_WORK", 0)
+    monkeypatch.setattr(splitting, "_LEAST_ROWS", 1)
+    for seed in range(first, first + 20):
+        gl.set_num_threads(2 + seed // 2 % 2)
+        with monkeypatch.context() as patch:
+            if seed % 5:
+                patch.setattr(cpu, "Program", InterpretedProgram)
+            check(seed, Recurrence)
 
 
 OTHER_MACHINES = {

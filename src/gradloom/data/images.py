@@ -22,6 +22,7 @@ SUFFIXES = _JPEG_SUFFIXES | _OTHER_SUFFIXES | _REFUSED_SUFFIXES
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # others may run outside programs
 _CLUTTER = {"thumbs.db", "desktop.ini"}
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
+_ORIENTATION = 274  # its tag in EXIF
 _LARGEST_KEPT, _USUAL_SIDE = 64, 32
 
 
@@ -81,7 +82,8 @@ def read_images(
     sizes, modes = set(), set()
     for path in paths:
         with _opened(path) as image:
-            sizes.add(image.size[::-1])
+            on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) if "exif" in image.info else False
+            sizes.add(image.size if on_its_side else image.size[::-1])
             modes.add(image.mode)
     if size is None:
         size = sizes.pop() if len(sizes) == 1 and max(map(max, sizes)) <= _LARGEST_KEPT else _USUAL_SIDE

@@ -87,7 +87,7 @@ def home(x: Tensor) -> str | None:
     return None if state.trace is not None else x._storage.home
 
 
-def placed(tensor: Tensor, device: str | None) -> Tensor:
+def on_device(tensor: Tensor, device: str | None) -> Tensor:
     """A new tensor on `device`. The default is the CPU, or the device of the module or the trace at work."""
     if state.trace is not None:
         return tensor if device is None else tensor.to_device(device)
@@ -116,7 +116,7 @@ def asarray(
         raise ValueError("asarray: this conversion needs a copy, got copy=False")
     tensor = operand(data, dtype)
     if device is not None or not isinstance(data, Tensor):
-        there = placed(tensor, device)
+        there = on_device(tensor, device)
         if copy is False and there.device != tensor.device:
             raise ValueError(
                 f"asarray: moving from {tensor.device!r} to {there.device!r} needs a copy, got copy=False"
@@ -164,7 +164,7 @@ def stop_gradient(x: Any, /) -> Any:
 
 
 def full(shape: ShapeLike, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None) -> Tensor:
-    return placed(
+    return on_device(
         copy(broadcast_to(asarray(fill_value, dtype, device=device), as_shape("full", shape))), device
     )
 
@@ -207,7 +207,7 @@ def iota(size: int) -> Tensor:
 
 def positions(size: int, device: str | None) -> Tensor:
     with making_on(device and as_device(device)):
-        return placed(iota(size), device)
+        return on_device(iota(size), device)
 
 
 def arange(
@@ -253,7 +253,7 @@ def linspace(
     values = counts * ((last - first) / gaps) + first
     if endpoint and num > 1:
         values[-1] = last
-    return placed(astype(values, own if dtype is None else dtype, copy=False), device)
+    return on_device(astype(values, own if dtype is None else dtype, copy=False), device)
 
 
 def eye(

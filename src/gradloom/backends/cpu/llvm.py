@@ -98,11 +98,15 @@ def _unload(tracker: Any) -> None:
         tracker.close()
 
 
-def cache_key(source: str, target: Target) -> str:
+def fingerprint(source: str, *machine: str) -> str:
     import llvmlite
 
-    identity = (__version__, llvmlite.__version__, target.triple, target.cpu, target.features, source)
+    identity = (__version__, llvmlite.__version__, *machine, source)
     return hashlib.sha256("\0".join(identity).encode()).hexdigest()
+
+
+def cache_key(source: str, target: Target) -> str:
+    return fingerprint(source, target.triple, target.cpu, target.features)
 
 
 def load(

@@ -1,13 +1,11 @@
 """Turning LLVM IR into PTX, which the driver compiles for the card."""
 
 import functools
-import hashlib
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gradloom.backends.cpu import llvm
-from gradloom.version import __version__
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 # Compute capabilities to generate code for. A newer card runs the PTX of an older one.
@@ -64,10 +62,7 @@ def _compile(source: str, architecture: int) -> bytes:
 
 def translate(source: str, architecture: int) -> bytes:
     """The PTX for `source`: from disk, or else compiled."""
-    import llvmlite
-
-    identity = (__version__, llvmlite.__version__, _TRIPLE, str(architecture), source)
-    key, disk = hashlib.sha256("\0".join(identity).encode()).hexdigest(), llvm.disk_cache()
+    key, disk = llvm.fingerprint(source, _TRIPLE, str(architecture)), llvm.disk_cache()
     if (text := disk.get(key)) is None:
         disk.put(key, text := _compile(source, architecture))
     return text
