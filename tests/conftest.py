@@ -8,6 +8,8 @@ import gradloom as gl
 from gradloom.backends import cpu
 from harness import TARGETS
 
+gpu.start()  # before anything, such as a list of the devices, can import the real CuPy
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_kernel_cache(tmp_path_factory):
@@ -49,6 +51,5 @@ def target(request, monkeypatch):
 @pytest.fixture
 def cuda():
     """The device. Each kernel that the test generates for it is assembled afterwards."""
-    gpu.start()
     yield "cuda"
     gpu.assemble_new_kernels()

@@ -283,7 +283,8 @@ def test_inspection():
     ours, theirs, x = gl.__array_namespace_info__(), strict.__array_namespace_info__(), gl.ones((2, 2))
     assert (x.__array_namespace__(api_version="2024.12"), gl.__array_api_version__) == (gl, "2024.12")
     assert ours.capabilities() == theirs.capabilities()
-    assert ours.devices() == [ours.default_device()] == [x.to_device(x.device, stream=None).device]
+    assert ours.default_device() == x.to_device(x.device, stream=None).device == "cpu"
+    assert ours.devices() == ["cpu", "cuda"]  # the stand-in; test_cuda_setup.py has the list without it
     assert ours.default_dtypes().keys() == theirs.default_dtypes().keys()
     assert all(ours.dtypes(kind=kind).keys() == theirs.dtypes(kind=kind).keys() for kind in (None, *KINDS))
     assert complex(gl.asarray(1 + 2j)) == 1 + 2j

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from random_recurrences import Recurrence
 
 import gradloom as gl
 from gradloom.backends import cpu
@@ -11,7 +12,6 @@ from gradloom.compiler import splitting
 from harness import run_python
 from plan_interpreter import InterpretedProgram
 from random_programs import Program
-from random_recurrences import Recurrence
 
 # For a longer hunt, set this to a multiple of the usual number.
 LENGTH = int(os.environ.get("GRADLOOM_TEST_LENGTH", "1"))

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import gpu
 from harness import run_python, without_network
 
 
@@ -29,7 +28,6 @@ def test_scenario(scenario, tmp_path):
 @pytest.mark.slow
 def test_workers_on_gpus():
     script = "import ray_scenarios; ray_scenarios.on_gpus(); print('held')"
-    gpu.start()
     assert "held\n" in run_python(script, timeout=600, prefix=without_network())
 
 

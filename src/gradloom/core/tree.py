@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -43,6 +42,7 @@ _containers: dict[type, _Container] = {
 _containers[_Fixed] = _Container(lambda _: ((), None), lambda child, _: child)
 _NAMED_TUPLE = _Container(lambda node: (node, type(node)), lambda kind, items: kind(*items))
 _OTHER_DICT = _mapping(dict)
+_MOST_REMEMBERED = 1024
 
 
 def register(
@@ -58,16 +58,22 @@ def register(
     Before two nodes are mapped together, `check(node, other)` may raise if those differ.
     """
     _containers[kind] = _Container(split, join, fixed, check)
-    _container.cache_clear()
+    _found.clear()
 
 
-@functools.lru_cache(1024)
-def _container(kind: type) -> _Container | None:
-    if kind in _containers:
-        return _containers[kind]
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return _NAMED_TUPLE
-    return _OTHER_DICT if issubclass(kind, dict) else None
+class _Found(dict[type, _Container | None]):
+    """The container of each type met so far, or None for a leaf."""
+
+    def __missing__(self, kind: type) -> _Container | None:
+        if len(self) > _MOST_REMEMBERED:  # a program may keep making classes
+            self.clear()
+        named = issubclass(kind, tuple) and hasattr(kind, "_fields")
+        other = _NAMED_TUPLE if named else _OTHER_DICT if issubclass(kind, dict) else None
+        found = self[kind] = _containers.get(kind, other)
+        return found
+
+
+_found = _Found()
 
 
 def flatten(tree: Any, with_fixed: bool = True) -> tuple[list[Any], Structure]:
@@ -77,7 +83,7 @@ def flatten(tree: Any, with_fixed: bool = True) -> tuple[list[Any], Structure]:
 
 
 def _flatten(node: Any, found: list[Any], with_fixed: bool) -> Structure:
-    container = _container(type(node))
+    container = _found[type(node)]
     if container is None:
         found.append(node)
         return None
@@ -105,14 +111,14 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, extra, children = structure
-    container = _container(kind)
+    container = _found[kind]
     assert container is not None
     return container.join(extra, [_unflatten(child, leaves) for child in children])
 
 
 def paths(tree: Any, name: str = "") -> Iterator[str]:
     """The dotted path of each leaf that `flatten` gives."""
-    container = _container(type(tree))
+    container = _found[type(tree)]
     if container is None:
         yield name
         return
@@ -126,7 +132,7 @@ def _children(node: Any, with_buffers: bool = False) -> dict[Any, Any] | None:
         return state_of(node) if with_buffers else node.parameters()
     if isinstance(node, dict):
         return node
-    container = _container(type(node))
+    container = _found[type(node)]
     return (
         None
         if container is None
@@ -154,7 +160,7 @@ def leaves(tree: Any, with_buffers: bool = False) -> list[Any]:
 
 def parts(tree: Any) -> list[Any]:
     """Like `leaves`, but a module stays whole, and so does a nesting with fixed children."""
-    container = _container(type(tree))
+    container = _found[type(tree)]
     if container is None or container.fixed:
         return [tree]
     return [part for child in container.split(tree)[0] for part in parts(child)]
@@ -162,7 +168,7 @@ def parts(tree: Any) -> list[Any]:
 
 def with_parts(tree: Any, replacements: Iterator[Any]) -> Any:
     """A tree like `tree`, with the next of `replacements` for each of its `parts`."""
-    container = _container(type(tree))
+    container = _found[type(tree)]
     if container is None or container.fixed:
         return next(replacements)
     children, extra = container.split(tree)
@@ -204,7 +210,7 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     children = _children(tree)
     if children is None:
         return function(tree, *others)
-    container = _container(type(tree))
+    container = _found[type(tree)]
     for other in others:
         if container and container.check and type(other) is type(tree):
             container.check(tree, other)
