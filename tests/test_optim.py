@@ -274,3 +274,21 @@ def test_it_follows_a_model_that_is_converted_or_copied_with_it():
 def test_mistakes_are_explained(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make(nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {"momentum": 0.6}),
+        ("Adam", {"betas": (0.6, 0.6)}),
+        ("RMSprop", {"alpha": 0.6, "momentum": 0.6}),
+    ],
+)
+def test_state_does_not_stay_among_the_subnormals(name, settings):
+    weight = gl.ones(3)
+    optimizer = getattr(optim, name)({"w": weight}, **settings)
+    step = gl.jit(lambda gradient: optimizer.step({"w": gradient}))
+    for count in range(250):
+        step(gl.full(3, float(count == 0)))
+    memories = [x for x in gl.tree.leaves(optimizer.state_dict()) if np.shape(x) == (3,)]
+    assert memories and not np.any(memories)

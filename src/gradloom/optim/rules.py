@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from gradloom.core.tensor import Tensor
 from gradloom.ops.arithmetic import maximum
 from gradloom.ops.elementary import sqrt
@@ -15,8 +17,13 @@ def _direction(parameter: Tensor, gradient: Tensor, group: Any, decays: bool = T
     return gradient + group.weight_decay * parameter if decays and group.weight_decay else gradient
 
 
+def _decayed(memory: Tensor, keep: float) -> Tensor:
+    """Where gradients stay zero, it would sink among the subnormals for good, which slow many processors."""
+    return keep * where(abs(memory) < float(np.finfo(memory.dtype).smallest_normal), 0, memory)
+
+
 def _average_into(average: Tensor, sample: Tensor, keep: float) -> Tensor:
-    average[...] = keep * average + (1 - keep) * sample
+    average[...] = _decayed(average, keep) + (1 - keep) * sample
     return average
 
 
@@ -57,7 +64,7 @@ class SGD(Optimizer):
             velocity, push = state["momentum_buffer"], direction
             if group.dampening:
                 push = where(state["step"] == 0, direction, (1 - group.dampening) * direction)
-            velocity[...] = group.momentum * velocity + push
+            velocity[...] = _decayed(velocity, group.momentum) + push
             direction = direction + group.momentum * velocity if group.nesterov else velocity
         return rate.astype(parameter.dtype) * direction
 
@@ -164,7 +171,7 @@ class RMSprop(Optimizer):
             square = square - _average_into(state["grad_avg"], direction, group.alpha) ** 2
         step: Tensor = direction / (sqrt(square) + group.eps)
         if group.momentum:
-            step += group.momentum * state["momentum_buffer"]
+            step += _decayed(state["momentum_buffer"], group.momentum)
             state["momentum_buffer"][...] = step
         return rate.astype(parameter.dtype) * step
 
