@@ -70,6 +70,14 @@ def test_both_passes_of_a_recurrent_layer_are_cut(layer, any_size, rng):
     assert check(gradients, model, packed) == 2
 
 
+@pytest.mark.parametrize("rows", [2, 24])
+def test_a_weight_is_read_in_place_from_padded_rows(rows, target, any_size, rng):
+    def loss(w, h):
+        return gl.scan(lambda h, _: (gl.tanh(h @ w.T), None), h, length=3)[0].sum()
+
+    check(gl.grad(loss, (0, 1)), rng.normal(size=(192, 192)) / 14, rng.normal(size=(rows, 192)))
+
+
 def test_a_cut_loop_inside_another_loop(any_size, rng):
     def run(h, w):
         def inner(h, _):

@@ -24,7 +24,7 @@ from gradloom.ops.views import arrange_p, zero_pad
 
 # Each move keeps values for all trips. Past this much, the loop's small footprint is worth more.
 _MOST_STACKED_BYTES = 2**29
-_LINE_BYTES, _CROWDED_BYTES = 64, 512
+_LINE_BYTES, _CROWDED_BYTES, _MOST_CACHED_BYTES = 64, 512, 2**20
 
 
 def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]:
@@ -195,8 +195,10 @@ class _Loop:
 def _arranged(weight: Tensor, turned: bool) -> Tensor:
     """With the summed axis first. Rows a large power of two apart would crowd a few sets of the cache."""
     matrix, size = weight.mT if turned else weight, weight.dtype.itemsize
-    spare = _LINE_BYTES // size if matrix.shape[1] * size % _CROWDED_BYTES == 0 else 0
-    matrix = bind(arrange_p, zero_pad(matrix, [(0, spare)]), order=(0, 1))[:, : matrix.shape[1]]
+    columns = matrix.shape[1]
+    if columns * size % _CROWDED_BYTES == 0 and weight.type.nbytes <= _MOST_CACHED_BYTES:
+        matrix = zero_pad(matrix, [(0, _LINE_BYTES // size)])
+    matrix = bind(arrange_p, matrix, order=(0, 1))[:, :columns]
     return matrix.mT if turned else matrix
 
 

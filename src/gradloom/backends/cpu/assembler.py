@@ -161,7 +161,7 @@ class Assembler:
             self._emit(Op.STOP)
         self._land(skip)
         self._shared = Address(SHARED)
-        self._call(runtime.fork_kernel(), kernel.parts, entries)
+        self._call(runtime.part_kernel(), kernel.parts, entries)
         return runtime.WORK_BETWEEN_CLOCKS  # the parts may each end before they look at the clock
 
     def _part(self, kernel: Kernel, part: int, frame: Frame) -> None:

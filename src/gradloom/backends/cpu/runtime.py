@@ -50,7 +50,7 @@ def source(triple: str) -> str:
     with builder.function("walk", Pointer, Expr, Pointer, Pointer) as (status, start, arguments, scratch):
         _Machine(builder, triple, status, arguments, scratch).walk(start)
     # A kernel. It takes, for each chunk, a place in the table and room for the arguments of its calls.
-    with builder.function("fork", Pointer, Expr, Pointer) as (arguments, chunk, scratch):
+    with builder.function("walk_part", Pointer, Expr, Pointer) as (arguments, chunk, scratch):
         own = arguments + 2 + 2 * chunk
         builder.call("void", walk, arguments.follow(), own.load(), (own + 1).follow(), scratch)
     with builder.function("run", Pointer, Pointer, Pointer, Pointer) as (table, arrays, status, workers):
@@ -158,7 +158,7 @@ def _library() -> llvm.Library:
     imports = _python_addresses(
         ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", *pool.PYTHON_FUNCTIONS)
     )
-    library = llvm.load(source(host_target().triple), host_target(), ["run", "worker", "fork"], imports)
+    library = llvm.load(source(host_target().triple), host_target(), ["run", "worker", "walk_part"], imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # workers run this code until the process ends
     return library
 
@@ -171,7 +171,7 @@ def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
     )
 
 
-def fork_kernel() -> int:
+def part_kernel() -> int:
     """The address of the kernel whose chunks each walk their own stretch of the table."""
     return _library().addresses[2]
 

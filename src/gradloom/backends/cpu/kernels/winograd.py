@@ -34,7 +34,7 @@ from gradloom.backends.loops import (
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.ir import Array, Node
 
-# By the window's size. Infinity is one more. Of the points tried, these rounded least.
+# By the window's size. Infinity is one more. Of the points tried, none rounded clearly less.
 _POINTS = {3: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5, -1.5)}
 # With less than these, the transforms cost what they save.
 _LEAST_ADJACENT, _LEAST_COLUMNS, _LEAST_ROWS_AND_DEPTH = 16, 32, 64
@@ -177,10 +177,8 @@ class WinogradProduct(Product):
         for group in builder.range(first // size, stop // size, width):
             if self.along_depth:
                 for inner in builder.range(0, width):
-                    source, cursor = (
-                        self._left_row(group + inner, origin),
-                        builder.variable(inner * self.row_pitch),
-                    )
+                    source = self._left_row(group + inner, origin)
+                    cursor = builder.variable(inner * self.row_pitch)
                     for point in vector_loops(builder, depth, self.lanes):
                         self._copy(source + point.offset(strides), point.lanes, copy + cursor.value)
                         cursor.value += point.lanes
@@ -216,24 +214,20 @@ class WinogradProduct(Product):
                 self._save([[total] for total in _transformed(self.outputs, own)], results, tile.adds)
 
     def _multiply_directly(self, tile: Tile) -> None:
-        builder, sliding, (left, right) = self.builder, self.sliding, (self.grouped.left, self.grouped.right)
+        builder, sliding, left, right = self.builder, self.sliding, self.grouped.left, self.grouped.right
         stop = builder.minimum(tile.column + self.panel_width, self.roles.columns.extent)
+        panel, size = Span(self.roles.columns, tile.column, stop), sliding.results.extent
         for inner in builder.range(0, self.tiling.tile_rows):
-            row, size = tile.row + inner, sliding.results.extent
-            start = self._left_row(row // size, tile.origin) + row % size * sliding.left_step
-            for columns in vector_loops(
-                builder, [Span(self.roles.columns, tile.column, stop)], self.panel_width, tile.origin
-            ):
+            row = tile.row + inner
+            inputs = self._left_row(row // size, tile.origin) + row % size * sliding.left_step
+            for columns in vector_loops(builder, [panel], self.panel_width, tile.origin):
+                weights = self.code.memory(right.value)[0] + columns.offset(right.strides)
                 total = builder.variable(builder.constant(0, self.dtype, columns.lanes))
                 for point in loops(builder, tile.depth):
-                    taps = (
-                        self.code.memory(right.value)[0]
-                        + columns.offset(right.strides)
-                        + point.offset(right.strides)
-                    )
                     for k in builder.range(0, sliding.taps.extent):
-                        factor = (start + point.offset(left.strides) + k * sliding.left_step).load()
-                        total.value = factor.multiply_add(
-                            (taps + k * sliding.right_step).load(columns.lanes), total.value
+                        x = (inputs + point.offset(left.strides) + k * sliding.left_step).load()
+                        w = (weights + point.offset(right.strides) + k * sliding.right_step).load(
+                            columns.lanes
                         )
+                        total.value = x.multiply_add(w, total.value)
                 self._save([[total.value]], tile.results + inner * self.pitch, tile.adds)
