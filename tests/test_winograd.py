@@ -90,6 +90,15 @@ def test_random_geometry(seed, target, rng):
         assert_close(ours, expected, 1e-12)
 
 
+def test_a_depth_of_several_blocks_that_are_no_whole_vectors(target, rng):
+    x, weight = rng.normal(size=(4, 230, 8, 10)), rng.normal(size=(32, 230, 3, 3))
+    expected = F.conv2d(torch.tensor(x), torch.tensor(weight)).numpy()
+    for dtype in (np.float32, np.float64):
+        assert_close(
+            gl.jit(nn.conv2d)(x.astype(dtype), weight.astype(dtype)), expected, 50 * np.finfo(dtype).eps
+        )
+
+
 def test_every_tiling_fits_its_scratch_memory(target, rng):
     """Generating a product asserts that. Nothing is compiled or run."""
     for _ in range(8):

@@ -156,8 +156,10 @@ class Search:
         deepest = _MOST_BLOCK_DEPTH if self.left_step_bytes < LINE_BYTES else _MOST_STRIDED_DEPTH
         widest = min(cached // 4 // min(self.depth, _USUAL_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
         fixed = partial(Tiling, self.roles, self.tile_rows, self.panel_width, copied_rows=self._copied_rows())
+        # Terms are transformed in whole vectors, which must not straddle two blocks.
+        together = UNROLL if self.terms == 1 else max(UNROLL, self.lanes)
         for columns in _even_pieces(self.columns, self.panel_width, widest, threads):
-            depth_blocks = Blocks(self.roles.depth, min(deepest, cached // 4 // columns), UNROLL)
+            depth_blocks = Blocks(self.roles.depth, min(deepest, cached // 4 // columns), together)
             tallest = (
                 round_up(self.rows, self.tile_rows) if depth_blocks.count == 1 else cached // 2 // columns
             )
