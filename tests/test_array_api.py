@@ -347,3 +347,22 @@ def test_numpys_extras(mode, rng):
 def test_einsum(subscripts, shapes, mode, rng):
     arrays = [rng.normal(size=shape) for shape in shapes]
     assert_close(mode(gl.einsum)(subscripts, *arrays), np.einsum(subscripts, *arrays), 1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32"])
+def test_isclose_tells_large_integers_apart(dtype, mode):
+    x = np.array([2**24, 2**24 + 1, 2**24 + 2, 0], dtype)
+    for other in (x[::-1], x.astype(np.float32), 2**24 + 1, -1, 0.5):
+        found = mode(lambda a, b: gl.isclose(a, b, rtol=0, atol=0.5))(x, other)
+        assert found.tolist() == np.isclose(x, other, rtol=0, atol=0.5).tolist()
+    assert not gl.isclose(2**24, 2**24 + 1, rtol=0)
+
+
+@pytest.mark.parametrize("bounds", [(-1, 100), (5, 300), (-(2**70), 2**70)])
+def test_clip_takes_bounds_beyond_the_dtype(bounds, mode):
+    x = np.array([0, 7, 255], np.uint8)
+    found = mode(lambda x: gl.clip(x, *bounds))(x)
+    assert (found.dtype, found.tolist()) == (
+        gl.uint8,
+        [min(max(n, bounds[0]), bounds[1]) for n in x.tolist()],
+    )

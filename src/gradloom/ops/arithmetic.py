@@ -168,6 +168,9 @@ def minimum(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` held between the bounds. On a bound its slope is 1."""
     x = as_tensor(x).copy()
+    if x.dtype.kind in "iu":  # a Python bound beyond the dtype holds nothing back
+        min = None if isinstance(min, int) and min < np.iinfo(x.dtype).min else min
+        max = None if isinstance(max, int) and max > np.iinfo(x.dtype).max else max
     x = x if min is None else where(less(x, min) | isnan(min), min, x)
     return x if max is None else where(greater(x, max) | isnan(max), max, x)
 

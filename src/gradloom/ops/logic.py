@@ -7,10 +7,10 @@ import operator
 import numpy as np
 
 from gradloom.codegen import arithmetic
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor, is_scalar, promote
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
-from gradloom.ir.types import bool_
+from gradloom.ir.types import bool_, float64, is_inexact
 from gradloom.ops.elementwise import apply, pointwise
 from gradloom.ops.rules import no_slope
 
@@ -81,11 +81,18 @@ def isfinite(x: TensorLike, /) -> Tensor:
     return functools.reduce(operator.and_, (part < math.inf for part in _magnitudes(x)))
 
 
+def _as_inexact(x: TensorLike) -> Tensor:
+    """Integers become float64, since float32 would merge those beyond 2**24."""
+    x = as_tensor(x)
+    return x if is_inexact(x.dtype) else x.astype(float64)
+
+
 def isclose(
     a: TensorLike, b: TensorLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Where `a` is within `atol + rtol * abs(b)` of `b`."""
-    a, b = promote(a, b, floating=True)
+    operands = promote(a, b) if is_scalar(a) and is_scalar(b) else (a, b)
+    a, b = promote(*(x if is_scalar(x) else _as_inexact(x) for x in operands))
     return (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b))) | (isnan(a) & isnan(b) & equal_nan)
 
 
