@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import scipy.sparse
+import scipy.special
 
 import gradloom as gl
 import random_programs
@@ -62,6 +63,13 @@ def test_zeros_infinities_and_nan_give_what_numpy_does(name, tmp_path):
     path = saved(gl.trace(lambda a, b: getattr(gl, name)(a, b), a, b), tmp_path)
     for found in (runtime(path, a, b)[0], gl.onnx.load(path)(a, b)):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_erfc_keeps_its_tail(tmp_path):
+    x = np.float32([-np.inf, *np.arange(-3, 9, 0.125), np.inf, np.nan])
+    path = saved(gl.trace(gl.erfc, x), tmp_path)
+    for found in (runtime(path, x)[0], gl.onnx.load(path)(x)):
+        np.testing.assert_allclose(found, scipy.special.erfc(x.astype(float)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", [*range(24), *slow(*range(24, 200))])

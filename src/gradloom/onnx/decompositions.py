@@ -42,6 +42,14 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     return where(_is_negative(x), where(_is_negative(y), angle - math.pi, angle + math.pi), angle)
 
 
+def _erfc(x: Tensor) -> Tensor:
+    """In the tail, where 1 - erf(x) would cancel, Laplace's continued fraction."""
+    fraction = far = maximum(x, 2)
+    for term in range(20, 0, -1):
+        fraction = far + term / 2 / fraction
+    return where(x > 2, exp(-far * far) / (math.sqrt(math.pi) * fraction), 1 - erf(x))
+
+
 def _erfinv(y: Tensor) -> Tensor:
     """Winitzki's approximation, then Newton's method."""
     logarithm = _log1p(-y * y)
@@ -127,7 +135,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "atan2": _atan2,
     "copysign": lambda a, b: where(_is_negative(b), -abs(a), abs(a)),
     "cumulative_prod": _running_product,
-    "erfc": lambda x: 1 - erf(x),
+    "erfc": _erfc,
     "erfinv": _erfinv,
     "expm1": lambda x: tanh(x / 2) * (exp(x) + 1),
     "hypot": _hypot,
