@@ -287,6 +287,20 @@ def test_a_loader_for_each_worker_and_a_list_of_batches():
         _counts(server, 0)
 
 
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_workers_prefetch_if_their_batches_were_to(prefetch):
+    readers = set()
+
+    def read(rows):
+        readers.add(threading.current_thread().name)
+        return X[rows]
+
+    model = nn.Linear(3, 1)
+    batches = gl.data.Batches((gl.data.Rows(len(X), read), Y[:, None]), 8, prefetch=prefetch)
+    gl.fit(model, nn.mse_loss, optim.SGD(model, 0.1), batches, epochs=2, strategy=ParameterServer(2))
+    assert any("prefetch" in name for name in readers) == bool(prefetch)
+
+
 def _one_row_batches(*rows):
     return [(np.zeros(1), np.array([row])) for row in rows]
 

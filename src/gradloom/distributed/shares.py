@@ -29,6 +29,7 @@ class Share:
     device: str | None
     shuffle: bool
     drop_last: bool
+    prefetch: int
 
     def batches(self, seed: int) -> Batches:
         data = self.data() if callable(self.data) else self.data
@@ -45,7 +46,15 @@ class Share:
                 prefetch=data.prefetch,
             )
         else:
-            batches = Batches(data, self.batch_size, self.dtype, self.shuffle, self.drop_last, seed=seed)
+            batches = Batches(
+                data,
+                self.batch_size,
+                self.dtype,
+                self.shuffle,
+                self.drop_last,
+                seed=seed,
+                prefetch=self.prefetch,
+            )
         batches.device = self.device
         return batches
 
@@ -132,6 +141,7 @@ def shares_of(
         device=batches.device,
         shuffle=batches.shuffle,
         drop_last=batches.drop_last,
+        prefetch=batches.prefetch,
     )
     data = batches.data
     if batches.rows is not None:
