@@ -128,6 +128,22 @@ def test_arrays(command):
     assert "on 90 examples" in command("evaluate two --data x.npy --target y.npy")
 
 
+def test_an_array_is_not_taken_for_a_file_of_the_same_name(command):
+    np.savez("birds.npz", lengths=LENGTHS, kind=KINDS)
+    with open("kind", "wb") as file:
+        np.save(file, MASSES)
+    assert "one of 3: 0, 1, 2" in command("train mlp --data birds.npz --target kind --epochs 1 --out run")
+    assert "on 90 examples" in command("evaluate run --data birds.npz")
+
+
+def test_options_without_a_use_are_noted(command):
+    np.savez("birds.npz", x=LENGTHS, y=KINDS)
+    options = "--epochs 1 --hidden 4 --cells 9 --size 8 --ignore Mass --task classes"
+    for data, unused in {"birds.csv --target species": [], "birds.npz": ["ignore"]}.items():
+        command(f"train mlp --data {data} {options}")
+        assert re.findall(r"--(\w+) has no effect", command.notes) == ["cells", "size", *unused]
+
+
 def test_a_column_is_not_taken_for_a_file_of_the_same_name(command):
     Path("birds.tsv").write_text(Path("birds.csv").read_text("utf-8").replace(",", "\t"), "utf-8")
     Path("island").touch()

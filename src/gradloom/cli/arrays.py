@@ -52,14 +52,22 @@ def _note_unused(path: Path, arrays: dict[str, Array], parts: list[dict[str, str
         note([f"Of {path}, used {listed(used)}, and left out {listed(unused)}"])
 
 
+def _target_key(part: dict[str, str], target: str | None) -> str | None:
+    wanted = [re.sub("_?train_?", "", target.lower()), target.lower()] if target else _TARGET_NAMES
+    return next((name for name in part if name.lower() in wanted), None) if len(part) > 1 else None
+
+
+def is_target_file(path: Path, target: str) -> bool:
+    """Whether `target` means a file. An array of that name in `path` comes first."""
+    return Path(target).is_file() and _target_key(_parts(read_arrays(path))[0], target) is None
+
+
 def _pair(
     path: Path, arrays: dict[str, Array], part: dict[str, str], target: str | None, labelled: bool
 ) -> tuple[Array, Array | None]:
     group = {short: arrays[name] for short, name in part.items()}
-    wanted = [re.sub("_?train_?", "", target.lower()), target.lower()] if target else _TARGET_NAMES
-    key = next((name for name in group if name.lower() in wanted), None) if len(group) > 1 else None
     labels = None
-    if key is not None:
+    if (key := _target_key(part, target)) is not None:
         labels = group.pop(key)
     elif labelled and target and Path(target).is_file():
         labels = next(iter(read_arrays(target).values()))

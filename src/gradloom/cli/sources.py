@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import zlib
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,6 +24,25 @@ from gradloom.ir import Array
 Pair: TypeAlias = tuple[Any, Array]  # inputs, as an array or Rows, and targets
 
 _MOST_BYTES_HELD, _MOST_BYTES_SAMPLED = 2**29, 2**24
+
+
+class Source(StrEnum):
+    """What `--data` can be, in a note's words."""
+
+    table = "a table"
+    arrays = "arrays"
+    images = "folders of images"
+    idx = "MNIST's files"
+
+
+def source_of(path: Path | None) -> Source:
+    if path is None or (path.is_dir() and _holds_idx(path)):
+        return Source.idx
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: does not exist")
+    if path.is_dir():
+        return Source.images
+    return Source.table if is_table(path) else Source.arrays
 
 
 def is_table(path: Path) -> bool:
@@ -120,18 +140,17 @@ def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[
     """
     path, is_scaled = Path(settings.data) if settings.data else None, True
     known_classes = list(earlier.classes or []) if earlier else []
-    if path is None or (path.is_dir() and _holds_idx(path)):
+    source = source_of(path)
+    if path is None or source is Source.idx:
         sets, encoding = _idx(path), Encoding.of_mnist()
-    elif not path.exists():
-        raise FileNotFoundError(f"{path}: does not exist")
-    elif path.is_dir():
+    elif source is Source.images:
         first, *others = _image_folders(path)
         sets = [_images(first, settings.size, None)]
         encoding = Encoding(list(sets[0].inputs[0].shape))
         sets += [_images(other, tuple(encoding.shape[1:]), encoding.shape[0]) for other in others]
         _note_left_out(path, [name for own in sets for name in own.names])
         known_classes += [name for own in sets if own.labels is not None for name in set(own.labels)]
-    elif is_table(path):
+    elif source is Source.table:
         encoding, examples = _training_table(path, settings, earlier)
         sets, is_scaled = [examples], False
     else:

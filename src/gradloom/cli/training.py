@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,13 +13,14 @@ from typer import Argument, Option
 from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.cli import folders
+from gradloom.cli.arrays import is_target_file
 from gradloom.cli.encoding import Encoding
 from gradloom.cli.folders import Saved
 from gradloom.cli.options import DecimalMark
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores
 from gradloom.cli.settings import Model, Settings, Task, build
-from gradloom.cli.sources import Pair, fingerprint, is_table, training_data
+from gradloom.cli.sources import Pair, Source, fingerprint, source_of, training_data
 from gradloom.cli.terminal import counted, listed, note, say
 from gradloom.data import Batches, Rows
 from gradloom.formats.weights import save
@@ -28,6 +29,16 @@ from gradloom.training import Checkpoint, EarlyStopping, History, Run, fit
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 8, 100, 500
 _OVERFITTED = 1.25  # times the best held-out loss
+# The options that only some networks, or some kinds of data, have a use for.
+_USED_BY: dict[str, tuple[Model | Source, ...]] = {
+    "hidden": (Model.mlp,),
+    "cells": (Model.statespace,),
+    "target": (Source.table, Source.arrays),
+    "verbatim": (Source.table, Source.arrays),
+    "task": (Source.table, Source.arrays, Source.images),
+    "size": (Source.images,),
+    **dict.fromkeys(("ignore", "text", "decimal"), (Source.table,)),
+}
 
 
 def _option(panel: str, help: str, default: Any = False, **limits: Any) -> Any:
@@ -130,14 +141,15 @@ def train(
     given = {
         name: x for name, x in locals().items() if name in Settings.__dataclass_fields__ and x is not None
     }
-    given |= {"data": str(data.expanduser().absolute())} if data else {}
     if lr is not None and not math.isfinite(lr):
         raise ValueError(f"--lr: expected a finite number, got {lr}")
     if held_out is not None and not 0 < held_out < 1:
         raise ValueError(f"--held-out: expected a fraction between 0 and 1, got {held_out}")
     if resume and (out is None or overwrite):
         raise ValueError("--resume: expected the run's folder as --out, and no --overwrite")
-    if target and data and Path(target).is_file() and not is_table(data.expanduser()):
+    path = data.expanduser().absolute() if data else None
+    given |= {"data": str(path)} if path else {}
+    if target and path and source_of(path) is Source.arrays and is_target_file(path, target):
         given["target"] = str(Path(target).absolute())
     earlier = None
     if out is not None:
@@ -149,10 +161,20 @@ def train(
     if resume and not earlier:
         note([f"{out} holds no run to resume, so a new one starts"])
     settings = resumed(out, earlier.settings, given) if out and earlier else Settings(**given)
+    _note_unused(settings, given)
     try:
         _run(settings, out, earlier)
     except FloatingPointError as error:
         raise ValueError(f"{str(error).partition(';')[0]}; try a lower --lr") from None
+
+
+def _note_unused(settings: Settings, given: Collection[str]) -> None:
+    own = {settings.model, source_of(Path(settings.data) if settings.data else None)}
+    note(
+        f"--{name} has no effect here; it is for {' or '.join(users)}"
+        for name, users in _USED_BY.items()
+        if name in given and own.isdisjoint(users)
+    )
 
 
 def _check_held_out_loss(run: Run) -> None:
