@@ -61,7 +61,7 @@ def split_scan(scan: Node, layouts: Sequence[Layout], threads: int) -> Split | N
 
 def _work(node: Node) -> int:
     if node.primitive.kind is Kind.CONTRACT:
-        return math.prod(node.settings["labels"].extents(*(x.type.shape for x in node.inputs)).values())
+        return int(node.settings["labels"].multiply_adds(*(x.type.shape for x in node.inputs)))
     return 0 if node.primitive.kind is Kind.VIEW else _ELEMENT_WORK * node.output.type.size
 
 

@@ -52,6 +52,9 @@ class Labels(NamedTuple):
     def extents(self, a: Shape, b: Shape) -> dict[str, int]:
         return dict(zip(self.a + self.b, a + b, strict=True))
 
+    def multiply_adds(self, a: Shape, b: Shape) -> int:
+        return math.prod(self.extents(a, b).values())
+
 
 def _contract_type(a: Type, b: Type, *, labels: Labels) -> Type:
     extents = labels.extents(a.shape, b.shape)

@@ -89,16 +89,16 @@ class Assembler:
         frame = Frame([*slots, *(Address(first + n) for n in range(len(plan.constants)))], temporaries)
         return sum(self._step(kernel, frame) for kernel in plan.kernels)
 
-    def _code(self, kernel: Kernel, threads: int) -> KernelCode | None:
+    def _code(self, kernel: Kernel) -> KernelCode | None:
         if kernel not in self.codes:
-            self.codes[kernel] = generate(kernel, self._target, threads)
+            self.codes[kernel] = generate(kernel, self._target, self._threads)
         return self.codes[kernel]
 
     def _step(self, kernel: Kernel, frame: Frame) -> int:
         if node := kernel.node_of(Kind.CONTROL):
             control = {"cond": self._cond, "scan": self._scan, "while": self._while}[node.primitive.name]
             return control(kernel, node, frame)
-        code = self._code(kernel, self._threads)
+        code = self._code(kernel)
         if code is None:
             accesses = [a for a in (*kernel.reads.values(), *kernel.writes.values()) if a.buffer]
             self._call_back(callbacks.reference(kernel), [frame.locate(access) for access in accesses])
@@ -147,7 +147,8 @@ class Assembler:
         if kernel.parts == 1:
             return self._trips(kernel, frame.ends(kernel), frame.buffer(kernel.workspace))
         (body,), entries = kernel.plans, list[Address]()
-        codes = [code for inner in body.kernels if (code := self._code(inner, threads=1))]
+        threads, self._threads = self._threads, 1  # a part's kernels run on the part's own thread
+        codes = [code for inner in body.kernels if (code := self._code(inner))]
         # Each part has its own room for arguments, and its own memory that phases share.
         room = aligned(8 * (4 + max((len(k.reads) + len(k.writes) for k in body.kernels), default=0)))
         own_bytes = room + aligned(max((code.shared_bytes for code in codes), default=0))
@@ -160,7 +161,7 @@ class Assembler:
             self._part(kernel, part, frame)
             self._emit(Op.STOP)
         self._land(skip)
-        self._shared = Address(SHARED)
+        self._threads, self._shared = threads, Address(SHARED)
         self._call(runtime.part_kernel(), kernel.parts, entries)
         return runtime.WORK_BETWEEN_CLOCKS  # the parts may each end before they look at the clock
 

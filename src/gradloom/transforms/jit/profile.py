@@ -96,9 +96,7 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
 
 def _flops(kernel: Kernel) -> int:
     if product := kernel.node_of(Kind.CONTRACT):
-        return 2 * math.prod(
-            product.settings["labels"].extents(*(x.type.shape for x in product.inputs)).values()
-        )
+        return 2 * int(product.settings["labels"].multiply_adds(*(x.type.shape for x in product.inputs)))
     if sparse := kernel.node_of(Kind.SPARSE):
         return 2 * len(sparse.outputs) * sparse.inputs[3].type.size * sparse.inputs[1].type.shape[1]
     return 0

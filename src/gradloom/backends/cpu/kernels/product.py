@@ -1,7 +1,7 @@
 """The register-tiled product behind matmul and convolution, with elementwise work fused onto its results.
 
 for each block of depth:
-    pack the right operand into panels           (they stay in the second-level cache)
+    pack the right operand into panels           (unless few rows use it; they stay in the second-level cache)
     for each tile of rows:                       (usually read in place; they stay in the first)
         for each panel: accumulate in registers
         after the last block: run the fused nodes on the tile's rows
