@@ -134,6 +134,10 @@ def test_an_array_is_not_taken_for_a_file_of_the_same_name(command):
         np.save(file, MASSES)
     assert "one of 3: 0, 1, 2" in command("train mlp --data birds.npz --target kind --epochs 1 --out run")
     assert "on 90 examples" in command("evaluate run --data birds.npz")
+    np.savez("other.npz", x=LENGTHS, y=KINDS)
+    assert "has x, y, but no 'kind'" in command("evaluate run --data other.npz", fails=True)
+    refused = command("train mlp --out run --resume --hidden 4 --hidden 5", fails=True)
+    assert "has hidden 128 and 128, not 4 and 5;" in refused
 
 
 def test_options_without_a_use_are_noted(command):

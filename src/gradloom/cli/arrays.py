@@ -57,9 +57,10 @@ def _target_key(part: dict[str, str], target: str | None) -> str | None:
     return next((name for name in part if name.lower() in wanted), None) if len(part) > 1 else None
 
 
-def is_target_file(path: Path, target: str) -> bool:
-    """Whether `target` means a file. An array of that name in `path` comes first."""
-    return Path(target).is_file() and _target_key(_parts(read_arrays(path))[0], target) is None
+def settled_target(path: Path, target: str) -> str:
+    """An absolute path if `target` means a file. An array of that name in `path` comes first."""
+    is_file = Path(target).is_file() and _target_key(_parts(read_arrays(path))[0], target) is None
+    return str(Path(target).absolute()) if is_file else target
 
 
 def _pair(
@@ -69,11 +70,13 @@ def _pair(
     labels = None
     if (key := _target_key(part, target)) is not None:
         labels = group.pop(key)
-    elif labelled and target and Path(target).is_file():
+    elif labelled and target and Path(target).is_absolute():
         labels = next(iter(read_arrays(target).values()))
     elif labelled:
+        lacked = f", but no {target!r}" if target else ""
         raise ValueError(
-            f"{path}: has {listed(list(arrays))}; with --target, name the targets' array or their file"
+            f"{path}: has {listed(list(arrays))}{lacked}; with --target, name the targets' array or "
+            "their file"
         )
     if len(group) != 1:
         raise ValueError(

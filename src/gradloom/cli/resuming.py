@@ -20,14 +20,19 @@ def resumed(folder: Path, earlier: Settings, given: dict[str, Any]) -> Settings:
     for name, value in given.items():
         if name not in _FREE and value != (own := getattr(earlier, name)):
             raise ValueError(
-                f"--resume: the run has {name.replace('_', '-')} {own}, not {value}; leave that out, or "
-                "start another run"
+                f"--resume: the run has {name.replace('_', '-')} {_shown(own)}, not {_shown(value)}; leave "
+                "that out, or start another run"
             )
     settings = dataclasses.replace(earlier, **given)
     is_changed = settings.epochs != earlier.epochs or settings.patience != earlier.patience
     if is_changed and (state := Checkpoint(folder).read()):
         _check_length(settings, earlier, state)
     return settings
+
+
+def _shown(setting: Any) -> str:
+    values = setting if isinstance(setting, list) else [setting]
+    return " and ".join(str(value) for value in values if value is not None) or "unset"
 
 
 def _check_length(settings: Settings, earlier: Settings, state: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.cli import folders
-from gradloom.cli.arrays import is_target_file
+from gradloom.cli.arrays import settled_target
 from gradloom.cli.encoding import Encoding
 from gradloom.cli.folders import Saved
 from gradloom.cli.options import DecimalMark
@@ -149,8 +149,8 @@ def train(
         raise ValueError("--resume: expected the run's folder as --out, and no --overwrite")
     path = data.expanduser().absolute() if data else None
     given |= {"data": str(path)} if path else {}
-    if target and path and source_of(path) is Source.arrays and is_target_file(path, target):
-        given["target"] = str(Path(target).absolute())
+    if target and path and source_of(path) is Source.arrays:
+        given["target"] = settled_target(path, target)
     earlier = None
     if out is not None:
         out = out.expanduser()

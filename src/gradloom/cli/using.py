@@ -13,10 +13,11 @@ import numpy as np
 from typer import Argument, Option
 
 from gradloom import nn, training
+from gradloom.cli.arrays import settled_target
 from gradloom.cli.folders import load_pipeline, load_settings
 from gradloom.cli.options import DecimalMark, Device, Overwrite
 from gradloom.cli.scores import Scores
-from gradloom.cli.sources import fingerprint, new_data, training_data
+from gradloom.cli.sources import Source, fingerprint, new_data, source_of, training_data
 from gradloom.cli.targets import targets_of
 from gradloom.cli.terminal import check_free, counted, for_spreadsheet, listed, say
 from gradloom.core.tensor import Tensor
@@ -43,6 +44,8 @@ def evaluate(
     saved = load_settings(folder)
     pipeline, encoding = load_pipeline(folder, saved).to_device(device), saved.encoding
     if data is not None:
+        if target and source_of(data) is Source.arrays:
+            target = settled_target(data, target)
         own = saved.settings.target if not Path(saved.settings.target or "").is_absolute() else None
         found = new_data(data, encoding, True, target or own, decimal)
         examples = found.inputs, targets_of(found, encoding)
