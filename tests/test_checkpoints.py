@@ -299,7 +299,11 @@ def test_a_run_that_stopped_early_goes_on_with_more_patience(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "best"), [("val_recall", 3), ("Precision", 3), ("mIoU", 3), ("dice_loss", 1), ("previous", 1)]
+    ("name", "best"),
+    [
+        *((name, 3) for name in ("val_recall", "Precision", "mIoU", "val_r2", "adjr2")),
+        *((name, 1) for name in ("dice_loss", "previous", "layer2_norm", "inaccuracy")),
+    ],
 )
 def test_early_stopping_tells_from_a_name_which_way_is_better(name, best):
     stopping = gl.EarlyStopping(name)

@@ -14,8 +14,11 @@ from gradloom.core.tensor import Tensor
 from gradloom.optim import Optimizer
 from gradloom.training.history import History
 
-_GAINS = re.compile(r"acc|auc|f1|r2|recall|precision|sensitivity|specificity|dice|iou(?![a-z])", re.I)
-_COSTS = re.compile(r"loss|error", re.I)
+# Short names must not match inside other words, as in "layer2" and "previous".
+_GAINS = re.compile(
+    r"acc|auc|f1|(?<!laye)r2|recall|precision|sensitivity|specificity|dice|iou(?![a-z])", re.I
+)
+_COSTS = re.compile(r"loss|error|inacc", re.I)
 
 
 @dataclass
