@@ -17,7 +17,8 @@ _READ_FLAGS = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", 
 
 
 def default_directory() -> Path:
-    return Path(os.environ.get("GRADLOOM_CACHE_DIR") or platformdirs.user_cache_dir("gradloom")) / "kernels"
+    folder = os.environ.get("GRADLOOM_CACHE_DIR") or platformdirs.user_cache_dir("gradloom")
+    return Path(os.path.expanduser(folder), "kernels")
 
 
 def _is_private(status: os.stat_result) -> bool:
