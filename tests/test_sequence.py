@@ -380,3 +380,8 @@ def test_fit_evaluate_and_predict_pack_lists_of_sequences(rng):
 def test_mistakes_are_explained(mistake, message, mode):
     with pytest.raises((ValueError, TypeError), match=message):
         mode(mistake)(pack([gl.ones((6, 3))]).windows(2)[1])
+
+
+def test_a_number_to_the_power_of_each_frame():
+    powers = 2 ** pack([[1.0, 3.0], [2.0]], streams=2)
+    assert powers.data.tolist() == [[2, 4], [8, 0]]

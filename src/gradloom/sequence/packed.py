@@ -193,7 +193,8 @@ class Packed(Framed):
     __sub__, __rsub__ = _operator(operator.sub)
     __mul__, __rmul__ = _operator(operator.mul)
     __truediv__, __rtruediv__ = _operator(operator.truediv)
-    __pow__, __matmul__ = _operator(operator.pow)[0], _operator(operator.matmul)[0]
+    __pow__, __rpow__ = _operator(operator.pow)
+    __matmul__ = _operator(operator.matmul)[0]
     __eq__, __ne__ = _operator(operator.eq)[0], _operator(operator.ne)[0]  # type: ignore[assignment]
     __lt__, __gt__ = _operator(operator.lt)[0], _operator(operator.gt)[0]
     __le__, __ge__ = _operator(operator.le)[0], _operator(operator.ge)[0]
