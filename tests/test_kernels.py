@@ -322,3 +322,20 @@ def test_kernels_touch_nothing_beyond_their_arrays():
         print(*(work(*(fenced(at_end, *shape) for shape in shapes)).item() for at_end in (0, 1)))
     """
     assert run_python(script).split() == [str(13 * 19 * 7 * 14 + 7 + 13 + 40 + 24 * 20.0)] * 2
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 6, 37), (1, 1, 37, 1), (1, 3, 5, 8)])
+@pytest.mark.parametrize("axes", [(2,), (3,), (1, 2), (2, 3)])
+def test_a_reduction_fused_with_pooling_or_its_slopes(shape, axes, rng):
+    """With one plane, no axis is left for vectors to run along."""
+
+    def sums(x, pool, jvp, vjp):
+        (pooled, forward), backward = jvp(pool, (x,), (x * x,)), vjp(pool, x)[1]
+        return pooled.sum(axes), forward.sum(axes), backward(pooled)[0].sum(axes)
+
+    x, window = rng.normal(size=shape), {"kernel_size": 3, "stride": 2, "padding": 1}
+    theirs = torch.autograd.functional.jvp, torch.func.vjp
+    expected = sums(torch.tensor(x), lambda x: F.max_pool2d(x, **window), *theirs)
+    for which, wanted in enumerate(expected):
+        one = gl.jit(lambda x, n: sums(x, lambda x: nn.max_pool2d(x, **window), gl.jvp, gl.vjp)[n])
+        assert_close(one(x, which), wanted.numpy(), 1e-12)

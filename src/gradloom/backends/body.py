@@ -129,6 +129,7 @@ class KernelBody:
             if primitive.kind is Kind.POINTWISE and primitive.scalar is not None:
                 values[node.output] = primitive.scalar(*map(operand, node.inputs), **node.settings)
             elif primitive.kind is Kind.INDEXED:
+                assert point.lanes == 1 or point.vector_axis - len(domain(node)) not in primitive.scalar_axes
                 results = indexed.EMITTERS[primitive.name](node, point, *map(self.memory, node.inputs))
                 values.update(zip(node.outputs, results, strict=True))
             elif primitive.kind not in (Kind.CONTRACT, Kind.SPARSE):

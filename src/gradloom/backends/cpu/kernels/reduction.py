@@ -55,7 +55,8 @@ class _Reduction(Reductions):
         chunks = code.chunks_for(count * volume(self.reduced) * code.work_per_point)
         size = ceil_div(count, chunks)
         if self.along_results:
-            row, self.lanes = self.kept[-1].extent, 2 * self.lanes
+            row = self.kept[-1].extent
+            self.lanes *= 2 if self.lanes > 1 else 1  # one lane means that no axis can take vectors
             size = _ROW_ACCUMULATORS if row > _ROW_ACCUMULATORS else max(size, row)
         elif self.lanes > 1 and self.reduced[-1].extent >= 4 * self.lanes:
             self.lanes *= 2  # more accumulators hide the latency of combining
