@@ -2,6 +2,7 @@
 
 import math
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +60,10 @@ def _target_key(part: dict[str, str], target: str | None) -> str | None:
 
 def settled_target(path: Path, target: str) -> str:
     """An absolute path if `target` means a file. An array of that name in `path` comes first."""
-    is_file = Path(target).is_file() and _target_key(_parts(read_arrays(path))[0], target) is None
-    return str(Path(target).absolute()) if is_file else target
+    if not Path(target).is_file():
+        return target
+    is_array = zipfile.is_zipfile(path) and _target_key(_parts(read_arrays(path))[0], target) is not None
+    return target if is_array else str(Path(target).absolute())
 
 
 def _pair(
