@@ -73,6 +73,7 @@ functions, methods = {run_python(REAL + table)}
 for name, parameters in functions.items():
     found = tuple(inspect.signature(operator.attrgetter(name)(cupy)).parameters)
     assert found[: len(parameters)] == parameters, (name, found)
+assert "blocking" in inspect.signature(cupy.asarray).parameters
 assert all(hasattr(cupy.ndarray, name) for name in methods)
 for primitive in gl.ir.primitive.registry.values():
     assert not isinstance(primitive.reference, np.ufunc) or hasattr(cupy, primitive.reference.__name__)

@@ -237,7 +237,17 @@ class Tensor:
         return sys.modules["gradloom"]
 
     def __dlpack__(self, **options: Any) -> Any:
-        return (self._array() if state.trace is None else self.__array__()).__dlpack__(**options)
+        array = self._array() if state.trace is None else self.__array__()
+        axes = zip(array.shape, array.strides, strict=True)
+        # PyTorch aborts the process on a tensor that steps backwards through its memory.
+        if array.size and any(length > 1 and stride < 0 for length, stride in axes):
+            if options.get("copy") is False:
+                raise BufferError(
+                    "__dlpack__: a reversed view, such as flip gives, must be copied to be exported, "
+                    "got copy=False; leave that out, or export the tensor before reversing it"
+                )
+            array = array.copy()
+        return array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if state.trace is None:

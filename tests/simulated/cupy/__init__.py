@@ -172,8 +172,9 @@ def zeros(shape, dtype=float):
     return _outer(np.zeros(shape, dtype))
 
 
-def asarray(a):
+def asarray(a, *, blocking=False):
     assert isinstance(a, np.ndarray) and a.dtype.isnative
+    assert blocking, "CuPy would read pinned memory after this has returned"
     return _outer(np.array(a) if a.ndim or a else np.zeros_like(a))  # CuPy fills a 0-d zero with zero bits
 
 

@@ -38,7 +38,9 @@ def bindings() -> Any:
 @functools.cache
 def _machine(target: Target) -> Any:
     backend = bindings().Target.from_triple(target.triple)
-    return backend.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+    # Windows' linker aborts on a 32-bit relative address with a negative addend. The large model has none.
+    model = "large" if "windows" in target.triple else "small"
+    return backend.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel=model)
 
 
 @functools.cache

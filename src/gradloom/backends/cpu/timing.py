@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,8 @@ from gradloom.compiler import Kernel, Plan
 from gradloom.core.memory import address
 from gradloom.ir.types import float32, int32, int64
 
+# Windows' C library has `timespec_get` only as an inline function of its header, which calls this one.
+_TIMESPEC_GET = "_timespec64_get" if os.name == "nt" else "timespec_get"
 _TIME_UTC = 1
 _PEAK_TRIPS, _PEAK_TRIES = 2_000_000, 9
 
@@ -25,7 +28,7 @@ def _lap_source() -> str:
     builder = Builder()
     with builder.function("lap", Pointer, Expr, Pointer) as (arguments, _, scratch):
         last, tally = (arguments + 2).follow(), (arguments + 3).follow()
-        builder.call("i32", "timespec_get", scratch, builder.constant(_TIME_UTC, int32))
+        builder.call("i32", _TIMESPEC_GET, scratch, builder.constant(_TIME_UTC, int32))
         now = scratch.load() * 10**9 + (scratch + 1).of(int32).load().astype(int64)
         tally.store(tally.load() + now - last.load())
         (tally + 1).store((tally + 1).load() + 1)

@@ -73,7 +73,9 @@ def zeros(shape: Shape, dtype: DType) -> Any:
 def upload(array: Array) -> Any:
     distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     # As a vector, since CuPy would lose the sign of a 0-d zero.
-    there = cupy.asarray(np.asarray(distinct, as_dtype(array.dtype)).ravel()).reshape(distinct.shape)
+    vector = np.asarray(distinct, as_dtype(array.dtype)).ravel()
+    # Unless it blocks, CuPy reads pinned memory after it has returned, when the caller may have changed it.
+    there = cupy.asarray(vector, blocking=True).reshape(distinct.shape)
     return there if there.shape == array.shape else cupy.broadcast_to(there, array.shape)
 
 
