@@ -21,9 +21,7 @@ def start():
 
 def assemble_new_kernels():
     """With NVIDIA's assembler, for two generations of cards."""
-    sources = (
-        set() if IS_REAL or "cupy" not in sys.modules else set(sys.modules["cupy"].cuda.sources.values())
-    )
+    sources = set() if IS_REAL or "cupy" not in sys.modules else set(sys.modules["cupy"].cuda.sources)
     if (ptxas := ptx.from_wheel("*/bin/ptxas")) is None and sources:
         pytest.skip("the kernels ran, but the nvidia-cuda-nvcc wheel is not there to assemble them")
     for source in sources - _assembled:

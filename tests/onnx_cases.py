@@ -10,6 +10,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import gradloom as gl
+from gradloom.compiler import Kernel
 from gradloom.onnx.operators import registry
 from gradloom.samediff.numbering import LEGACY
 from gradloom.samediff.operators import NAMED
@@ -59,8 +60,9 @@ def outcome(case, compiled):
         return "failed"
     if not prepared.compiled:
         return "eager"
-    programs = [variant.program for variants in prepared.function._variants.values() for variant in variants]
-    return "call-back" if any(None in program.codes.values() for program in programs) else "native"
+    variants = [variant for own in prepared.function._variants.values() for variant in own]
+    callees = [callee for variant in variants for callee in variant.executable.callees]
+    return "call-back" if any(isinstance(callee, Kernel) for callee in callees) else "native"
 
 
 def table():

@@ -461,7 +461,7 @@ def test_the_tape_grows_as_it_must_and_is_reused():
 
 
 def test_a_tape_that_outgrows_memory_raises_and_the_function_still_works(monkeypatch):
-    monkeypatch.setattr(types, "_machine_memory", lambda: 2**26)
+    monkeypatch.setattr(types, "machine_memory", lambda: 2**26)
     slope = gl.jit(gl.grad(decay))
     with pytest.raises(MemoryError, match="trips, the gradient of a while_loop needs"):
         slope(gl.ones(100), gl.asarray(-1))

@@ -43,7 +43,7 @@ def test_every_tiling_fits_its_scratch_memory(target, rng):
         dtype, orders = rng.choice(["f4", "f8"]), rng.choice(["C", "F"], size=2)
         operands = np.empty((rows, depth), dtype, orders[0]), np.empty((depth, columns), dtype, orders[1])
         (kernel,) = plan_of(gl.matmul, *operands).kernels
-        assert generate(kernel, target, threads=int(rng.choice([1, 2, 5, 64]))).phases
+        assert generate(kernel, target, threads=int(rng.choice([1, 2, 5, 64]))).steps
 
 
 def test_large_transposed_operands(target, rng):

@@ -7,10 +7,9 @@ import pytest
 from random_recurrences import Recurrence
 
 import gradloom as gl
-from gradloom.backends import cpu
-from gradloom.compiler import splitting
+from gradloom.compiler import planning, splitting
 from harness import run_python
-from plan_interpreter import InterpretedProgram
+from numpy_backend import interpret
 from random_programs import Program
 
 # For a longer hunt, set this to a multiple of the usual number.
@@ -44,7 +43,7 @@ def test_many_on_each_target(first, target):
     "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(150, 1800 * LENGTH, 150))]
 )
 def test_the_passes_alone_on_many_more(first, monkeypatch):
-    monkeypatch.setattr(cpu, "Program", InterpretedProgram)
+    interpret(monkeypatch)
     for seed in range(first, first + 150):
         check(seed)
 
@@ -53,11 +52,12 @@ def test_the_passes_alone_on_many_more(first, monkeypatch):
 def test_recurrences_that_are_cut_wherever_they_can_be(first, monkeypatch):
     monkeypatch.setattr(splitting, "_LEAST_LOOP_WORK", 0)
     monkeypatch.setattr(splitting, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(planning, "MOST_LOCAL_BYTES", 0)
     for seed in range(first, first + 20):
         gl.set_num_threads(2 + seed // 2 % 2)
         with monkeypatch.context() as patch:
             if seed % 5:
-                patch.setattr(cpu, "Program", InterpretedProgram)
+                interpret(patch)
             check(seed, Recurrence)
 
 
@@ -74,8 +74,8 @@ CROSS_COMPILE = """
     import numpy as np
     import gradloom as gl
     from gradloom import nn
-    from gradloom.backends.cpu import Target, llvm, runtime
-    from gradloom.backends.cpu.kernels import generate
+    from gradloom.backends.cpu import CpuBackend, Target, linker, runtime
+    from gradloom.compiler import lower
     from harness import plan_of
     from random_programs import Program
 
@@ -89,9 +89,9 @@ CROSS_COMPILE = """
         calls += [(function, tuple(arrays)) for function, _, arrays in CASES.values()]
     sources = {{runtime.source(target.triple)}}
     for function, args in calls:
-        kernels = [k for plan in plan_of(function, *args).with_nested() for k in plan.kernels if not k.plans]
-        sources |= {{code.source for kernel in kernels if (code := generate(kernel, target, 4))}}
-    objects = [llvm.compile_object(source, target) for source in sources]
+        kernels = lower(plan_of(function, *args), arrays=1000).kernels
+        sources |= {{code.source for kernel in kernels if (code := CpuBackend(target, 4).generate(kernel))}}
+    objects = [linker.compile_object(source, target) for source in sources]
     print(len(objects), *{{code[:4].hex() + code[18:20].hex() * (code[0] == 0x7F) for code in objects}})
 """
 HEADERS = {"AArch64 Linux": "7f454c46b700", "AArch64 macOS": "cffaedfe"}

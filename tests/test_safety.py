@@ -11,6 +11,7 @@ import pytest
 import gradloom as gl
 from gradloom import nn
 from gradloom.ir import cgroups, types
+from gradloom.transforms.jit import variant
 from harness import assert_close, run_python
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -140,14 +141,14 @@ def test_one_function_serves_many_threads(rng):
 
 
 def test_a_capture_that_is_rebound_during_compiling_is_not_read_with_the_old_shape(monkeypatch):
-    captured, real = gl.ones(100_000), gl.backends.cpu.Program
+    captured, real = gl.ones(100_000), variant.compile_graph
 
     def rebind_then_compile(*arguments):
         nonlocal captured
         captured = gl.ones(3)
         return real(*arguments)
 
-    monkeypatch.setattr(gl.backends.cpu, "Program", rebind_then_compile)
+    monkeypatch.setattr(variant, "compile_graph", rebind_then_compile)
     total = gl.jit(lambda: captured.sum())
     assert [total().item(), total().item()] == [100_000, 3]
 
@@ -163,7 +164,7 @@ def test_a_step_is_one_native_call_without_python():
         optimizer = model.optimizer()
         step = gl.jit(lambda x, y: optimizer.step(gl.grad(lambda m: nn.cross_entropy(m(x), y))(model)))
         batch = np.zeros((2, 1, 28, 28), np.float32), np.zeros(2, np.int64)
-        program = step.prepare(batch, {})[0].program
+        program = step.prepare(batch, {})[0].executable
         native, events = program._run, []
 
         def spied(*arguments):
@@ -257,7 +258,7 @@ def test_bad_settings_are_refused():
 
 def test_a_containers_memory_limit_counts(monkeypatch):
     monkeypatch.setattr(cgroups, "memory_bytes", lambda: 2**20)
-    monkeypatch.setattr(types, "_machine_memory", types._machine_memory.__wrapped__)
+    monkeypatch.setattr(types, "machine_memory", types._machine_memory.__wrapped__)
     with pytest.raises(MemoryError):
         gl.zeros(2**19)
 

@@ -98,15 +98,16 @@ def test_a_profile_counts_the_work_of_every_part(any_size):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
-def test_ctrl_c_ends_every_part():
-    script = """
+@pytest.mark.parametrize("width", [32, 256])  # inlined, and kernel by kernel
+def test_ctrl_c_ends_every_part(width):
+    script = f"""
         import os, signal, threading
         import gradloom as gl
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         gl.set_num_threads(2)
         count = gl.jit(lambda h, n: gl.scan(lambda h, _: (h + 1, None), h, length=n)[0])
-        start = gl.zeros((8, 4))
+        start = gl.zeros((8, {width}))
         print(gl.explain(count, start, 10**13).count("side by side"))
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:

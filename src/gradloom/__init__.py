@@ -12,6 +12,7 @@ from gradloom.core import tree
 from gradloom.core.errors import TracingError, missing_in as _missing_in
 from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
+from gradloom.ir.primitive import mark_built_ins as _mark_built_ins
 from gradloom.ir.types import (
     bool_ as bool, complex64, complex128, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
     uint64,
@@ -61,6 +62,8 @@ from gradloom.transforms.grad import grad, jvp, value_and_grad, vjp
 from gradloom.transforms.jit import RecompileWarning, explain, jit
 from gradloom.transforms.vmap import vmap
 from gradloom.version import __version__
+
+_mark_built_ins()
 
 __array_api_version__ = "2024.12"
 newaxis = None

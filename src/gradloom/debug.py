@@ -14,11 +14,18 @@ from gradloom.core.tape import Tape
 from gradloom.core.tensor import Number, Tensor
 from gradloom.ir import Array, Kind, Node, Primitive, Value
 from gradloom.ir.devices import CPU, moved
+from gradloom.ir.settings import Settings
 from gradloom.ops.rules import no_slope
 
 __all__ = ["find_nan", "print"]
 
 _TENSOR = object()
+
+
+class _Printing(Settings):
+    template: str
+    structure: tree.Structure
+    others: tuple[Any, ...]  # the leaves, with a mark in the place of each tensor
 
 
 def _print(*arrays: Array, template: str, structure: tree.Structure, others: tuple[Any, ...]) -> list[Array]:
@@ -29,7 +36,13 @@ def _print(*arrays: Array, template: str, structure: tree.Structure, others: tup
 
 
 print_p = Primitive(
-    "print", Kind.OPAQUE, shape=lambda *_, **__: [], reference=_print, derivative=no_slope, effect=True
+    "print",
+    Kind.OPAQUE,
+    settings=_Printing,
+    shape=lambda *_, **__: [],
+    reference=_print,
+    derivative=no_slope,
+    effect=True,
 )
 
 

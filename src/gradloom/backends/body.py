@@ -1,16 +1,19 @@
 """A kernel's work at one point of its domain. Each back end puts its own loops or threads around that."""
 
+import abc
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from gradloom.backends import indexed
-from gradloom.backends.loops import Dim, Point, Strides, coalesce
-from gradloom.codegen import Builder, Expr, Index, Pointer, Variable
+from gradloom.codegen import Builder, Expr, Index, Pointer, Ref, Variable
+from gradloom.codegen.loops import Dim, Point, Strides, coalesce
 from gradloom.compiler import Access, Kernel
 from gradloom.compiler.fusion import domain
 from gradloom.compiler.layouts import kept_axes, reads_in_step, results_in_step
-from gradloom.ir import DType, Kind, Layout, Node, Value
+from gradloom.ir import DType, Kind, Layout, Node, Shape, Value
 from gradloom.ir.types import float32, float64, int64, uint64
+from gradloom.ops.contract import Contraction
 
 # A float32 sum of this many terms errs by under 4e-6 of their magnitudes. Longer ones use float64.
 MOST_FLOAT32_TERMS = 64
@@ -22,7 +25,7 @@ def strides_of(access: Access) -> Strides:
 
 def product_axes(kernel: Kernel, node: Node) -> tuple[dict[str, Dim], list[Strides]]:
     """A loop for each label of a product, the result's first, and each operand's strides along those."""
-    labels = node.settings["labels"]
+    labels = Contraction.of(node).labels
     extents = labels.extents(*(value.type.shape for value in node.inputs))
     dims = {label: Dim(axis, extents[label]) for axis, label in enumerate(labels.result + labels.summed)}
     return dims, [
@@ -34,17 +37,8 @@ def product_axes(kernel: Kernel, node: Node) -> tuple[dict[str, Dim], list[Strid
     ]
 
 
-def has_elements(node: Node) -> bool:
-    """Whether the kernel language can say what the node computes. An opaque one needs a schedule too."""
-    if any(value.type.dtype.kind == "c" for value in (*node.inputs, *node.outputs)):
-        return False
-    if node.primitive.kind is Kind.POINTWISE:
-        return node.primitive.scalar is not None
-    return node.primitive.kind is not Kind.INDEXED or node.primitive.name in indexed.EMITTERS
-
-
-class KernelBody:
-    """Its code takes a pointer for each of `arguments`.
+class KernelBody(abc.ABC):
+    """Its code takes a pointer for each of the kernel's `arguments`. It is the `Grid` of `kernel` rules.
 
     Offsets are part of those pointers, so kernels that differ only in where they work share their code.
     """
@@ -53,6 +47,7 @@ class KernelBody:
         self.kernel, self.builder = kernel, builder
         self.shared: Pointer  # inside a phase, the memory that all of the kernel's phases share
         self.shared_bytes = 0
+        self.steps: list[Any] = []  # see `interface.Code`
         self.note = ""  # the schedule in a few words, for `explain`
         self._accesses = {**kernel.reads, **kernel.writes}
         self._in_memory = [value for value, access in self._accesses.items() if access.buffer is not None]
@@ -74,8 +69,24 @@ class KernelBody:
         return self.builder.source()
 
     @property
-    def arguments(self) -> list[Access]:
-        return [self._accesses[value] for value in self._in_memory]
+    def failures(self) -> list[tuple[type[Exception], str]]:
+        return self.builder.failures
+
+    @abc.abstractmethod
+    def parallel(self, shape: Shape, work: int = 1) -> Iterator[tuple[Index, ...]]: ...
+
+    def run_kernel_rule(self, node: Node) -> None:
+        def ref(value: Value) -> Ref:
+            layout = self._accesses[value].layout
+            return Ref(partial(self._pointer, value), layout.shape, layout.strides, value.type.dtype)
+
+        assert node.primitive.kernel is not None
+        node.primitive.kernel(self, *map(ref, (*node.inputs, *node.outputs)), **node.settings)
+
+    def _pointer(self, value: Value) -> Pointer:
+        if value not in self._pointers:
+            raise RuntimeError("a kernel rule can reach its operands only inside a loop of grid.parallel")
+        return self._pointers[value]
 
     def _take_pointers(self, pointers: Iterable[Pointer]) -> None:
         for value, pointer in zip(self._in_memory, pointers, strict=True):
@@ -128,9 +139,9 @@ class KernelBody:
             primitive = node.primitive
             if primitive.kind is Kind.POINTWISE and primitive.scalar is not None:
                 values[node.output] = primitive.scalar(*map(operand, node.inputs), **node.settings)
-            elif primitive.kind is Kind.INDEXED:
+            elif primitive.indexed is not None:
                 assert point.lanes == 1 or point.vector_axis - len(domain(node)) not in primitive.scalar_axes
-                results = indexed.EMITTERS[primitive.name](node, point, *map(self.memory, node.inputs))
+                results = primitive.indexed(node, point, *map(self.memory, node.inputs))
                 values.update(zip(node.outputs, results, strict=True))
             elif primitive.kind not in (Kind.CONTRACT, Kind.SPARSE):
                 values[node.output] = operand(node.inputs[-1])

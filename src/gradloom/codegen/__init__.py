@@ -2,5 +2,6 @@
 
 from gradloom.codegen.builder import Builder, Index, Pointer, Variable
 from gradloom.codegen.expr import Expr
+from gradloom.codegen.refs import Grid, Ref
 
-__all__ = ["Builder", "Expr", "Index", "Pointer", "Variable"]
+__all__ = ["Builder", "Expr", "Grid", "Index", "Pointer", "Ref", "Variable"]

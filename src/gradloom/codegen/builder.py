@@ -31,6 +31,7 @@ class Builder:
         self._stack_slots: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
+        self._unrolls = False
         # Two words for a failure: one more than its place in `failures`, then the value at fault.
         self.status: Pointer | None = None
         self.failures: list[tuple[type[Exception], str]] = []
@@ -107,6 +108,19 @@ class Builder:
         variable.value = initial
         return variable
 
+    def local(self, nbytes: int) -> Pointer:
+        """Memory of the function's own. If all offsets into it are constant, LLVM keeps it in registers."""
+        slot = f"%v{next(self._numbers)}"
+        self._stack_slots.append(f"  {slot} = alloca [{nbytes} x i8], align 16")
+        return Pointer(self, slot, uint8)
+
+    def symbol(self, name: str) -> Pointer:
+        """The address of a function of this module."""
+        return Pointer(self, f"@{name}", int64)
+
+    def pointer_to(self, address: Expr) -> Pointer:
+        return Pointer(self, self.assign(f"inttoptr {address} to ptr"), uint8)
+
     def report(self, error: type[Exception], message: str, value: Expr) -> None:
         """Record a failure, unless one is already recorded."""
         assert self.status is not None
@@ -114,35 +128,53 @@ class Builder:
         with self.when(self.status.compare_and_swap(0, len(self.failures))):
             (self.status + 1).store(value)
 
-    def _label(self) -> str:
+    def label(self) -> str:
         return f"b{next(self._numbers)}"
 
     def _enter(self, label: str) -> None:
         self._lines.append(f"{label}:")
 
+    def place(self, label: str) -> None:
+        """Let jumps to `label` lead here."""
+        self.emit(f"br label %{label}")
+        self._enter(label)
+
+    def jump_if(self, condition: Expr, label: str) -> None:
+        onward = self.label()
+        self.emit(f"br {condition}, label %{label}, label %{onward}")
+        self._enter(onward)
+
     @contextmanager
     def when(self, condition: Expr | bool) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
         if isinstance(condition, bool):
             condition = self.constant(condition, bool_)
-        inside, after = self._label(), self._label()
+        inside, after = self.label(), self.label()
         self.emit(f"br {condition}, label %{inside}, label %{after}")
         self._enter(inside)
         yield
-        self.emit(f"br label %{after}")
-        self._enter(after)
+        self.place(after)
 
     @contextmanager
     def loop(self) -> Iterator[Loop]:
         """Repeat the body until `leave_if` ends it."""
-        head, loop = self._label(), Loop(self, self._label())
-        self.emit(f"br label %{head}")
-        self._enter(head)
+        head, loop = self.label(), Loop(self, self.label())
+        self.place(head)
         yield loop
         self.emit(f"br label %{head}")
         self._enter(loop.after)
 
+    @contextmanager
+    def unrolling(self) -> Iterator[None]:
+        """Write out every trip of each `range` whose bounds are known."""
+        outer, self._unrolls = self._unrolls, True
+        yield
+        self._unrolls = outer
+
     def range(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+        if isinstance(start, int) and isinstance(stop, int) and (self._unrolls or stop - start <= step):
             yield from range(start, stop, step)
             return
         counter = self.variable(start)
@@ -159,9 +191,7 @@ class Loop:
     after: str
 
     def leave_if(self, condition: Expr) -> None:
-        onward = self.builder._label()
-        self.builder.emit(f"br {condition}, label %{self.after}, label %{onward}")
-        self.builder._enter(onward)
+        self.builder.jump_if(condition, self.after)
 
 
 @dataclass
@@ -209,6 +239,13 @@ class Pointer:
 
     def of(self, dtype: DType) -> Pointer:
         return Pointer(self.builder, self.name, dtype)
+
+    def address(self) -> Expr:
+        return Expr(self.builder, self.builder.assign(f"ptrtoint {self} to i64"), int64)
+
+    def copy_from(self, source: Pointer, nbytes: int) -> None:
+        count, is_volatile = self.builder.constant(nbytes), self.builder.constant(False, bool_)
+        self.builder.call("void", "llvm.memcpy.inline.p0.p0.i64", self, source, count, is_volatile)
 
     def equals(self, other: Pointer) -> Expr:
         return Expr(self.builder, self.builder.assign(f"icmp eq {self}, {other.name}"), bool_)

@@ -44,6 +44,15 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def _estrin(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The same polynomial as a tree. It multiplies a little more, but a recurrence waits half as long."""
+    terms = [x.constant(coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = [x.multiply_add(odd, even) for even, odd in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = [*pairs, *terms[2 * len(pairs) :]], x * x
+    return terms[0]
+
+
 def _rounder(x: Expr) -> Expr:
     """Adding this rounds a small float to a whole number, and leaves that number in the low bits."""
     return x.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
@@ -205,13 +214,15 @@ def _sine(x: Expr, name: str, quarter_turns: int) -> Expr:
         wide = n.multiply_add(-part, wide)
     r = wide.astype(x.dtype)
     square, terms = r * r, range(1, _SINE_TERMS[size] + 1)
-    odd = r * _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k + 1) for k in terms)])
-    even = _polynomial(square, [1, *((-1) ** k / math.factorial(2 * k) for k in terms)])
+    odd = (r * square).multiply_add(
+        _estrin(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r
+    )
+    even = square.multiply_add(_estrin(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1.0)
     quadrant = shifted.bits().astype(x.bits().dtype) + quarter_turns
     value = (quadrant & 1).equals(0).select(odd, even)
     value = (quadrant & 2).equals(0).select(value, -value)
     result, far = x.builder.variable(value), abs(x) > _MOST_REDUCED
-    with x.builder.when(far.any()):
+    with x.builder.when(far.any().unlikely()):
         result.value = far.select(x.intrinsic(name), value)
     return result.value
 

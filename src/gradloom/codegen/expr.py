@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from gradloom.ir import DType
-from gradloom.ir.types import bool_, float32, int32, int64
+from gradloom.ir.types import bool_, float32, int64
 
 if TYPE_CHECKING:
     from gradloom.codegen.builder import Builder
@@ -20,6 +21,7 @@ Operand: TypeAlias = "Expr | int | float"
 _ORDERINGS = {"lt", "le", "gt", "ge"}
 
 
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         element = "float" if dtype == float32 else "double"
@@ -35,6 +37,11 @@ def literal(value: float, dtype: DType) -> str:
         return "true" if value else "false"
     half = 1 << (8 * dtype.itemsize - 1)
     return str((int(value) + half) % (2 * half) - half)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shuffle_mask(picks: tuple[int, ...]) -> str:
+    return f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
 
 
 class Expr:
@@ -81,7 +88,7 @@ class Expr:
 
     def shuffle(self, picks: Sequence[int], other: Expr | None = None) -> Expr:
         """The chosen lanes of this vector followed by `other`."""
-        mask = self.builder.vector_constant(picks, int32)
+        mask = _shuffle_mask(tuple(picks))
         second = f"{self.type} poison" if other is None else other
         return self._result(f"shufflevector {self}, {second}, {mask}", lanes=len(picks))
 
@@ -117,7 +124,7 @@ class Expr:
             opcode = f"fcmp {'u' if relation == 'ne' else 'o'}{relation}"
         else:
             sign = "s" if self.dtype.kind == "i" else "u"
-            opcode = f"icmp {sign * (relation in _ORDERINGS)}{relation}"
+            opcode = f"icmp {sign}{relation}" if relation in _ORDERINGS else f"icmp {relation}"
         return a._result(f"{opcode} {a}, {b.name}", bool_)
 
     def __add__(self, other: Operand) -> Expr:
@@ -206,6 +213,12 @@ class Expr:
     def at_least(self, limit: Operand) -> Expr:
         return (self < limit).select(limit, self)
 
+    def unlikely(self) -> Expr:
+        """This one bool, with a hint that it is seldom true."""
+        return Expr(
+            self.builder, self.builder.call("i1", "llvm.expect.i1", self, self.constant(False)), bool_
+        )
+
     def mask(self) -> Expr:
         """An int64 with a bit for each lane of a bool vector, which has at most 63."""
         bits = self.builder.assign(f"bitcast {self} to i{self.lanes}")
@@ -220,7 +233,7 @@ class Expr:
 
     def require(self, condition: Expr, message: str, error: builtins.type[Exception] = IndexError) -> Expr:
         """These int64s. If one fails `condition`, the program stops after this kernel with `error`."""
-        with self.builder.when((~condition).any()):
+        with self.builder.when((~condition).any().unlikely()):
             for lane in range(self.lanes):
                 with self.builder.when(~condition.lane(lane)):
                     self.builder.report(error, message, self.lane(lane))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from gradloom.compiler.layouts import PlacedGraph, is_pointwise, results_in_step
 from gradloom.ir import Kind, Node, Shape, Value
+from gradloom.ir.settings import Reduction
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
 _MOST_NODES, _MOST_REDUCTIONS = 96, 8
@@ -46,7 +47,7 @@ def _can_share_loops(nodes: Sequence[Node]) -> bool:
     products = kinds[Kind.CONTRACT] + kinds[Kind.SPARSE]
     # Reductions of one kind share their loops, as the gradients of several parameters of one layer do.
     reductions = {
-        (n.primitive, domain(n), n.settings["axes"], n.output.type)
+        (n.primitive, domain(n), Reduction.of(n).axes, n.output.type)
         for n in nodes
         if n.primitive.kind is Kind.REDUCE
     }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gradloom.ir import Graph, Kind, Layout, Node, Value
 from gradloom.ir.layout import are_apart
+from gradloom.ir.settings import Arrangement, Control, Reduction, Slicing
 from gradloom.ops.views import arrange_p, unset_p
 
 _MOST_PARTS = 64  # checking that parts are apart takes quadratic time
@@ -43,6 +44,15 @@ def is_pointwise(node: Node) -> bool:
     return node.primitive.kind is Kind.POINTWISE and node.primitive.scalar is not None
 
 
+def has_elements(node: Node) -> bool:
+    """Whether the kernel language can say what the node computes. An opaque one needs loops too."""
+    if any(value.type.dtype.kind == "c" for value in (*node.inputs, *node.outputs)):
+        return False
+    if node.primitive.kind is Kind.POINTWISE:
+        return node.primitive.scalar is not None
+    return node.primitive.kind is not Kind.INDEXED or node.primitive.indexed is not None
+
+
 def reads_in_step(node: Node, position: int) -> bool:
     kind = node.primitive.kind
     return is_pointwise(node) or kind is Kind.REDUCE or (kind is Kind.UPDATE and position == 1)
@@ -55,15 +65,17 @@ def results_in_step(node: Node) -> Sequence[Value]:
 
 def replacements(node: Node) -> list[tuple[Value, Value]]:
     """Each operand whose changed contents are a result, with that result. They are the first of both."""
-    kind = node.primitive.kind
-    count = node.settings["carried"] if kind is Kind.CONTROL else kind in (Kind.UPDATE, Kind.SCATTER)
-    return list(zip(node.inputs[:count], node.outputs, strict=False))
+    if isinstance(node.settings, Control):
+        return list(zip(node.inputs[: node.settings.carried], node.outputs, strict=False))
+    if node.primitive.kind in (Kind.UPDATE, Kind.SCATTER):
+        return [(node.inputs[0], node.output)]
+    return []
 
 
 def kept_axes(reduction: Node) -> dict[int, int]:
     """For each axis of the operand that stays, its place in the result. Those of size 1 are left out."""
     axes, before, after = (
-        reduction.settings["axes"],
+        Reduction.of(reduction).axes,
         reduction.inputs[0].type.shape,
         reduction.output.type.shape,
     )
@@ -80,9 +92,10 @@ def choose_layouts(
     ]
     # Asking producers for the final layout saves a copy. Updates pass the wish on to what they update.
     wanted = dict(zip(reversed(graph.outputs), reversed(required), strict=True))
+    inputs = set(graph.inputs)
     for node in reversed(graph.nodes):
         for old, new in replacements(node):
-            if new in wanted and old not in graph.inputs:
+            if new in wanted and old not in inputs:
                 wanted.setdefault(old, wanted[new])
 
     chooser = _Chooser(PlacedGraph(graph.inputs, overwrites), wanted, _starts_of_whole_fills(graph))
@@ -103,7 +116,7 @@ def _starts_of_whole_fills(graph: Graph) -> set[Value]:
     starts = set()
     for node in graph.nodes:
         if node.primitive.kind is Kind.UPDATE:
-            old, ranges = node.inputs[0], node.settings["ranges"]
+            old, ranges = node.inputs[0], Slicing.of(node).ranges
             start, count, earlier = (
                 chains.pop(old) if old in chains and uses[old] == 1 else (node.output, 0, [])
             )
@@ -149,7 +162,7 @@ class _Chooser:
         if node.primitive.kind is Kind.VIEW:
             self.places[node.output] = self._view(node, inputs)
             return
-        if node.primitive is arrange_p and self._is_arranged(inputs[0], node.settings["order"]):
+        if node.primitive is arrange_p and self._is_arranged(inputs[0], Arrangement.of(node).order):
             self._same_as[node.output] = inputs[0]
             return
         replaced = [new for _, new in replacements(node)]
@@ -190,7 +203,7 @@ class _Chooser:
         """The order of axes in which the node reads and writes with the smallest steps."""
         layouts = [self.places[value].layout for value in node.inputs]
         if node.primitive is arrange_p:
-            return tuple(node.settings["order"])
+            return Arrangement.of(node).order
         if node.primitive.kind is Kind.REDUCE:
             kept = kept_axes(node)
             return [kept[axis] for axis in layouts[0].order if axis in kept]

@@ -1,28 +1,19 @@
 """Giving values buffers: in place where that is safe, else in one arena that reuses dead space."""
 
-import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
+from gradloom.compiler.arena import pack_arena
 from gradloom.compiler.fusion import Group
 from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements, results_in_step
-from gradloom.compiler.plan import Access, Buffer, Kernel, Plan
+from gradloom.compiler.plan import Access, Allocation, Kernel, Plan
 from gradloom.ir import Array, Kind, Layout, Node, Value
+from gradloom.ir.settings import Slicing
 from gradloom.ops.views import arrange_p, unset_p
 
-ALIGNMENT = 64
 
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def plan_memory(
-    graph: PlacedGraph, groups: Sequence[Group], plan_graphs: Callable[[Kernel], list[Plan]]
-) -> Plan:
-    """`plan_graphs` gives the plans of the graphs that a branch or a loop holds."""
+def plan_memory(graph: PlacedGraph, groups: Sequence[Group], plan_control: Callable[[Kernel], None]) -> Plan:
+    """`plan_control` fills in the plans of the graphs that a branch or a loop holds."""
     planner = _Planner(graph, groups)
     for group in groups:
         planner.add(group)
@@ -37,18 +28,18 @@ def plan_memory(
     kernels = [kernel for kernel in planner.kernels if 0 not in kernel.domain or kernel.node_of(Kind.OPAQUE)]
     for kernel in kernels:
         if kernel.node_of(Kind.CONTROL):
-            kernel.plans = plan_graphs(kernel)
-            kernel.workspace = Buffer(kernel.parts * max(plan.arena_bytes for plan in kernel.plans))
-    return Plan(kernels, list(planner.constants.values()), _pack_arena(kernels))
+            plan_control(kernel)
+            kernel.workspace = Allocation(kernel.parts * max(plan.arena_bytes for plan in kernel.plans))
+    return Plan(kernels, list(planner.constants.values()), pack_arena(kernels))
 
 
 class _Planner:
     def __init__(self, graph: PlacedGraph, groups: Sequence[Group]) -> None:
         self.graph = graph
         self.kernels: list[Kernel] = []
-        self.buffers = {value: Buffer(value.type.nbytes, slot) for slot, value in enumerate(graph.inputs)}
-        self.constants: dict[Buffer, Array] = {}
-        self._uses: dict[Buffer | None, list[int]] = defaultdict(list)  # positions in `kernels`
+        self.buffers = {value: Allocation(value.type.nbytes, slot) for slot, value in enumerate(graph.inputs)}
+        self.constants: dict[Allocation, Array] = {}
+        self._uses: dict[Allocation | None, list[int]] = defaultdict(list)  # positions in `kernels`
         self._last_reader: dict[Value | None, Group | None] = {}
         for group in groups:
             for node in group.nodes:
@@ -68,9 +59,9 @@ class _Planner:
         if base is None:
             return Access(None, layout, value.type.dtype)
         if base not in self.buffers:
-            self.buffers[base] = Buffer(base.type.nbytes)
+            self.buffers[base] = Allocation(base.type.nbytes)
             if base.array is not None:
-                self.constants[self.buffers[base]] = np.asarray(base.array, order="C")
+                self.constants[self.buffers[base]] = base.array
         number = base.array.item() if base.array is not None and base.array.size == 1 else None
         return Access(self.buffers[base], layout, value.type.dtype, number)
 
@@ -79,7 +70,7 @@ class _Planner:
             self._uses[access.buffer].append(len(self.kernels))
         self.kernels.append(kernel)
 
-    def _append_copy(self, value: Value, source: Access, target: Buffer) -> None:
+    def _append_copy(self, value: Value, source: Access, target: Allocation) -> None:
         node = Node.create(arrange_p, [value], {"order": source.layout.order})
         written = Access(target, source.layout, source.dtype)
         self._append(Kernel(value.type.shape, [node], {value: source}, {node.output: written}))
@@ -109,7 +100,7 @@ class _Planner:
         base, layout = self.graph.places[old]
         assert base is not None
         if node.primitive.kind is Kind.UPDATE:
-            layout = layout.slice(node.settings["ranges"])
+            layout = layout.slice(Slicing.of(node).ranges)
         source = self._access(old)
         foreign = base.array is not None or self.buffers[base].slot is not None
         allowed = not foreign or (new in self._becomes and self.buffers[self._becomes[new]] is source.buffer)
@@ -122,7 +113,7 @@ class _Planner:
         if allowed and self._last_reader[base] is group and _reads_before_writing(others, layout):
             self.buffers[new] = self.buffers[base]
         else:
-            self.buffers[new] = Buffer(old.type.nbytes)
+            self.buffers[new] = Allocation(old.type.nbytes)
             self._append_copy(old, source, self.buffers[new])
         return Access(self.buffers[new], layout, source.dtype)
 
@@ -153,24 +144,3 @@ def _operand_uses(node: Node) -> Iterable[tuple[Value, bool]]:
 def _reads_before_writing(reads: Iterable[tuple[Layout, bool]], written: Layout) -> bool:
     """Whether a kernel reads an element that it writes only at the point where it then writes it."""
     return all((in_step and layout == written) or not layout.overlaps(written) for layout, in_step in reads)
-
-
-def _pack_arena(kernels: Sequence[Kernel]) -> int:
-    """Give each temporary the lowest offset that is free for its lifetime, and return the size needed."""
-    temporaries = [[buffer for buffer in kernel.buffers if buffer.slot is None] for kernel in kernels]
-    last_use = {buffer: index for index, used in enumerate(temporaries) for buffer in used}
-    placed: set[Buffer] = set()
-    live: list[Buffer] = []
-    size = 0
-    for index, used in enumerate(temporaries):
-        for buffer in used:
-            if buffer not in placed:
-                placed.add(buffer)
-                for other in live:
-                    if buffer.offset + buffer.nbytes <= other.offset:
-                        break
-                    buffer.offset = max(buffer.offset, other.offset + aligned(other.nbytes))
-                bisect.insort(live, buffer, key=lambda entry: entry.offset)
-                size = max(size, buffer.offset + aligned(buffer.nbytes))
-        live = [buffer for buffer in live if last_use[buffer] > index]
-    return size

@@ -1,58 +1,79 @@
 """Moving work out of loops.
 
-What no trip changes is done once. In a loop of known length, a product that needs no carry is done before it,
-and one that no carry needs is done after it, each for all trips at once.
+What no trip changes is done once. In a loop of known length, some work is faster for all trips at once: a
+product, and an expensive function of too few numbers to fill a vector. Such work is hoisted before the loop
+if it needs no carry, and sunk below it if no carry needs it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 
+from gradloom.compiler.costs import is_expensive
+from gradloom.compiler.inlining import is_small
 from gradloom.compiler.pairing import pair_sparse
-from gradloom.compiler.totals import Term, take_terms
+from gradloom.compiler.totals import Term, add_up, as_additions, running_totals, take_terms
+from gradloom.compiler.weights import with_arranged_weights
 from gradloom.core.dispatch import bind
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Trace, active_trace
+from gradloom.core.tracing import active_trace
 from gradloom.ir import Graph, Kind, Node, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ir.invariants import split_invariants
+from gradloom.ir.settings import Loop, Scan
 from gradloom.ops.arithmetic import add_p
 from gradloom.ops.batching import as_batched, run_batched
+from gradloom.ops.contract import multiply_adds
+from gradloom.ops.convolution import Convolution
 from gradloom.ops.creation import copy_p
 from gradloom.ops.gather import take_p
+from gradloom.ops.reduction import sum_p
 from gradloom.ops.rules import zeros_of
-from gradloom.ops.views import arrange_p, zero_pad
 
 # Each move keeps values for all trips. Past this much, the loop's small footprint is worth more.
 _MOST_STACKED_BYTES = 2**29
-_LINE_BYTES, _CROWDED_BYTES, _MOST_CACHED_BYTES = 64, 512, 2**20
+# For a function of a few numbers: the most of those, the fewest trips, and the most bytes for all trips.
+_MOST_NARROW_ELEMENTS, _LEAST_TRIPS, _MOST_NARROW_BYTES = 8, 64, 2**23
+# In an inlined loop, a product this small is done in registers in less time than its operands take to store.
+_MOST_TINY_MULTIPLY_ADDS = 64
 
 
 def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]:
     """Record the loop in the active trace, between the work that has left it. `simplify` is for its body."""
-    loop = _Loop(node)
+    loop = _Motion(node)
     if loop.length > 1:
-        loop.raise_products()
+        loop.hoist()
         loop.sink_totals()
         loop.sink_lookups()
-        loop.sink_products()
+        loop.sink_addends()
+        loop.sink()
     return loop.record(simplify)
 
 
-def _is_product(node: Node) -> bool:
-    return node.primitive.kind is Kind.CONTRACT or node.primitive.name.startswith("conv2d")
+def _without_copies(body: Graph) -> Graph:
+    """Tracing names values anew by copying them, which would hide the additions to a carry."""
+    sources: dict[Value, Value] = {}
+    nodes = []
+    for node in body.nodes:
+        inputs = tuple(sources.get(value, value) for value in node.inputs)
+        if node.primitive is copy_p:
+            sources[node.output] = inputs[0]
+        else:
+            nodes.append(Node(node.primitive, inputs, node.settings, node.outputs))
+    return Graph(body.inputs, nodes, [sources.get(value, value) for value in body.outputs])
 
 
 def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
     return {value: None for node in nodes for value in node.inputs}
 
 
-class _Loop:
+class _Motion:
     """A loop taken apart. Each dict maps an input of the body to the tensor outside that it comes from."""
 
     def __init__(self, node: Node) -> None:
-        body, carried, sliced = (node.settings[key] for key in ("body", "carried", "sliced"))
+        settings = Loop.of(node)
+        body, carried, sliced = _without_copies(settings.body), settings.carried, settings.sliced
         self._node, self._nodes = node, list(body.nodes)
-        self.length: int = node.settings.get("length", 0)  # 0 for a while loop
+        self.length = settings.length if isinstance(settings, Scan) else 0
         pairs = list(zip(body.inputs, map(Tensor.of_value, node.inputs), strict=True))
         self._initial, self._slices = dict(pairs[:carried]), dict(pairs[carried : carried + sliced])
         self._next: dict[Value, Value] = dict(zip(self._initial, body.outputs, strict=False))
@@ -67,7 +88,21 @@ class _Loop:
                 self._nodes.insert(0, Node(copy_p, (same,), {}, (inner,)))
         self._terms: list[Term] = []
         self._lookups: dict[Value, tuple[Term, Tensor]] = {}  # with their indices, by their tables' total
+        self._addends: list[Value] = []
         self._sunk: set[Node] = set()
+        self._is_small = is_small(body.nodes)
+
+    def _is_narrow(self, node: Node) -> bool:
+        """Whether it is expensive, and would fill its vectors only with several trips' elements."""
+        if not self._is_small or self.length < _LEAST_TRIPS or not is_expensive(node):
+            return False
+        type = node.output.type
+        return type.size <= _MOST_NARROW_ELEMENTS and self.length * type.nbytes <= _MOST_NARROW_BYTES
+
+    def _gains_from_batching(self, node: Node) -> bool:
+        if node.primitive.kind is Kind.CONTRACT:
+            return not self._is_small or multiply_adds(node) > _MOST_TINY_MULTIPLY_ADDS
+        return isinstance(node.settings, Convolution) or self._is_narrow(node)
 
     def _fits(self, values: Iterable[Value]) -> bool:
         return self.length * sum(value.type.nbytes for value in values) <= _MOST_STACKED_BYTES
@@ -84,11 +119,11 @@ class _Loop:
         found = run_batched(Graph(list(known), nodes, list(values)), list(known.values()))
         return [as_batched(x, value, self.length) for x, value in zip(found, values, strict=True)]
 
-    def raise_products(self) -> None:
+    def hoist(self) -> None:
         held = [*self._initial, *(value for node in self._nodes if node.graphs for value in node.outputs)]
         varying = self._varying()
         free = varying - dependents(self._nodes, held)
-        for node in [n for n in self._nodes if _is_product(n) and n.output in free]:
+        for node in [n for n in self._nodes if self._gains_from_batching(n) and n.output in free]:
             needed = live_nodes(self._nodes, node.outputs, effects=False)
             if self._fits(
                 v for n in needed if n.primitive.kind is not Kind.VIEW for v in n.outputs if v in varying
@@ -113,7 +148,8 @@ class _Loop:
         varying = self._varying()
 
         def can_stack(product: Node) -> bool:
-            return varying.issuperset(product.inputs) and self._fits(product.inputs)
+            stacks = varying.issuperset(product.inputs) and self._fits(product.inputs)
+            return stacks and self._gains_from_batching(product)
 
         self._terms += self._take_terms("contract", can_stack)
         stacked = {value for value in (*self._results, *self._factors) if value.type.dtype.kind == "f"}
@@ -135,10 +171,30 @@ class _Loop:
             self._nodes.append(Node.create(add_p, [total, table], {}))
             self._initial[total], self._next[total] = zeros_of(table.type), self._nodes[-1].output
 
-    def sink_products(self) -> None:
+    def sink_addends(self) -> None:
+        """What is added to a running total need not be worked out in the loop, if nothing else needs it."""
+        if not any(map(self._is_narrow, self._nodes)):
+            return
+        kept = [*self._results, *self._factors]
+        nodes, varying = as_additions(live_nodes(self._nodes, [*self._next.values(), *kept])), self._varying()
+        totals = running_totals(nodes, self._next, kept)
+        inside = set(live_nodes(nodes, (after for carry, after in self._next.items() if carry not in totals)))
+        narrow = [n.output for n in nodes if self._is_narrow(n) and n not in inside and n.output in varying]
+        later = dependents(nodes, narrow)
+        for carry, addends in totals.items():
+            leaving = [value for value in addends if value in later]
+            if leaving and carry.type.dtype.kind == "f" and self._fits(leaving):
+                self._nodes = nodes
+                self._next[carry] = add_up(nodes, [carry, *(x for x in addends if x not in later)])
+                self._terms += [Term(carry, Node.create(sum_p, [x], {"axes": ()}), []) for x in leaving]
+                self._addends += leaving
+
+    def sink(self) -> None:
         inside, varying = set(live_nodes(self._nodes, self._next.values())), self._varying()
-        wanted = [n for n in live_nodes(self._nodes, self._results, effects=False) if n not in inside]
-        later = dependents(wanted, (n.output for n in wanted if _is_product(n) and n.output in varying))
+        results = [*self._results, *self._addends]
+        wanted = [n for n in live_nodes(self._nodes, results, effects=False) if n not in inside]
+        first = [n.output for n in wanted if self._gains_from_batching(n) and n.output in varying]
+        later = dependents(wanted, first)
         moved = [node for node in wanted if not later.isdisjoint(node.outputs)]
         if not any(node.graphs for node in moved) and self._fits(varying & {*later, *_operands(moved)}):
             self._sunk = set(moved)
@@ -163,7 +219,7 @@ class _Loop:
         outputs = [*self._next.values(), *stacked]
         inputs = [*self._initial, *self._slices, *self._constants]
         body = self._hoisted(
-            _with_arranged_weights(simplify(Graph(inputs, self._nodes, outputs)), self._constants)
+            with_arranged_weights(simplify(Graph(inputs, self._nodes, outputs)), self._constants)
         )
         outer = self._initial | self._slices | self._constants
         sliced = sum(value in self._slices for value in body.inputs)
@@ -190,29 +246,3 @@ class _Loop:
         read = {*_operands(body.nodes), *body.outputs}
         others = [value for value in (*self._slices, *self._constants) if value in read]
         return Graph([*self._initial, *others], body.nodes, body.outputs)
-
-
-def _arranged(weight: Tensor, turned: bool) -> Tensor:
-    """With the summed axis first. Rows a large power of two apart would crowd a few sets of the cache."""
-    matrix, size = weight.mT if turned else weight, weight.dtype.itemsize
-    columns = matrix.shape[1]
-    if columns * size % _CROWDED_BYTES == 0 and weight.type.nbytes <= _MOST_CACHED_BYTES:
-        matrix = zero_pad(matrix, [(0, _LINE_BYTES // size)])
-    matrix = bind(arrange_p, matrix, order=(0, 1))[:, :columns]
-    return matrix.mT if turned else matrix
-
-
-def _with_arranged_weights(body: Graph, constants: Iterable[Value]) -> Graph:
-    """A product reads its constant operand at every trip, so that is laid out once in the way it likes."""
-    varying, trace = dependents(body.nodes, set(body.inputs).difference(constants)), Trace()
-    with trace.active():
-        for node in body.nodes:
-            if node.primitive.kind is Kind.CONTRACT:
-                labels, inputs = node.settings["labels"], list(node.inputs)
-                for place, (own, other) in enumerate([(labels.a, labels.b), (labels.b, labels.a)]):
-                    if inputs[place] not in varying and len(own) == 2:
-                        turned = own[0] not in other and own[1] in other
-                        inputs[place] = _arranged(Tensor.of_value(inputs[place]), turned)._value()
-                node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
-            trace.nodes.append(node)
-    return Graph(body.inputs, trace.nodes, body.outputs)

@@ -1,16 +1,23 @@
-"""What the compiler hands to a back end."""
+"""What the passes make of a graph: fused kernels over buffers, in order."""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from gradloom.compiler.program import Program
 from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
+from gradloom.ir.settings import Control
+
+Item = TypeVar("Item")
+Other = TypeVar("Other")
 
 
 @dataclass(eq=False)
-class Buffer:
-    """Memory in the array that a call passes at `slot` or, without one, at `offset` bytes in its arena."""
+class Allocation:
+    """A buffer: the array that a call passes at `slot` or, without one, memory at `offset` in its arena."""
 
     nbytes: int
     slot: int | None = None
@@ -20,11 +27,22 @@ class Buffer:
 class Access(NamedTuple):
     """How a kernel reaches a value. Without a buffer, each element is its own offset."""
 
-    buffer: Buffer | None
+    buffer: Allocation | None
     layout: Layout
     dtype: DType
     # The one number in a constant buffer, which code may embed.
     number: float | None = None
+
+
+class Ends(NamedTuple, Generic[Item]):
+    """Something for each of a branch's or a loop's carries, its other operands, and its other results."""
+
+    carries: list[Item]
+    operands: list[Item]
+    results: list[Item]
+
+    def map(self, function: Callable[[Item], Other]) -> Ends[Other]:
+        return Ends(*([function(item) for item in items] for items in self))
 
 
 @dataclass(eq=False)
@@ -35,35 +53,45 @@ class Kernel:
     nodes: list[Node]
     reads: dict[Value, Access]
     writes: dict[Value, Access]
+    serial: bool = False  # whether it must stay on the thread that calls it
     # For a branch or a loop: a plan for each of its graphs, and the memory that is their arena.
-    plans: list["Plan"] = field(default_factory=list)
-    workspace: Buffer | None = None
+    plans: list[Plan] = field(default_factory=list)
+    workspace: Allocation | None = None
+    # A small one is compiled as one function, from this program of its own.
+    inlined: Lowered | None = None
     # A scan may be several over fewer rows, each with an equal share of the workspace. From one to the next,
-    # its carries, other operands and results lie so many bytes on.
+    # its ends lie so many bytes on.
     parts: int = 1
-    part_strides: list[int] = field(default_factory=list)
+    part_strides: Ends[int] | None = None
+
+    @functools.cached_property
+    def arguments(self) -> list[Access]:
+        """What its code takes a pointer for."""
+        return [a for a in (*self.reads.values(), *self.writes.values()) if a.buffer is not None]
 
     @property
-    def buffers(self) -> list[Buffer]:
-        used = [self.workspace, *(access.buffer for access in (*self.reads.values(), *self.writes.values()))]
+    def arity(self) -> int:
+        """How many pointers its code takes. An inlined program's are its first registers but for ZERO."""
+        if self.inlined is None:
+            return len(self.arguments)
+        return 2 + sum(map(len, self.ends)) + len(self.inlined.program.constants)
+
+    @property
+    def buffers(self) -> list[Allocation]:
+        used = [self.workspace, *(access.buffer for access in self.arguments)]
         return [buffer for buffer in dict.fromkeys(used) if buffer is not None]
 
     def node_of(self, kind: Kind) -> Node | None:
-        return next((node for node in self.nodes if node.primitive.kind is kind), None)
+        for node in self.nodes:
+            if node.primitive.kind is kind:
+                return node
+        return None
 
     @functools.cached_property
-    def control_accesses(self) -> tuple[list[Access], list[Access], list[Access]]:
-        """For a branch or a loop: its carries, its other operands, and its other results."""
+    def ends(self) -> Ends[Access]:
         (node,) = self.nodes
-        carried, results = node.settings["carried"], [self.writes[value] for value in node.outputs]
-        return results[:carried], [self.reads[value] for value in node.inputs[carried:]], results[carried:]
-
-    @property
-    def scan_strides(self) -> list[int]:
-        """The bytes from one step to the next, in what a scan slices and then in what it stacks."""
-        _, others, results = self.control_accesses
-        walked = [*others[: self.nodes[0].settings["sliced"]], *results]
-        return [access.layout.strides[0] * access.dtype.itemsize for access in walked]
+        carried, results = Control.of(node).carried, [self.writes[value] for value in node.outputs]
+        return Ends(results[:carried], [self.reads[v] for v in node.inputs[carried:]], results[carried:])
 
     def evaluate(self, reads: Mapping[Value, Array], writes: Mapping[Value, Array]) -> None:
         """Run it on the primitives' references, given an array over the memory of each access."""
@@ -80,7 +108,7 @@ class Kernel:
             array[...] = values[value]
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     """Kernels to run in order. The slots are the inputs, then the fresh outputs, then `constants`."""
 
@@ -88,6 +116,18 @@ class Plan:
     constants: list[Array]
     arena_bytes: int
 
-    def with_nested(self) -> Iterator["Plan"]:
+    def with_nested(self) -> Iterator[Plan]:
         yield self
         yield from (nested for k in self.kernels for plan in k.plans for nested in plan.with_nested())
+
+
+class Lowered(NamedTuple):
+    """A program, with what a back end needs to make its code."""
+
+    program: Program
+    kernels: list[Kernel]  # one for each number that the program calls
+    structures: list[Hashable]  # of those
+    calls: dict[int, Kernel]  # the plan's own kernel at the position of each CALL
+    # Where it is inlined: the registers that point at small buffers, and their bytes. The function keeps
+    # these to itself, so they can live in machine registers. Those of carries are copied in and out.
+    locals: dict[int, int]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+from gradloom.ir.settings import Cond, Control, Loop, While
 
 
 def merge_repeated_loops(graph: Graph) -> Graph:
@@ -14,7 +15,7 @@ def merge_repeated_loops(graph: Graph) -> Graph:
         node = Node(
             node.primitive, tuple(renamed.get(v, v) for v in node.inputs), node.settings, node.outputs
         )
-        lineage = node.settings.get("lineage") if node.primitive.kind is Kind.CONTROL else None
+        lineage = node.settings.lineage if isinstance(node.settings, Loop) else None
         place = places.pop((lineage.parent, node.inputs), len(nodes)) if lineage else len(nodes)
         if place < len(nodes):
             first = nodes[place].outputs
@@ -47,38 +48,38 @@ def _inputs_read(graphs: Sequence[Graph], kept: Sequence[bool]) -> list[bool]:
 
 def _restricted(node: Node, kept: list[bool]) -> Node:
     """The node with only the `kept` results, the carries that they need, and the operands that those need."""
-    carried, settings = node.settings["carried"], dict(node.settings)
-    if node.primitive.name == "while":
+    settings = Control.of(node)
+    carried = settings.carried
+    if isinstance(settings, While):
         kept[0] = True
     read = _inputs_read(node.graphs, kept)
-    while "body" in settings and any(
+    while isinstance(settings, Loop) and any(
         needs and not has for needs, has in zip(read[:carried], kept, strict=False)
     ):
         kept[:carried] = [needs or has for needs, has in zip(read[:carried], kept, strict=False)]
         read = _inputs_read(node.graphs, kept)
     places = [place for place in range(carried) if kept[place]]
-    settings["carried"] = len(places)
+    node = node.with_settings(carried=len(places))
     places += [
         place for place, is_read in enumerate(read) if is_read and (place >= carried or not kept[place])
     ]
-    if "sliced" in settings:
-        settings["sliced"] = sum(read[carried : carried + settings["sliced"]])
+    if isinstance(settings, Loop):
+        node = node.with_settings(sliced=sum(read[carried : carried + settings.sliced]))
 
     def restrict(graph: Graph) -> Graph:
         outputs = list(itertools.compress(graph.outputs, kept))
         return Graph([graph.inputs[place] for place in places], live_nodes(graph.nodes, outputs), outputs)
 
     inputs = (*(node.inputs[place] for place in places), *node.inputs[len(read) :])
-    return Node(node.primitive, inputs, settings, tuple(itertools.compress(node.outputs, kept))).with_graphs(
-        restrict
-    )
+    outputs = tuple(itertools.compress(node.outputs, kept))
+    return Node(node.primitive, inputs, node.settings, outputs).with_graphs(restrict)
 
 
 def without_copies(node: Node) -> tuple[Node, list[Value]]:
     """The `cond` with each result once, and carrying any that a branch passes on; and the former results."""
     graphs, (*operands, index) = node.graphs, node.inputs
     columns = list(zip(*(graph.outputs for graph in graphs), strict=True))
-    sources = dict(enumerate(range(node.settings["carried"])))  # for each carried result, its operand
+    sources = dict(enumerate(range(Cond.of(node).carried)))  # for each carried result, its operand
     for place, column in enumerate(columns):
         passed = [g.inputs.index(value) for g, value in zip(graphs, column, strict=True) if value in g.inputs]
         if (
@@ -99,7 +100,7 @@ def without_copies(node: Node) -> tuple[Node, list[Value]]:
     new = Node.create(
         node.primitive,
         [*(operands[p] for p in inputs), index],
-        {"branches": branches, "carried": len(sources)},
+        Cond(branches=branches, carried=len(sources)),
     )
     found = dict(zip(results, new.outputs, strict=True))
     return new, [found.get(place) or found[columns.index(column)] for place, column in enumerate(columns)]

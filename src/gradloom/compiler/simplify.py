@@ -14,7 +14,9 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
 from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value, live_nodes
 from gradloom.ir.layout import are_apart
+from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Slicing
 from gradloom.ops.arguments import common_shape
+from gradloom.ops.contract import Contraction
 
 Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
 
@@ -81,7 +83,7 @@ class _Simplifier(Trace):
             self.last_use = False
             if (results := self._decided(node)) is not None:
                 return tuple(results)
-            if self._enters_graphs and "body" in node.settings:
+            if self._enters_graphs and isinstance(node.settings, Loop):
                 return tuple(optimise_loop(node, simplify))
             if self._enters_graphs:
                 node, results = without_copies(node.with_graphs(simplify))
@@ -100,13 +102,14 @@ class _Simplifier(Trace):
 
     def _decided(self, node: Node) -> Sequence[Value] | None:
         """The results of a branch whose choice is known, or of a loop that takes no trip."""
-        carried = node.settings["carried"]
-        if node.settings.get("length") == 0:
+        settings = Control.of(node)
+        carried = settings.carried
+        if isinstance(settings, Scan) and settings.length == 0:
             return [
                 *node.inputs[:carried],
                 *(Value.constant(np.empty(*v.type)) for v in node.outputs[carried:]),
             ]
-        if "branches" in node.settings and (index := self.uniform(node.inputs[-1])) is not None:
+        if isinstance(settings, Cond) and (index := self.uniform(node.inputs[-1])) is not None:
             return [x._value() for x in inline(node.graphs[index], [*map(Tensor.of_value, node.inputs[:-1])])]
         return None
 
@@ -200,15 +203,15 @@ def _reshape_reduction(simplifier: _Simplifier, node: Node) -> Value | None:
 
 
 def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:
-    (source,), axes = node.inputs, node.settings["axes"]
+    (source,), axes = node.inputs, Permutation.of(node).axes
     if axes == tuple(range(len(axes))):
         return source
     if inner := simplifier.made_by("transpose", source):
         return simplifier.emit(
-            "transpose", *inner.inputs, axes=tuple(inner.settings["axes"][a] for a in axes)
+            "transpose", *inner.inputs, axes=tuple(Permutation.of(inner).axes[a] for a in axes)
         )
     if simplifier.last_use and (product := simplifier.made_by("contract", source)):
-        labels = product.settings["labels"]
+        labels = Contraction.of(product).labels
         relabelled = labels._replace(result="".join(labels.result[axis] for axis in axes))
         return simplifier.emit("contract", *product.inputs, labels=relabelled)
     outer = simplifier.made_by("multiply", source)
@@ -220,7 +223,7 @@ def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:
 
 
 def _covers(node: Node) -> bool:
-    return bool(node.settings["ranges"] == tuple(map(range, node.inputs[0].type.shape)))
+    return Slicing.of(node).ranges == tuple(map(range, node.inputs[0].type.shape))
 
 
 def _fold_slice(simplifier: _Simplifier, node: Node) -> Value | None:
@@ -234,7 +237,7 @@ def _holds_zeros(simplifier: _Simplifier, value: Value, ranges: Sequence[range])
     for _ in range(_MOST_UPDATES_SEARCHED):
         if not (update := simplifier.made_by("update_slice", value)):
             break
-        if not are_apart(update.settings["ranges"], ranges):
+        if not are_apart(Slicing.of(update).ranges, ranges):
             return False
         value = update.inputs[0]
     return bool(simplifier.uniform(value) == 0)
@@ -255,7 +258,7 @@ def _add_in_place(simplifier: _Simplifier, node: Node) -> Value | None:
             return simplifier.emit("scatter_add", total, *made.inputs[1:])
         if made.primitive.name == "update_slice":
             new = made.inputs[1]
-            if not _holds_zeros(simplifier, total, made.settings["ranges"]):
+            if not _holds_zeros(simplifier, total, Slicing.of(made).ranges):
                 new = simplifier.emit("add", simplifier.emit("slice", total, **made.settings), new)
             return simplifier.emit("update_slice", total, new, **made.settings)
     return None

@@ -8,8 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradloom.compiler.layouts import is_pointwise, kept_axes
+from gradloom.compiler.layouts import has_elements, is_pointwise, kept_axes
+from gradloom.compiler.plan import Ends
 from gradloom.ir import Graph, Kind, Layout, Node, Shape, Type, Value
+from gradloom.ir.settings import Permutation, Reduction, Scan, Shaping, Slicing
+from gradloom.ops.contract import Contraction, multiply_adds
 
 # Each part reads all the weights at every trip. That is cheap only from its own cache, and for several rows.
 _MOST_SHARED_BYTES, _LEAST_ROWS = 2**20, 4
@@ -19,17 +22,17 @@ _ELEMENT_WORK = 4
 
 
 class Split(NamedTuple):
-    """One part's body and input layouts, and the bytes to the next part in each input and stacked result."""
+    """One part's body and input layouts, and the bytes to the next part in each of the scan's ends."""
 
     body: Graph
     layouts: list[Layout]
     parts: int
-    strides: list[int]
+    strides: Ends[int]
 
 
-def split_scan(scan: Node, layouts: Sequence[Layout], threads: int) -> Split | None:
+def split_scan(scan: Scan, layouts: Sequence[Layout], threads: int) -> Split | None:
     """`layouts` are those of the body's inputs. What it writes must stay dense, so is cut outermost."""
-    body, carried = scan.settings["body"], scan.settings["carried"]
+    body, carried = scan.body, scan.carried
     stacked = [(value, Layout.dense(value.type.shape)) for value in body.outputs[carried:]]
     carries = zip(body.inputs[:carried], body.outputs, layouts, strict=False)
     written = [
@@ -47,7 +50,7 @@ def split_scan(scan: Node, layouts: Sequence[Layout], threads: int) -> Split | N
     shared = sum(value.type.nbytes for value in body.inputs if axes.get(value, 0) is None)
     if parts == 1 or shared > _MOST_SHARED_BYTES:
         return None
-    if not _LEAST_LOOP_WORK / scan.settings["length"] <= work <= _MOST_TRIP_WORK * parts:
+    if not _LEAST_LOOP_WORK / scan.length <= work <= _MOST_TRIP_WORK * parts:
         return None
     pieces, strides = [], []
     for value, whole in (*zip(body.inputs, layouts, strict=True), *stacked):
@@ -56,12 +59,13 @@ def split_scan(scan: Node, layouts: Sequence[Layout], threads: int) -> Split | N
         strides.append(
             0 if axis is None else pieces[-1].shape[axis] * whole.strides[axis] * value.type.dtype.itemsize
         )
-    return Split(_part(body, axes, parts), pieces[: len(layouts)], parts, strides)
+    ends = Ends(strides[:carried], strides[carried : len(layouts)], strides[len(layouts) :])
+    return Split(_part(body, axes, parts), pieces[: len(layouts)], parts, ends)
 
 
 def _work(node: Node) -> int:
     if node.primitive.kind is Kind.CONTRACT:
-        return int(node.settings["labels"].multiply_adds(*(x.type.shape for x in node.inputs)))
+        return multiply_adds(node)
     return 0 if node.primitive.kind is Kind.VIEW else _ELEMENT_WORK * node.output.type.size
 
 
@@ -78,6 +82,8 @@ def _axes(body: Graph, given: Sequence[tuple[Value, int]]) -> dict[Value, int | 
     for node in reversed(body.nodes):
         if node.graphs or len(node.outputs) != 1 or node.primitive.kind is Kind.OPAQUE:
             return None
+        if not has_elements(node):  # only the calling thread can call back into Python
+            return None
         axis = axes.get(node.output)
         wanted = [None] * len(node.inputs) if axis is None else _operand_axes(node, axis)
         if wanted is None or not all(map(agree, node.inputs, wanted)):
@@ -93,13 +99,13 @@ def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
         return [axis] * len(node.inputs)
     if node.primitive.kind is Kind.REDUCE:
         return [own for own, kept in kept_axes(node).items() if kept == axis]
-    if node.primitive.kind is Kind.CONTRACT:
-        label = settings["labels"].result[axis]
-        return [own.index(label) if label in own else None for own in settings["labels"][:2]]
-    if name in ("slice", "update_slice") and settings["ranges"][axis] == range(source[axis]):
+    if isinstance(settings, Contraction):
+        label = settings.labels.result[axis]
+        return [own.index(label) if label in own else None for own in settings.labels[:2]]
+    if isinstance(settings, Slicing) and settings.ranges[axis] == range(source[axis]):
         return [axis] * len(node.inputs)
-    if name == "transpose":
-        return [settings["axes"][axis]]
+    if isinstance(settings, Permutation):
+        return [settings.axes[axis]]
     if name == "broadcast":
         own = axis - len(result) + len(source)
         return [own if own >= 0 and source[own] > 1 else None]
@@ -127,11 +133,12 @@ def _part(body: Graph, axes: dict[Value, int | None], parts: int) -> Graph:
 
     nodes = []
     for node in body.nodes:
-        settings, (output,) = dict(node.settings), renamed(node.outputs)
-        if (axis := axes.get(node.output)) is not None:
-            if "shape" in settings:
-                settings["shape"] = output.type.shape
-            if ranges := settings.get("ranges"):
-                settings["ranges"] = (*ranges[:axis], range(output.type.shape[axis]), *ranges[axis + 1 :])
-        nodes.append(Node(node.primitive, tuple(renamed(node.inputs)), settings, (output,)))
+        settings, (output,), axis = node.settings, renamed(node.outputs), axes.get(node.output)
+        part = Node(node.primitive, tuple(renamed(node.inputs)), settings, (output,))
+        if axis is not None and isinstance(settings, Shaping | Reduction) and settings.shape is not None:
+            part = part.with_settings(shape=output.type.shape)
+        if axis is not None and isinstance(settings, Slicing):
+            ranges, whole = settings.ranges, range(output.type.shape[axis])
+            part = part.with_settings(ranges=(*ranges[:axis], whole, *ranges[axis + 1 :]))
+        nodes.append(part)
     return Graph(renamed(body.inputs), nodes, renamed(body.outputs))

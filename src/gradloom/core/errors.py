@@ -62,3 +62,7 @@ def missing_in(module: str) -> Callable[[str], NoReturn]:
         raise missing_name(f"module {module!r}", name)
 
     return missing
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

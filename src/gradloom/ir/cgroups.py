@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -32,6 +33,12 @@ def cores() -> int | None:
         for x in _folders("cpu")
     )
     return min((math.ceil(quota[0] / quota[1]) for quota in quotas if quota and quota[0] > 0), default=None)
+
+
+def available_cores() -> int:
+    """Those that the affinity and the quota allow."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, cores() or allowed)
 
 
 def memory_bytes() -> int | None:

@@ -1,9 +1,9 @@
 """Where an array lies. One on the CPU is NumPy's, and one on the GPU is CuPy's."""
 
 import functools
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,10 +18,26 @@ class DeviceError(RuntimeError):
     """There is no GPU to use."""
 
 
+class Gpu(Protocol):
+    """What arrays and primitives need of the GPU. A back end, in a layer above, provides it."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Any: ...
+    def zeros(self, shape: Shape, dtype: DType) -> Any: ...
+    def upload(self, array: Array) -> Any: ...
+    def download(self, array: Any) -> Array: ...
+    def borrow(self, other: Any) -> Any: ...
+    def evaluate(
+        self, primitive: Any, operands: Sequence[Array], settings: dict[str, Any]
+    ) -> list[Array]: ...
+
+
+# Back ends register here how to start their device. That raises where there is none.
+starters: dict[str, Callable[[], Gpu]] = {}
+
+
 @functools.cache
-def gpu() -> Any:
-    """The module `backends.cuda.api`. It lies in a layer above, and raises where there is no GPU."""
-    return import_module("gradloom.backends.cuda.api")
+def gpu() -> Gpu:
+    return starters[CUDA]()
 
 
 def gpu_is_in_use() -> bool:

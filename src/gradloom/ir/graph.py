@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradloom.ir.primitive import Primitive
+from gradloom.ir.settings import Lineage as Lineage
+from gradloom.ir.settings import Nested
 from gradloom.ir.types import Array, Type
 
 
@@ -29,13 +31,6 @@ class Value:
         return f"<value {self.type}>"
 
 
-@dataclass(eq=False)
-class Lineage:
-    """Marks a loop. Given the same operands, it starts its results with all those of its `parent`."""
-
-    parent: Lineage | None = None
-
-
 @dataclass(eq=False, slots=True)
 class Node:
     """One use of a primitive. A sub-graph, such as a loop's body, is a setting like any other."""
@@ -47,6 +42,7 @@ class Node:
 
     @staticmethod
     def create(primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]) -> Node:
+        settings = primitive.typed(settings)
         types = primitive.result_types([value.type for value in inputs], settings)
         return Node(primitive, tuple(inputs), settings, tuple(map(Value, types)))
 
@@ -56,20 +52,25 @@ class Node:
 
     @property
     def graphs(self) -> list[Graph]:
+        if not isinstance(self.settings, Nested):
+            return []
         return [graph for setting in self.settings.values() for graph in graphs_in(setting)]
 
-    def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
-        def changed(setting: Any) -> Any:
-            graphs = tuple(map(change, graphs_in(setting)))
-            return graphs[0] if isinstance(setting, Graph) else graphs or setting
+    def with_settings(self, **changes: Any) -> Node:
+        return Node(self.primitive, self.inputs, self.primitive.typed(self.settings | changes), self.outputs)
 
-        return Node(
-            self.primitive, self.inputs, {key: changed(x) for key, x in self.settings.items()}, self.outputs
-        )
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
+        changes: dict[str, Any] = {}
+        for name, setting in self.settings.items():
+            if graphs := tuple(map(change, graphs_in(setting))):
+                changes[name] = graphs[0] if isinstance(setting, Graph) else graphs
+        return self.with_settings(**changes)
 
     @property
     def has_effect(self) -> bool:
-        return self.primitive.effect or any(graph.has_effect for graph in self.graphs)
+        if isinstance(self.settings, Nested) and any(graph.has_effect for graph in self.graphs):
+            return True
+        return self.primitive.effect
 
     @property
     def prints(self) -> bool:

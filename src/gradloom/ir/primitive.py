@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.ir.devices import CUDA, gpu, on_gpu
+from gradloom.ir.settings import Reduction, Settings
 from gradloom.ir.types import Array, Type, check_fits
 
 Rule: TypeAlias = Callable[..., Any]
@@ -29,7 +30,9 @@ class Kind(enum.Enum):
     UPDATE = enum.auto()  # the first operand with a slice replaced by the second
     SCATTER = enum.auto()  # the first operand with rows changed at run-time indices
     CONTROL = enum.auto()  # runs graphs of its own: a branch or a loop
-    OPAQUE = enum.auto()  # none of these: it is expanded, has a kernel of its own, or calls the reference
+    OPAQUE = (
+        enum.auto()
+    )  # none of these: it is expanded, has a `kernel` or a schedule, or calls the reference
 
 
 @dataclass(eq=False, repr=False)
@@ -70,10 +73,18 @@ class Primitive:
     pullback: Rule | None = None
     # Prints or raises, so it runs even when nothing uses its result.
     effect: bool = False
+    # The record that declares its settings. Without one they are a plain dict, which no pass looks into.
+    settings: type[Settings] | None = None
+    # INDEXED: (node, point, *each operand's pointer and strides) -> its results at that point.
+    indexed: Rule | None = None
+    # OPAQUE: (grid, *operands, *results) -> None. Loops of its own, for any device: see `codegen/refs.py`.
+    kernel: Rule | None = None
 
     def __post_init__(self) -> None:
         if self.name in registry:
             raise ValueError(f"an op named {self.name!r} is already registered; choose another name")
+        if self.kind is Kind.REDUCE and self.settings is None:
+            self.settings = Reduction
         registry[self.name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,6 +92,12 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
+
+    def typed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The settings as the record that it declares."""
+        if self.settings is None or type(settings) is self.settings:
+            return settings
+        return self.settings.checked(self.name, settings)
 
     def result_types(self, operands: Sequence[Type], settings: dict[str, Any]) -> list[Type]:
         found = self.shape(*operands, **settings)
@@ -102,6 +119,19 @@ class Primitive:
         with np.errstate(all="ignore"):
             found = self.reference(*operands, **settings)
         return [np.asarray(result) for result in (found if isinstance(found, list) else [found])]
+
+
+# Gradloom's own primitives, with the rules that they came with. Its source says all about them.
+built_in: dict[Primitive, dict[str, Any]] = {}
+
+
+def mark_built_ins() -> None:
+    built_in.update((primitive, dict(vars(primitive))) for primitive in registry.values())
+
+
+def built_ins_are_intact() -> bool:
+    """Whether the program has assigned to none of their rules."""
+    return all(vars(primitive) == rules for primitive, rules in built_in.items())
 
 
 def get(name: str) -> Primitive:

@@ -100,7 +100,7 @@ def promote_types(first: DType, second: DType) -> DType:
 
 
 @functools.cache
-def _machine_memory() -> int:
+def machine_memory() -> int:
     if not hasattr(os, "sysconf"):
         return sys.maxsize
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -109,8 +109,8 @@ def _machine_memory() -> int:
 
 def check_fits(nbytes: int, what: str) -> None:
     """Refuse up front, since an overcommitting system grants the memory and kills the process later."""
-    if nbytes > _machine_memory():
+    if nbytes > machine_memory():
         raise MemoryError(
             f"{what} needs {nbytes / 2**30:,.1f} GiB, but this machine has "
-            f"{_machine_memory() / 2**30:,.1f} GiB; use smaller shapes or batches"
+            f"{machine_memory() / 2**30:,.1f} GiB; use smaller shapes or batches"
         )

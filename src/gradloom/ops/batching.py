@@ -6,6 +6,7 @@ from typing import Any
 from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value
+from gradloom.ir.settings import Reduction
 from gradloom.ops.manipulation import stack
 from gradloom.ops.rules import all_batched, batch_size, next_axes, repeated, zeros_of
 
@@ -40,7 +41,7 @@ def _batch(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     if primitive.kind is Kind.POINTWISE:
         return bind_all(primitive, *all_batched(batched, operands), **settings)
     if primitive.kind is Kind.REDUCE:
-        return bind_all(primitive, *operands, axes=next_axes(settings["axes"], len(operands[0])))
+        return bind_all(primitive, *operands, axes=next_axes(Reduction.of(node).axes, len(operands[0])))
     if not batch_size(batched, operands):
         return [repeated(zeros_of(value.type), 0) for value in node.outputs]
     return _one_by_one(primitive, batched, operands, settings)

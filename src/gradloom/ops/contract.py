@@ -11,7 +11,8 @@ import numpy as np
 from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
-from gradloom.ir import Array, Kind, Primitive, Shape, Type
+from gradloom.ir import Array, Kind, Node, Primitive, Shape, Type
+from gradloom.ir.settings import Settings
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.manipulation import permute_dims, reshape
 from gradloom.ops.reduction import sum_p
@@ -54,6 +55,15 @@ class Labels(NamedTuple):
 
     def multiply_adds(self, a: Shape, b: Shape) -> int:
         return math.prod(self.extents(a, b).values())
+
+
+class Contraction(Settings):
+    labels: Labels
+
+
+def multiply_adds(product: Node) -> int:
+    a, b = product.inputs
+    return Contraction.of(product).labels.multiply_adds(a.type.shape, b.type.shape)
 
 
 def _contract_type(a: Type, b: Type, *, labels: Labels) -> Type:
@@ -115,6 +125,7 @@ def _batch_contract(batched: Sequence[bool], a: Tensor, b: Tensor, *, labels: La
 contract_p = Primitive(
     "contract",
     Kind.CONTRACT,
+    settings=Contraction,
     shape=_contract_type,
     reference=contract_arrays,
     derivative=bilinear("contract"),

@@ -17,7 +17,7 @@ from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule, registry
 from gradloom.ops.contract import Labels, contract, contract_arrays
 from gradloom.ops.manipulation import moveaxis, reshape
@@ -26,6 +26,7 @@ from gradloom.ops.views import arrange_p, slice_p, update_slice_p, zero_pad
 from gradloom.ops.window import (
     Slide,
     Window,
+    Windowed,
     crop_array,
     output_size,
     pad_array,
@@ -116,9 +117,14 @@ def _transpose_conv(cotangent: Tensor, x: Any, weight: Any, **settings: Any) -> 
     return [None, bind(weight_gradient_p, x, cotangent, **settings)]
 
 
+class Convolution(Windowed):
+    groups: int
+
+
 conv_p = Primitive(
     "conv2d",
     Kind.OPAQUE,
+    settings=Convolution,
     shape=_conv_type,
     reference=_conv,
     derivative=bilinear("conv2d"),
@@ -203,9 +209,14 @@ def _transpose_input_gradient(
     return [None, bind(weight_gradient_p, cotangent, y, **settings)]
 
 
+class TransposedConvolution(Convolution):
+    size: Shape  # of the image
+
+
 input_gradient_p = Primitive(
     "conv2d_input_gradient",
     Kind.OPAQUE,
+    settings=TransposedConvolution,
     shape=_input_gradient_type,
     reference=_input_gradient,
     derivative=bilinear("conv2d_input_gradient"),
@@ -237,6 +248,7 @@ def _transpose_weight_gradient(cotangent: Tensor, x: Any, y: Any, **settings: An
 weight_gradient_p = Primitive(
     "conv2d_weight_gradient",
     Kind.OPAQUE,
+    settings=Convolution,
     shape=_weight_gradient_type,
     reference=_weight_gradient,
     derivative=bilinear("conv2d_weight_gradient"),

@@ -14,6 +14,7 @@ from gradloom.core.tensor import DLPACK_CPU, Tensor, TensorLike, behind_method
 from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
+from gradloom.ir.settings import Settings
 from gradloom.ir.types import as_dtype, float32, float64, int64, is_inexact, promote_types
 from gradloom.ops.arguments import ShapeLike, as_shape
 from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape, stack
@@ -62,9 +63,14 @@ def _transpose_cast(cotangent: Tensor, x: Type, *, dtype: DType) -> list[Tensor]
     return [bind(cast_p, cotangent if x.dtype.kind == "c" else cotangent.real, dtype=x.dtype)]
 
 
+class Cast(Settings):
+    dtype: DType
+
+
 cast_p: Primitive = Primitive(
     "cast",
     Kind.POINTWISE,
+    settings=Cast,
     shape=_cast_type,
     reference=_cast,
     scalar=lambda x, dtype: x.astype(dtype),
@@ -72,10 +78,16 @@ cast_p: Primitive = Primitive(
     transpose=_transpose_cast,
 )
 
+
+class Iota(Settings):
+    size: int
+
+
 # 0, 1, 2, ... Compiled code reads it as a view whose elements are their own positions.
 iota_p = Primitive(
     "iota",
     Kind.VIEW,
+    settings=Iota,
     shape=lambda size: Type((size,), int64),
     reference=lambda size: np.arange(size, dtype=int64),
     derivative=no_slope,

@@ -9,6 +9,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive
+from gradloom.ir.settings import AlongAxis
 from gradloom.ir.types import accumulator_dtype, bool_, total_dtype
 from gradloom.ops.arguments import as_axis, takes_axis
 from gradloom.ops.creation import full, home
@@ -27,6 +28,7 @@ def _running(function: Any) -> Any:
 cumulative_sum_p: Primitive = Primitive(
     "cumulative_sum",
     Kind.OPAQUE,
+    settings=AlongAxis,
     shape=lambda x, axis: x,
     reference=_running(np.cumsum),
     scalar=lambda a, b: a + b,
@@ -55,6 +57,7 @@ def _product_rule(tangents: Sequence[Tensor], result: Tensor, x: Tensor, *, axis
 cumulative_prod_p = Primitive(
     "cumulative_prod",
     Kind.OPAQUE,
+    settings=AlongAxis,
     shape=lambda x, axis: x,
     reference=_running(np.cumprod),
     scalar=lambda a, b: a * b,

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.codegen import Expr, Pointer
+from gradloom.codegen.loops import Memory, Point
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
-from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir import Array, Kind, Node, Primitive, Type
 from gradloom.ir.primitive import Rule, registry
+from gradloom.ir.settings import Settings
 from gradloom.ir.types import int64, uint64
 from gradloom.ops.arguments import as_axis, common_shape, takes_axis
 from gradloom.ops.arithmetic import clip, minimum
@@ -35,6 +38,13 @@ def _check_range(
     return indices
 
 
+class Bounds(Settings):
+    low: int
+    high: int
+    message: str
+    error: type[Exception] = IndexError
+
+
 # The indices unchanged, or an error from `message` and an index outside [low, high).
 check_range_p = Primitive(
     "check_range",
@@ -46,6 +56,7 @@ check_range_p = Primitive(
     ),
     derivative=no_slope,
     effect=True,
+    settings=Bounds,
 )
 
 
@@ -63,6 +74,25 @@ def _take(table: Array, indices: Array) -> Array:
         return np.zeros(indices.shape + table.shape[1:], table.dtype, like=table)
     rows: Array = table[np.clip(indices, 0, len(table) - 1)]
     return rows
+
+
+def rows_at(point: Point, indices: Memory, table: Memory, rows: int) -> tuple[list[Pointer], int]:
+    """The addresses in `table` that `indices` select: one if all lanes share a row, else one for each."""
+    (index_pointer, index_strides), (pointer, strides) = indices, table
+    within = {axis - 1 + len(index_strides): stride for axis, stride in strides.items() if axis}
+    varies = point.vector_axis in index_strides
+    found = (index_pointer + point.offset(index_strides)).load(
+        point.lanes if varies else 1, point.step(index_strides)
+    )
+    offsets = found.at_least(0).at_most(rows - 1) * strides[0] + point.offset(within)
+    return [pointer + offsets.lane(lane) for lane in range(offsets.lanes)], point.step(within)
+
+
+def _emit_take(node: Node, point: Point, table: Memory, indices: Memory) -> list[Expr]:
+    places, step = rows_at(point, indices, table, node.inputs[0].type.shape[0])
+    if len(places) == 1:
+        return [places[0].load(point.lanes, step)]
+    return [places[0].builder.vector([place.load() for place in places])]
 
 
 def _as_one_table(tables: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,6 +116,7 @@ take_p: Primitive = Primitive(
     Kind.INDEXED,
     shape=_take_type,
     reference=_take,
+    indexed=_emit_take,
     derivative=linear("take"),
     transpose=lambda cotangent, table, rows: [bind(scatter_add_p, zeros_of(table), rows, cotangent), None],
     batch=_batch_take,

@@ -9,6 +9,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Kind, Primitive, Type
+from gradloom.ir.settings import AlongAxis
 from gradloom.ops.arguments import (
     Axes,
     ShapeLike,
@@ -172,6 +173,7 @@ def _expand_concat(*parts: Tensor, axis: int) -> Tensor:
 concat_p = Primitive(
     "concat",
     Kind.OPAQUE,
+    settings=AlongAxis,
     shape=_concat_type,
     reference=lambda *parts, axis: np.concatenate(parts, axis),
     derivative=linear("concat"),

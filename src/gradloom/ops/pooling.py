@@ -9,11 +9,12 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ir import Array, Kind, Primitive, Type
+from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ir.types import int8, int32
+from gradloom.ops.pooling_kernels import emit_max_pool, emit_pool_select, emit_unpool
 from gradloom.ops.reduction import max_p
 from gradloom.ops.rules import Tangents, leading, linear
-from gradloom.ops.window import Slide, Window, crop_array, output_size, pad_array, pair, taps
+from gradloom.ops.window import Slide, Window, Windowed, crop_array, output_size, pad_array, pair, taps
 
 _IMAGE_AXES = (-2, -1)
 
@@ -47,8 +48,10 @@ def _follow_winners(tangents: Tangents, results: Sequence[Tensor], x: Tensor, *,
 max_pool_p = Primitive(
     "max_pool2d",
     Kind.INDEXED,
+    settings=Windowed,
     shape=_max_pool_type,
     reference=_max_pool,
+    indexed=emit_max_pool,
     derivative=_follow_winners,
     batch=leading("max_pool2d"),
     scalar_axes=_IMAGE_AXES,
@@ -66,8 +69,10 @@ def _pool_select(x: Array, winner: Array, *, window: Window) -> Array:
 pool_select_p = Primitive(
     "pool_select",
     Kind.INDEXED,
+    settings=Windowed,
     shape=lambda x, winner, window: Type(winner.shape, x.dtype),
     reference=_pool_select,
+    indexed=emit_pool_select,
     scalar_axes=_IMAGE_AXES,
     derivative=linear("pool_select"),
     batch=leading("pool_select"),
@@ -85,12 +90,18 @@ def _unpool(y: Array, winner: Array, *, size: Sequence[int], window: Window) -> 
     return crop_array(padded, window, size)
 
 
+class Unpooling(Windowed):
+    size: Shape  # of the image
+
+
 # Each pooled element added to the place of its winning tap.
 unpool_p: Primitive = Primitive(
     "unpool",
     Kind.INDEXED,
+    settings=Unpooling,
     shape=lambda y, winner, size, window: Type((*y.shape[:-2], *size), y.dtype),
     reference=_unpool,
+    indexed=emit_unpool,
     scalar_axes=_IMAGE_AXES,
     derivative=linear("unpool"),
     batch=leading("unpool"),

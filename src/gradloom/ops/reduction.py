@@ -25,7 +25,6 @@ from gradloom.ops.rules import Tangents, linear
 
 
 def _reduced_type(x: Type, *, axes: Sequence[int], shape: Shape | None = None) -> Type:
-    """The compiler may give a `shape` with more or fewer axes of size 1, to save a reshape."""
     kept = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
     return Type(kept if shape is None else shape, x.dtype)
 

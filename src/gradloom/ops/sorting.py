@@ -4,11 +4,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from gradloom.codegen import Expr, Grid, Ref
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.devices import on_gpu
+from gradloom.ir.settings import Settings
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, as_size, require_real, takes_axis
 from gradloom.ops.gather import pick_along, take
@@ -25,10 +27,16 @@ def _argsort(x: Array, *, count: int, descending: bool) -> Any:
     return np.argsort(x, kind="stable")[..., :count].astype(int64)
 
 
+class Sorting(Settings):
+    count: int
+    descending: bool
+
+
 # The first `count` of the positions that sort the last axis, with ties in their given order.
 argsort_p = Primitive(
     "argsort",
     Kind.OPAQUE,
+    settings=Sorting,
     shape=lambda x, count, descending: Type((*x.shape[:-1], count), int64),
     reference=_argsort,
     derivative=no_slope,
@@ -77,11 +85,37 @@ def topk(x: TensorLike, k: int | Tensor, axis: int = -1, largest: bool = True) -
     return TopK(pick_along("topk", x, indices, axis), indices)
 
 
+class Search(Settings):
+    side: Literal["left", "right"]
+
+
+def _precedes(a: Expr, b: Expr) -> Expr:
+    """In NumPy's order, which puts NaN last."""
+    return (a < b) | (b.is_nan() & ~a.is_nan())
+
+
+def _bisect(grid: Grid, ordered: Ref, x: Ref, places: Ref, *, side: str) -> None:
+    builder, (count,) = grid.builder, ordered.shape
+    for index in grid.parallel(x.shape, work=64 * count.bit_length()):
+        wanted, low, high = x[index], builder.variable(0), builder.variable(count)
+        with builder.loop() as loop:
+            loop.leave_if(low.value >= high.value)
+            middle = (low.value + high.value) >> 1
+            if side == "left":
+                beyond = _precedes(ordered[middle], wanted)
+            else:
+                beyond = ~_precedes(wanted, ordered[middle])
+            low.value, high.value = beyond.select(middle + 1, low.value), beyond.select(high.value, middle)
+        places[index] = low.value
+
+
 searchsorted_p = Primitive(
     "searchsorted",
     Kind.OPAQUE,
+    settings=Search,
     shape=lambda ordered, x, side: Type(x.shape, int64),
     reference=lambda ordered, x, side: np.searchsorted(ordered, x, side).astype(int64),
+    kernel=_bisect,
     derivative=no_slope,
 )
 

@@ -11,6 +11,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
 from gradloom.ir.primitive import registry
+from gradloom.ir.settings import Arrangement, Permutation, Settings, Shaping, Slicing, Token
 from gradloom.ir.types import check_fits
 from gradloom.ops.rules import leading, linear, next_axes, no_slope, zeros_of
 
@@ -35,6 +36,7 @@ def _reshape_type(x: Type, *, shape: Shape) -> Type:
 reshape_p: Primitive = Primitive(
     "reshape",
     Kind.VIEW,
+    settings=Shaping,
     shape=_reshape_type,
     reference=lambda x, shape: x.reshape(shape),
     view=Layout.reshape,
@@ -52,6 +54,7 @@ def _unpermute(x: Tensor, axes: Sequence[int]) -> Tensor:
 transpose_p = Primitive(
     "transpose",
     Kind.VIEW,
+    settings=Permutation,
     shape=lambda x, axes: Type(tuple(x.shape[axis] for axis in axes), x.dtype),
     reference=lambda x, axes: x.transpose(axes),
     view=Layout.transpose,
@@ -88,6 +91,7 @@ def _batch_broadcast(batched: Sequence[bool], x: Tensor, *, shape: Shape) -> Ten
 broadcast_p = Primitive(
     "broadcast",
     Kind.VIEW,
+    settings=Shaping,
     shape=_broadcast_type,
     reference=lambda x, shape: np.broadcast_to(x, shape),
     view=Layout.broadcast,
@@ -112,6 +116,7 @@ def _as_index(ranges: Sequence[range]) -> tuple[Any, ...]:
 slice_p = Primitive(
     "slice",
     Kind.VIEW,
+    settings=Slicing,
     shape=_slice_type,
     reference=lambda x, ranges: x[_as_index(ranges)],
     view=Layout.slice,
@@ -145,6 +150,7 @@ def _transpose_update_slice(cotangent: Tensor, x: Any, update: Any, *, ranges: S
 update_slice_p: Primitive = Primitive(
     "update_slice",
     Kind.UPDATE,
+    settings=Slicing,
     shape=_update_slice_type,
     reference=_update_slice,
     derivative=linear("update_slice"),
@@ -156,6 +162,7 @@ update_slice_p: Primitive = Primitive(
 arrange_p = Primitive(
     "arrange",
     Kind.POINTWISE,
+    settings=Arrangement,
     shape=lambda x, order: x,
     reference=lambda x, order: x,
     scalar=lambda x, order: x,
@@ -163,15 +170,31 @@ arrange_p = Primitive(
     batch=leading("arrange", order=_batched_order),
 )
 
+
+class Unset(Settings):
+    type: Type
+
+
 # Memory that updates are about to fill. The compiler gives it no kernel.
 unset_p = Primitive(
-    "unset", Kind.OPAQUE, shape=lambda type: type, reference=lambda type: np.zeros(*type), derivative=no_slope
+    "unset",
+    Kind.OPAQUE,
+    settings=Unset,
+    shape=lambda type: type,
+    reference=lambda type: np.zeros(*type),
+    derivative=no_slope,
 )
+
+
+class Alias(Settings):
+    token: Token
+
 
 # Its operand under a new name. With a `token` of its own, work on it is never merged with earlier work.
 alias_p = Primitive(
     "alias",
     Kind.VIEW,
+    settings=Alias,
     shape=lambda x, token: x,
     reference=lambda x, token: x,
     view=lambda layout, token: layout,

@@ -8,6 +8,7 @@ import numpy as np
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
+from gradloom.ir.settings import Settings
 from gradloom.ops.arguments import integers
 from gradloom.ops.rules import leading, linear, total, zeros_of
 from gradloom.ops.views import update_slice_p
@@ -97,6 +98,10 @@ def windows_array(x: Array, window: Window) -> Array:
     return view[..., :: rows.stride, :: columns.stride, :: rows.dilation, :: columns.dilation]
 
 
+class Windowed(Settings):
+    window: Window
+
+
 def _transpose_windows(cotangent: Tensor, x: Type, *, window: Window) -> list[Tensor | None]:
     def placed(i: int, j: int) -> Tensor:
         visited = window[0].tap(i, cotangent.shape[-4]), window[1].tap(j, cotangent.shape[-3])
@@ -110,6 +115,7 @@ def _transpose_windows(cotangent: Tensor, x: Type, *, window: Window) -> list[Te
 windows_p = Primitive(
     "windows",
     Kind.VIEW,
+    settings=Windowed,
     shape=_windows_type,
     reference=windows_array,
     view=_windows_layout,

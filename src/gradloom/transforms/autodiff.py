@@ -8,6 +8,7 @@ from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, active_trace, differentiating
 from gradloom.ir import Graph, Node, Value
+from gradloom.ir.settings import Settings
 from gradloom.ir.types import is_inexact
 from gradloom.ops.rules import Tangents, no_slope
 
@@ -122,12 +123,18 @@ def forward_from_pullback(node: Node, tangents: Tangents, at: Sequence[Tensor]) 
     return _looked_up(seeds, pull_back(trace, trace.nodes[start:], list(moving), pairs)), parts
 
 
+class _SetAside(Settings):
+    node: Node
+
+
 def _set_aside(node: Node, tangents: dict[Value, Value]) -> None:
     """Stand in for the linear nodes of an op that has a `pullback`, with one that holds the op's own node."""
     if not tangents.keys().isdisjoint(node.inputs):
         trace, results = active_trace(), {value: Value(value.type) for value in node.outputs}
         operands = tuple(tangents.get(value, value) for value in node.inputs)
-        trace.linear_nodes.append(Node(node.primitive, operands, {"node": node}, tuple(results.values())))
+        trace.linear_nodes.append(
+            Node(node.primitive, operands, _SetAside(node=node), tuple(results.values()))
+        )
         trace.tangents.update(results.values())
         tangents.update((value, new) for value, new in results.items() if is_inexact(value.type.dtype))
 
@@ -136,7 +143,7 @@ def _pull_through(node: Node, linear: set[Value], pulled: dict[Value, Value]) ->
     assert node.primitive.pullback is not None
     if not pulled.keys().isdisjoint(node.outputs):
         wanted = [value in linear for value in node.inputs]
-        parts = node.primitive.pullback(node.settings["node"], _looked_up(node.outputs, pulled), wanted)
+        parts = node.primitive.pullback(_SetAside.of(node).node, _looked_up(node.outputs, pulled), wanted)
         for value in node.outputs:
             pulled.pop(value, None)
         _distribute(node, parts, linear, pulled)

@@ -10,6 +10,7 @@ from gradloom.core.scope import Scope, closure_of, inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace, state
 from gradloom.ir import Array, Graph, Kind, Node, Primitive
+from gradloom.ir.settings import Nested, Token
 from gradloom.ops.batching import run_batched
 from gradloom.ops.rules import Tangents
 from gradloom.ops.views import alias_p
@@ -17,10 +18,14 @@ from gradloom.transforms.autodiff import graph_jvp, graph_vjp
 from gradloom.transforms.wrapper import Transformed
 
 
+class _Recomputed(Nested):
+    graph: Graph
+
+
 def _recompute(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Any:
     def backward() -> Any:
-        operands = [bind(alias_p, Tensor.of_value(value), token=object()) for value in node.inputs]
-        return graph_vjp(node.settings["graph"].quiet, operands, wanted, cotangents)[1]
+        operands = [bind(alias_p, Tensor.of_value(value), token=Token()) for value in node.inputs]
+        return graph_vjp(_Recomputed.of(node).graph.quiet, operands, wanted, cotangents)[1]
 
     return _as_one_node(backward)
 
@@ -33,6 +38,7 @@ def _batch(batched: Sequence[bool], *operands: Tensor, graph: Graph) -> list[Ten
 checkpoint_p = Primitive(
     "checkpoint",
     Kind.OPAQUE,
+    settings=_Recomputed,
     shape=lambda *_, graph: [value.type for value in graph.outputs],
     reference=lambda *arrays, graph: graph.evaluate(*arrays),
     expand=lambda *operands, graph: inline(graph, operands),

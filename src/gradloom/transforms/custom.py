@@ -17,6 +17,7 @@ from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace, differentiating, state
 from gradloom.ir import Kind, Node, Primitive
+from gradloom.ir.settings import Settings, Token
 from gradloom.ir.types import is_inexact
 from gradloom.ops.arguments import integers
 from gradloom.ops.creation import iota
@@ -28,7 +29,7 @@ from gradloom.transforms.vmap import vmap
 
 
 @dataclass(frozen=True, eq=False)
-class _Rule:
+class _Rule(Token):
     """The operands are the function's results, arguments and residuals, then what else it read."""
 
     name: str
@@ -51,8 +52,12 @@ class _Rule:
             )
 
 
+class _Custom(Settings):
+    rule: _Rule
+
+
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> list[Tensor | None]:
-    rule = node.settings["rule"]
+    rule = _Custom.of(node).rule
     rule.refuse_captures(wanted)
     results, _, residuals, captured = rule.parts([Tensor.of_value(value) for value in node.inputs])
     found = rule.backward(residuals, or_zeros(cotangents, results))
@@ -102,6 +107,7 @@ def _results(*operands: Any, rule: _Rule) -> list[Any]:
 custom_vjp_p: Primitive = Primitive(
     "custom_vjp",
     Kind.OPAQUE,
+    settings=_Custom,
     shape=_results,
     reference=_results,
     expand=_results,

@@ -62,19 +62,13 @@ def _level2_bytes() -> int:
     return Target.level2_bytes
 
 
-def _available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, cgroups.cores() or cores)
-    return min(cores, MOST_THREADS)
-
-
 def _checked_threads(name: str, count: int | str) -> int:
     if not str(count).strip().isdecimal() or not 1 <= int(count) <= MOST_THREADS:
         raise ValueError(f"{name}: expected a number of threads from 1 to {MOST_THREADS}, got {count!r}")
     return int(count)
 
 
-class Settings:
+class Defaults:
     """What new programs are built for. Each is read from the environment when first needed."""
 
     @functools.cached_property
@@ -84,14 +78,18 @@ class Settings:
     @functools.cached_property
     def threads(self) -> int:
         wanted = os.environ.get("GRADLOOM_NUM_THREADS")
-        return _checked_threads("GRADLOOM_NUM_THREADS", wanted) if wanted else _available_cores()
+        return (
+            _checked_threads("GRADLOOM_NUM_THREADS", wanted)
+            if wanted
+            else min(cgroups.available_cores(), MOST_THREADS)
+        )
 
 
 class _Team(threading.local):
     threads = number = 0
 
 
-settings, team = Settings(), _Team()
+settings, team = Defaults(), _Team()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
-"""All that the rest of Gradloom asks of the GPU. Importing this raises where there is none."""
+"""The GPU as `ir.devices.Gpu` describes it. Importing this raises where there is none."""
 
 from gradloom.backends.cuda.device import borrow, download, empty, upload, zeros
 from gradloom.backends.cuda.eager import evaluate
-from gradloom.backends.cuda.program import Program
 
-__all__ = ["Program", "borrow", "download", "empty", "evaluate", "upload", "zeros"]
+__all__ = ["borrow", "download", "empty", "evaluate", "upload", "zeros"]

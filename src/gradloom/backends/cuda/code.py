@@ -1,21 +1,23 @@
 """A kernel as the steps that the GPU takes: launches of generated code, products and sorts."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradloom.backends.body import KernelBody
-from gradloom.backends.loops import ceil_div, round_up
-from gradloom.codegen import Builder, Expr, Pointer
+from gradloom.codegen import Builder, Expr, Index, Pointer
+from gradloom.codegen.loops import all_dims, ceil_div, indices_of, round_up, unravel
 from gradloom.compiler import Kernel
-from gradloom.ir import DType, Value
+from gradloom.ir import DType, Shape, Value
 from gradloom.ir.types import int32, int64, uint8, uint32
 
 BLOCK_THREADS = 256
+SHARED = 1  # the shared memory's place among a function's arguments
 _ALIGNMENT = 256
 # LLVM turns these into instructions. For others, such as llvm.sin, it would end the process.
-_INSTRUCTIONS = re.compile(r"llvm\.(nvvm|fabs|floor|rint|sqrt|copysign|fmuladd|fpto[su]i)\.")
+_INSTRUCTIONS = re.compile(r"llvm\.(nvvm|expect|fabs|floor|rint|sqrt|copysign|fmuladd|fpto[su]i)\.")
 
 
 class GpuBuilder(Builder):
@@ -44,19 +46,20 @@ class Launch(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """A stack of them, in a value's memory or else at a byte offset in the shared memory."""
+    """A stack of them, at a byte offset from one of the addresses that a kernel's functions take."""
 
-    place: Value | int
-    is_turned: bool  # whether it lies row by row, which cuBLAS calls transposed
+    argument: int
+    offset: int
+    is_transposed: bool  # as cuBLAS calls one that lies row by row
     pitch: int
     stride: int
 
 
-class Product(NamedTuple):
-    """`result = a @ b`, in the terms of cuBLAS. The result is never turned."""
+class Gemm(NamedTuple):
+    """`result = a @ b`, in the terms of cuBLAS. The result is never transposed."""
 
-    dtype: DType
-    count: int  # type: ignore[assignment]
+    dtype: str
+    batch: int
     rows: int
     columns: int
     depth: int
@@ -73,6 +76,14 @@ class Sort(NamedTuple):
     order: int
 
 
+def read_step(step: Sequence[Any]) -> Launch | Gemm | Sort:
+    """From an item of `GpuCode.steps`, which may have been through JSON."""
+    kind, fields = step
+    if kind == Gemm.__name__:
+        return Gemm._make([*fields[:-3], *map(Matrices._make, fields[-3:])])
+    return Launch._make(fields) if kind == Launch.__name__ else Sort._make(fields)
+
+
 class GpuCode(KernelBody):
     """Its functions take the status, the shared memory and the arguments.
 
@@ -84,14 +95,25 @@ class GpuCode(KernelBody):
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel, GpuBuilder())
-        self.steps: list[Launch | Product | Sort] = []
 
     def __str__(self) -> str:
-        names = {Product: "cuBLAS", Sort: "sort"}
+        names = {Gemm: "cuBLAS", Sort: "sort"}
         return ", ".join(
             f"{step.blocks}×{BLOCK_THREADS} threads" if isinstance(step, Launch) else names[type(step)]
-            for step in self.steps
+            for step in map(read_step, self.steps)
         )
+
+    def add_step(self, step: Launch | Gemm | Sort) -> None:
+        self.steps.append((type(step).__name__, step))
+
+    def locate(self, place: Value | int) -> tuple[int, int]:
+        """The argument and the offset of a value's memory, or of a byte offset in the shared memory."""
+        return (SHARED, place) if isinstance(place, int) else (2 + self._in_memory.index(place), 0)
+
+    def parallel(self, shape: Shape, work: int = 1) -> Iterator[tuple[Index, ...]]:
+        if 0 not in shape:
+            with self.threads(math.prod(shape)) as thread:
+                yield indices_of(unravel(thread, all_dims(shape)), len(shape))
 
     def reserve(self, count: int, dtype: DType) -> int:
         """The byte offset of room in the shared memory."""
@@ -106,8 +128,8 @@ class GpuCode(KernelBody):
     def threads(self, count: int) -> Iterator[Expr]:
         """Define the next function and launch it. The body gets the number of its thread."""
         builder, name = self.builder, f"phase{len(self.steps)}"
-        self.steps.append(Launch(name, ceil_div(count, BLOCK_THREADS)))
-        with builder.function(name, *[Pointer] * (2 + len(self.arguments))) as (status, shared, *pointers):
+        self.add_step(Launch(name, ceil_div(count, BLOCK_THREADS)))
+        with builder.function(name, *[Pointer] * (2 + self.kernel.arity)) as (status, shared, *pointers):
             builder.status, self.shared = status, shared.of(uint8)
             self._take_pointers(pointers)
             thread = builder.special("ctaid.x") * BLOCK_THREADS + builder.special("tid.x")

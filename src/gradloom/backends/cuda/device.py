@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.backends.cuda import ptx
-from gradloom.backends.cuda.code import BLOCK_THREADS, Product
+from gradloom.backends.cuda.code import BLOCK_THREADS, Gemm
 from gradloom.core.memory import address
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.devices import DeviceError
@@ -101,25 +101,25 @@ def array_at(first: int, shape: Shape, dtype: DType, strides: Shape | None = Non
 
 
 @functools.lru_cache(_MOST_MODULES)
-def _module(source: str) -> Any:
+def _module(text: bytes) -> Any:
     module = cupy.cuda.Module()
-    module.load(ptx.translate(source, architecture))
+    module.load(text)
     return module
 
 
-def launcher(source: str, name: str, blocks: int) -> Callable[[list[int]], None]:
-    """A function that launches a kernel with these addresses. CuPy passes a Python int as 64 bits."""
-    return functools.partial(_module(source).get_function(name), (blocks,), (BLOCK_THREADS,))
+def launcher(text: bytes, name: str, blocks: int) -> Callable[[list[int]], None]:
+    """A function that launches a kernel of this PTX with some addresses. CuPy passes an int as 64 bits."""
+    return functools.partial(_module(text).get_function(name), (blocks,), (BLOCK_THREADS,))
 
 
-def multiply(product: Product, a: int, b: int, result: int) -> None:
-    cublas, one = cupy.cuda.cublas, address(_ONE_AND_ZERO[product.dtype])
-    gemm = cublas.sgemmStridedBatched if product.dtype == float32 else cublas.dgemmStridedBatched
-    gemm(
+def multiply(gemm: Gemm, addresses: list[int]) -> None:
+    dtype, cublas = np.dtype(gemm.dtype), cupy.cuda.cublas
+    one = address(_ONE_AND_ZERO[dtype])
+    a, b, result = (
+        (addresses[x.argument] + x.offset, x.pitch, x.stride) for x in (gemm.a, gemm.b, gemm.result)
+    )
+    (cublas.sgemmStridedBatched if dtype == float32 else cublas.dgemmStridedBatched)(
         cupy.cuda.get_cublas_handle(),
-        *(cublas.CUBLAS_OP_T if x.is_turned else cublas.CUBLAS_OP_N for x in (product.a, product.b)),
-        *(product.rows, product.columns, product.depth),
-        *(one, a, product.a.pitch, product.a.stride, b, product.b.pitch, product.b.stride),
-        *(one + product.dtype.itemsize, result, product.result.pitch, product.result.stride),
-        product.count,
+        *(cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in (gemm.a, gemm.b)),
+        *(gemm.rows, gemm.columns, gemm.depth, one, *a, *b, one + dtype.itemsize, *result, gemm.batch),
     )

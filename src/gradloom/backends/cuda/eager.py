@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradloom.backends.cuda import device
-from gradloom.backends.cuda.program import Program
-from gradloom.compiler import lower
+from gradloom.backends.cuda.backend import GpuBackend
+from gradloom.backends.driver import compile_graph
+from gradloom.backends.interface import Executable
 from gradloom.ir import Array, Graph, Kind, Layout, Node, Primitive, Type, Value
 from gradloom.ir.devices import CUDA, moved
 from gradloom.ir.graph import graphs_in
@@ -27,7 +28,11 @@ _MOST_PROGRAMS = 1024
 
 def evaluate(primitive: Primitive, operands: Sequence[Array], settings: dict[str, Any]) -> list[Array]:
     arrays = [moved(operand, CUDA) for operand in operands]
-    has_kernel = primitive.kind in _KINDS_WITH_KERNELS or primitive.name in _OPS_WITH_KERNELS
+    has_kernel = (
+        primitive.kind in _KINDS_WITH_KERNELS
+        or primitive.name in _OPS_WITH_KERNELS
+        or primitive.kernel is not None
+    )
     if (
         primitive.expand is not None and any(map(graphs_in, settings.values()))
     ) or primitive.kind is Kind.CONTROL:
@@ -40,15 +45,15 @@ def evaluate(primitive: Primitive, operands: Sequence[Array], settings: dict[str
     described = tuple((Layout.of(array), array.dtype) for array in arrays)
     program, types = compile(primitive, described, tuple(settings.items()))
     results = [device.empty(*type) for type in types]
-    program([*arrays, *results])
+    program((*arrays, *results))
     return results
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
 def _program(
     primitive: Primitive, operands: Sequence[tuple[Layout, Any]], settings: Sequence[tuple[str, Any]]
-) -> tuple[Program, list[Type]]:
+) -> tuple[Executable, list[Type]]:
     inputs = [Value(Type(layout.shape, dtype)) for layout, dtype in operands]
     node = Node.create(primitive, inputs, dict(settings))
-    plan = lower(Graph(inputs, [node], list(node.outputs)), [layout for layout, _ in operands], {})
-    return Program(plan), [value.type for value in node.outputs]
+    graph, layouts = Graph(inputs, [node], list(node.outputs)), [layout for layout, _ in operands]
+    return compile_graph(graph, layouts, {}, GpuBackend()), [value.type for value in node.outputs]

@@ -1,15 +1,17 @@
 """Schedules: which thread computes what. Neighbouring threads touch neighbouring memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from gradloom.backends.body import Reductions, has_elements
+from gradloom.backends.body import Reductions
 from gradloom.backends.cuda.code import GpuCode, Sort
 from gradloom.backends.cuda.product import emit_product
-from gradloom.backends.loops import Dim, Point, ceil_div, unravel, volume
 from gradloom.codegen import Expr, Index, Pointer
+from gradloom.codegen.loops import Point, all_dims, ceil_div, unravel, volume
 from gradloom.compiler import Kernel
+from gradloom.compiler.layouts import has_elements
 from gradloom.ir import Kind, Node, Value
+from gradloom.ir.settings import Reduction
 from gradloom.ir.types import int64
 
 _BUSY_THREADS = 2**17  # about as many as a large card runs at once
@@ -18,10 +20,13 @@ _LEAST_TERMS, _MOST_PARTIALS = 16, 64  # that one thread combines
 
 def generate(kernel: Kernel) -> GpuCode | None:
     """The kernel's code, or None where its reference must run on CuPy."""
-    if kernel.node_of(Kind.OPAQUE) or not all(map(has_elements, kernel.nodes)):
+    opaque = kernel.node_of(Kind.OPAQUE)
+    if (opaque and opaque.primitive.kernel is None) or not all(map(has_elements, kernel.nodes)):
         return None
     code = GpuCode(kernel)
-    if product := kernel.node_of(Kind.CONTRACT):
+    if opaque:
+        code.run_kernel_rule(opaque)
+    elif product := kernel.node_of(Kind.CONTRACT):
         emit_product(code, product)
     elif reduction := kernel.node_of(Kind.REDUCE):
         _emit_reduction(code, reduction)
@@ -38,7 +43,7 @@ def generate(kernel: Kernel) -> GpuCode | None:
 def _emit_reduction(code: GpuCode, node: Node) -> None:
     """Several threads share the terms of each result, and later launches combine their partial results."""
     reductions, builder = Reductions(code, node), code.builder
-    dims, axes = code.dims(reductions.result_strides()), node.settings["axes"]
+    dims, axes = code.dims(reductions.result_strides()), Reduction.of(node).axes
     kept, reduced = ([dim for dim in dims if (dim.axis in axes) == wanted] for wanted in (False, True))
     count, terms = volume(kept), volume(reduced)
     sharers = max(1, min(terms // _LEAST_TERMS, ceil_div(_BUSY_THREADS, count)))
@@ -49,7 +54,7 @@ def _emit_reduction(code: GpuCode, node: Node) -> None:
         return [first + which * count for which in range(len(reductions.outputs))]
 
     while True:
-        room = code.reserve(sharers * count * len(reductions.outputs) * (sharers > 1), reductions.dtype)
+        room = code.reserve(sharers * count * len(reductions.outputs) if sharers > 1 else 0, reductions.dtype)
         with code.threads(count * sharers) as thread:
             if earlier is None and dims and dims[-1].axis in axes:
                 result, sharer = thread // sharers, thread % sharers
@@ -71,21 +76,17 @@ def _emit_reduction(code: GpuCode, node: Node) -> None:
         earlier, terms, sharers = room, sharers, ceil_div(sharers, _MOST_PARTIALS)
 
 
-def _dims(shape: Sequence[int]) -> list[Dim]:
-    return [Dim(axis, extent) for axis, extent in enumerate(shape)]
-
-
 def _emit_scatter(code: GpuCode, node: Node) -> None:
     """The indices are sorted, and one thread applies all that are equal, in the order that the CPU does."""
     builder, (table, indices, rows), combine = code.builder, node.inputs, node.primitive.scalar
     assert combine is not None
-    dims, rank, size = _dims(rows.type.shape), len(indices.type.shape), indices.type.size
+    dims, rank, size = all_dims(rows.type.shape), len(indices.type.shape), indices.type.size
     picking, within = dims[:rank], dims[rank:]
     sort = Sort(size, code.reserve(size, int64), code.reserve(size, int64))
     with code.threads(size) as thread:
         key = code.load(indices, unravel(thread, picking)).at_least(0).at_most(table.type.shape[0] - 1)
         (code.reserved(sort.keys, int64) + thread).store(key)
-    code.steps.append(sort)
+    code.add_step(sort)
 
     def turn_and_key(place: Expr) -> tuple[Expr, Expr]:
         turn = (code.reserved(sort.order, int64) + place.at_least(0).at_most(size - 1)).load()
@@ -113,7 +114,7 @@ def _emit_scatter(code: GpuCode, node: Node) -> None:
 def _emit_sparse_product(code: GpuCode, node: Node) -> None:
     builder, (values, x, indptr, indices, *_) = code.builder, node.inputs
     with code.threads(node.output.type.size) as thread:
-        point = unravel(thread, _dims(node.output.type.shape))
+        point = unravel(thread, all_dims(node.output.type.shape))
         row, column = point.coordinates[0], point.coordinates[1]
         total = builder.variable(builder.constant(0, x.type.dtype))
         first, stop = (code.index(indptr, row + n, values.type.size) for n in (0, 1))

@@ -7,9 +7,10 @@ The fused nodes run in a launch of their own.
 from collections.abc import Sequence
 
 from gradloom.backends.body import product_axes, strides_of
-from gradloom.backends.cuda.code import GpuCode, Matrices, Product
-from gradloom.backends.loops import Dim, Strides, coalesce, dense_strides, unravel, volume
+from gradloom.backends.cuda.code import SHARED, Gemm, GpuCode, Matrices
+from gradloom.codegen.loops import Dim, Strides, coalesce, dense_strides, unravel, volume
 from gradloom.ir import Node, Value
+from gradloom.ops.contract import Contraction
 
 Groups = tuple[Sequence[Dim], Sequence[Dim], Sequence[Dim]]  # the axes of the stack, the rows and the columns
 
@@ -17,7 +18,7 @@ _LARGEST_INT = 2**31 - 1
 
 
 def emit_product(code: GpuCode, node: Node) -> None:
-    labels, dtype = node.settings["labels"], node.output.type.dtype
+    labels, dtype = Contraction.of(node).labels, node.output.type.dtype
     dims, (a, b) = product_axes(code.kernel, node)
 
     def group(own: str, leader: Strides) -> list[Dim]:
@@ -32,23 +33,23 @@ def emit_product(code: GpuCode, node: Node) -> None:
 
     groups, written = (stack, rows, columns), code.kernel.writes.get(node.output)
     result = (
-        _as_matrices(node.output, strides_of(written), groups)
+        _as_matrices(code.locate(node.output), strides_of(written), groups)
         if written and len(code.kernel.nodes) == 1
         else None
     )
     if result is None:
         room = code.reserve(node.output.type.size, dtype)
         strides = dense_strides(_like(strides_of(code.streams[0]) if code.streams else {}, groups))
-        result = _as_matrices(room, strides, groups)
+        result = _as_matrices(code.locate(room), strides, groups)
     assert result is not None
     sizes = volume(rows), volume(columns)
-    if result.is_turned:  # so compute its transpose
+    if result.is_transposed:  # so compute its transpose
         sizes, (left, right, result) = (
             sizes[::-1],
-            (x._replace(is_turned=not x.is_turned) for x in (right, left, result)),
+            (x._replace(is_transposed=not x.is_transposed) for x in (right, left, result)),
         )
-    code.steps.append(Product(dtype, volume(stack), *sizes, volume(depth), left, right, result))
-    if isinstance(result.place, int):
+    code.add_step(Gemm(dtype.name, volume(stack), *sizes, volume(depth), left, right, result))
+    if result.argument == SHARED:
         everywhere = {axis: strides.get(axis, 0) for axis in range(len(code.kernel.domain))}
         with code.threads(node.output.type.size) as thread:
             point = unravel(thread, code.dims([everywhere]))
@@ -56,14 +57,14 @@ def emit_product(code: GpuCode, node: Node) -> None:
 
 
 def _operand(code: GpuCode, value: Value, strides: Strides, groups: Groups) -> Matrices:
-    if found := _as_matrices(value, strides, groups):
+    if found := _as_matrices(code.locate(value), strides, groups):
         return found
     dims, dtype = _like(strides, groups), value.type.dtype
     room = code.reserve(volume(dims), dtype)
     with code.threads(volume(dims)) as thread:
         source = code.memory(value)[0] + unravel(thread, coalesce(dims, [strides])).offset(strides)
         (code.reserved(room, dtype) + thread).store(source.load())
-    copy = _as_matrices(room, dense_strides(dims), groups)
+    copy = _as_matrices(code.locate(room), dense_strides(dims), groups)
     assert copy is not None
     return copy
 
@@ -75,7 +76,7 @@ def _like(strides: Strides, groups: Groups) -> list[Dim]:
     return [*stack, *sides[0], *sides[1]]
 
 
-def _as_matrices(place: Value | int, strides: Strides, groups: Groups) -> Matrices | None:
+def _as_matrices(place: tuple[int, int], strides: Strides, groups: Groups) -> Matrices | None:
     merged = [coalesce(group, [strides]) for group in groups]
     if any(len(group) > 1 for group in merged):
         return None
@@ -83,7 +84,7 @@ def _as_matrices(place: Value | int, strides: Strides, groups: Groups) -> Matric
     _, rows, columns = map(volume, groups)
     if stride < 0:
         return None
-    for is_turned, step, length, pitch in ((False, down, rows, across), (True, across, columns, down)):
+    for is_transposed, step, length, pitch in ((False, down, rows, across), (True, across, columns, down)):
         if step == 1 and length <= pitch <= _LARGEST_INT:
-            return Matrices(place, is_turned, pitch, stride)
+            return Matrices(*place, is_transposed, pitch, stride)
     return None

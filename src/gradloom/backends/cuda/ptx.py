@@ -5,16 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gradloom.backends.cpu import llvm
+from gradloom.backends import llvm
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 # Compute capabilities to generate code for. A newer card runs the PTX of an older one.
 ARCHITECTURES = (70, 80, 90)
-
-
-@functools.cache
-def _machine(architecture: int) -> Any:
-    return llvm.bindings().Target.from_triple(_TRIPLE).create_target_machine(f"sm_{architecture}", opt=2)
 
 
 def from_wheel(pattern: str) -> Path | None:
@@ -48,21 +43,8 @@ def _link_libdevice(module: Any, context: Any) -> None:
             function.linkage = "internal"  # so that those it does not call are dropped
 
 
-def _compile(source: str, architecture: int) -> bytes:
-    binding, machine = llvm.bindings(), _machine(architecture)
-    with llvm.lock, binding.create_context() as context, binding.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
-        if "@__nv_" in source:
-            _link_libdevice(module, context)
-        module.verify()
-        llvm.optimise(module, machine, level=2)  # which narrows the divisions of indices to 32 bits
-        text: str = machine.emit_assembly(module)
-    return text.encode()
-
-
 def translate(source: str, architecture: int) -> bytes:
-    """The PTX for `source`: from disk, or else compiled."""
-    key, disk = llvm.fingerprint(source, _TRIPLE, str(architecture)), llvm.disk_cache()
-    if (text := disk.get(key)) is None:
-        disk.put(key, text := _compile(source, architecture))
-    return text
+    machine = llvm.Architecture(_TRIPLE, f"sm_{architecture}")
+    link = _link_libdevice if "@__nv_" in source else None
+    # The second level narrows the divisions of indices to 32 bits.
+    return llvm.compile_module(source, machine, level=2, as_object=False, link=link)

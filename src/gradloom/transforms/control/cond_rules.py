@@ -10,6 +10,7 @@ from gradloom.core.scope import Closure, closure_of, inline
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Graph, Kind, Node, Primitive, Value
 from gradloom.ir.graph import dependents
+from gradloom.ir.settings import Cond
 from gradloom.ir.types import int64, is_inexact
 from gradloom.ops.batching import as_batched, run_batched
 from gradloom.ops.creation import iota
@@ -124,6 +125,7 @@ def _for_chosen(
 cond_p = Primitive(
     "cond",
     Kind.CONTROL,
+    settings=Cond,
     shape=lambda *_, branches, carried: [value.type for value in branches[0].outputs],
     reference=lambda *arrays, branches, carried: branches[int(arrays[-1])].evaluate(*arrays[:-1]),
     derivative=_push_forward,

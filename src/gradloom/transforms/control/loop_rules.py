@@ -12,7 +12,8 @@ from gradloom.core.dispatch import bind_all
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Graph, Node, Primitive, Type
-from gradloom.ir.graph import Lineage, dependents
+from gradloom.ir.graph import dependents
+from gradloom.ir.settings import Lineage
 from gradloom.ir.types import is_inexact
 from gradloom.ops.batching import as_batched, is_batched, run_batched
 from gradloom.ops.manipulation import moveaxis

@@ -18,8 +18,8 @@ from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace
 from gradloom.ir import Graph, Primitive, Type
-from gradloom.ir.graph import Lineage
 from gradloom.ir.invariants import split_invariants
+from gradloom.ir.settings import Lineage
 from gradloom.ir.types import bool_, int64
 from gradloom.ops.creation import zeros
 from gradloom.ops.gather import check_range_p

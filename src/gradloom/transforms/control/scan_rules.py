@@ -9,7 +9,7 @@ import numpy as np
 from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Graph, Kind, Node, Primitive, Type
-from gradloom.ir.graph import Lineage
+from gradloom.ir.settings import Lineage, Scan
 from gradloom.ops.rules import Tangents, or_zeros, placed, zeros_of
 from gradloom.transforms.control import loop_rules
 from gradloom.transforms.control.loop_rules import by_role, pulled_inputs
@@ -36,8 +36,8 @@ def _scan(
 
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     """One loop goes forward again and saves, and another goes back. The compiler merges the first two."""
-    settings, operands = node.settings, [Tensor.of_value(value) for value in node.inputs]
-    body, carried, sliced = settings["body"], settings["carried"], settings["sliced"]
+    settings, operands = Scan.of(node), [Tensor.of_value(value) for value in node.inputs]
+    body, carried, sliced = settings.body, settings.carried, settings.sliced
     moving, seeds = (
         pulled_inputs(body, carried, wanted, cotangents),
         [c for c in cotangents[carried:] if c is not None],
@@ -45,7 +45,7 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
     if not any(moving):
         return [None] * len(operands)
     reversal = reverse_trip(body, carried, sliced, moving, [c is not None for c in cotangents[carried:]])
-    again = settings | {"body": reversal.forward, "lineage": Lineage(settings["lineage"])}
+    again = settings | {"body": reversal.forward, "lineage": Lineage(settings.lineage)}
     saved = bind_all(scan_p, *operands, **again)[len(body.outputs) :]
 
     (carries, rows, constants), flags = by_role(operands, carried, sliced), by_role(moving, carried, sliced)
@@ -57,8 +57,8 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
         body=reversal.backward,
         carried=len(state) + len(totals),
         sliced=len(saved) + sliced + len(seeds),
-        length=settings["length"],
-        reverse=not settings["reverse"],
+        length=settings.length,
+        reverse=not settings.reverse,
         lineage=Lineage(),
     )
     by_carry, by_constant, by_slice = by_role(found, len(state), len(totals))
@@ -68,6 +68,7 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
 scan_p: Primitive = Primitive(
     "scan",
     Kind.CONTROL,
+    settings=Scan,
     shape=_types,
     reference=_scan,
     derivative=lambda tangents, _, *operands, **settings: loop_rules.push_forward(

@@ -14,7 +14,7 @@ from gradloom.core.dispatch import bind_all
 from gradloom.core.scope import closure_of, inline
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Graph, Kind, Node, Primitive, Type
-from gradloom.ir.graph import Lineage
+from gradloom.ir.settings import Lineage, Nested, While
 from gradloom.ir.types import int64
 from gradloom.ops.batching import as_batched, run_batched
 from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, placed, zeros_of
@@ -56,7 +56,7 @@ def _batch(batched: Sequence[bool], *operands: Tensor, **settings: Any) -> list[
 
 
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
-    body, carried = node.settings["body"], node.settings["carried"]
+    body, carried = While.of(node).body, While.of(node).carried
     operands, moving = (
         [Tensor.of_value(value) for value in node.inputs],
         pulled_inputs(body, carried, wanted, cotangents),
@@ -73,6 +73,7 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
 while_p: Primitive = Primitive(
     "while",
     Kind.CONTROL,
+    settings=While,
     shape=lambda *_, body, carried, **settings: [
         v.type if p < carried else TAPE for p, v in enumerate(body.outputs)
     ],
@@ -83,6 +84,13 @@ while_p: Primitive = Primitive(
     pullback=_pull_back,
     batch=_batch,
 )
+
+
+class _WhileGradient(Nested):
+    loop: Graph
+    forward: Graph
+    backward: Graph
+    moving: tuple[bool, ...]
 
 
 def _parts(
@@ -117,7 +125,7 @@ def _expand_gradient(
     )
     # The flag goes on a tape too, so that one counts the trips even where nothing else is saved.
     saving = Graph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
-    settings = node.settings | {"body": saving, "lineage": Lineage(node.settings["lineage"])}
+    settings = node.settings | {"body": saving, "lineage": Lineage(While.of(node).lineage)}
     *tapes, counter = bind_all(while_p, *operands, **settings)[carried:]
     state = [*seeds, *map(zeros_of, itertools.compress(operands[carried:], moving[carried:]))]
 
@@ -132,7 +140,7 @@ def _expand_gradient(
 
 def _pull_back_gradient(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     """The gradient is J(x)ᵀc. Its product with a cotangent v is c·J(x)v, and J(x)v is a plain loop."""
-    loop, moving = node.settings["loop"], node.settings["moving"]
+    loop, moving = _WhileGradient.of(node).loop, _WhileGradient.of(node).moving
     operands, seeds, captured = _parts([Tensor.of_value(value) for value in node.inputs], loop, moving)
     given = iter(cotangents)
     directions = [next(given) if moves else None for moves in moving]
@@ -172,6 +180,7 @@ def _batch_gradient(
 while_vjp_p: Primitive = Primitive(
     "while_vjp",
     Kind.OPAQUE,
+    settings=_WhileGradient,
     shape=lambda *types, moving, **_: list(itertools.compress(types, moving)),
     reference=_gradient,
     expand=_expand_gradient,

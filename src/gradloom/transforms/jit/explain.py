@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gradloom.backends.driver import callees_of
 from gradloom.compiler import Kernel, Plan
+from gradloom.core.errors import counted
+from gradloom.ir.settings import Cond, Scan
 from gradloom.transforms.jit.function import Jitted, jit
+from gradloom.transforms.jit.variant import Variant
 
 
 class Explanation(str):
@@ -17,38 +21,47 @@ class Explanation(str):
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The kernels that `function(*args, **kwargs)` runs when compiled. It is compiled, but not run."""
     jitted = function if isinstance(function, Jitted) else jit(function)
-    program = jitted.prepare(args, kwargs)[0].program
-    name = getattr(function, "__name__", type(function).__name__)
-    callbacks = [*program.codes.values()].count(None)
-    kernels, library = _count(len(program.codes) - callbacks, "kernel"), program.library
-    lines = [
-        f"{name}: {kernels} {program.manner}"
-        + f", with {_count(callbacks, f'{library} call-back')}" * bool(callbacks),
-        f"{program.machine}, {program.plan.arena_bytes / 2**20:.2f} MiB of temporaries",
-    ]
-    return Explanation("\n".join([*lines, *_listing(program.plan, program)]))
+    variant = jitted.prepare(args, kwargs)[0]
+    listing, name = Listing(variant), getattr(function, "__name__", type(function).__name__)
+    machine, manner, library = variant.backend.summary
+    callbacks = sum(isinstance(callee, Kernel) for callee in listing.callees.values())
+    title = f"{name}: {counted(len(listing.callees) - callbacks, 'kernel')} {manner}"
+    if callbacks:
+        title += f", with {counted(callbacks, f'{library} call-back')}"
+    memory = f"{machine}, {listing.plan.arena_bytes / 2**20:.2f} MiB of temporaries"
+    return Explanation("\n".join([title, memory, *listing.lines(listing.plan)]))
 
 
-def _listing(plan: Plan, program: Any) -> Iterator[str]:
-    for number, kernel in enumerate(plan.kernels):
-        if not kernel.plans:
-            yield f"{number:3} {describe(kernel, program)}"
-            continue
-        (node,) = kernel.nodes
-        trips = f", {_count(node.settings['length'], 'step')}" if "length" in node.settings else ""
-        parts = f", in {kernel.parts} parts side by side" * (kernel.parts > 1)
-        yield f"{number:3} {node.primitive.name}{trips}{parts}"
-        for place, nested in enumerate(kernel.plans):
-            yield f"      branch {place}:" if "branches" in node.settings else "      body:"
-            yield from (f"      {line}" for line in _listing(nested, program))
+class Listing:
+    """A variant's kernels, each with what is called for it. A program has no names, so this plans again."""
 
+    def __init__(self, variant: Variant) -> None:
+        self.plan, self._library = variant.plan(), variant.backend.summary[2]
+        self.lowered = lowered = variant.lower(self.plan)
+        self.distinct = callees_of(lowered, variant.backend)
+        words = lowered.program.words
+        self.callees = {
+            kernel: self.distinct[words[position + 2]] for position, kernel in lowered.calls.items()
+        }
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    def lines(self, plan: Plan) -> Iterator[str]:
+        for number, kernel in enumerate(plan.kernels):
+            yield f"{number:3} {self.describe(kernel)}"
+            is_branch = isinstance(kernel.nodes[0].settings, Cond)
+            for place, nested in enumerate(kernel.plans):
+                yield f"      branch {place}:" if is_branch else "      body:"
+                yield from (f"      {line}" for line in self.lines(nested))
 
-
-def describe(kernel: Kernel, program: Any) -> str:
-    names, code = " ".join(node.primitive.name for node in kernel.nodes), program.codes[kernel]
-    if code is None:
-        return f"{program.library} call-back: {names}"
-    return f"{'×'.join(map(str, kernel.domain)) or 'scalar':<14} {names}  ({code})"
+    def describe(self, kernel: Kernel) -> str:
+        names, settings = " ".join(node.primitive.name for node in kernel.nodes), kernel.nodes[0].settings
+        if isinstance(settings, Scan):
+            names += f", {counted(settings.length, 'step')}"
+        if kernel.parts > 1:
+            names += f", in {kernel.parts} parts side by side"
+        if kernel.plans:
+            return names
+        callee = self.callees.get(kernel)
+        if isinstance(callee, Kernel):
+            return f"{self._library} call-back: {names}"
+        note = "inlined" if callee is None else callee.code.note
+        return f"{'×'.join(map(str, kernel.domain)) or 'scalar':<14} {names}  ({note})"

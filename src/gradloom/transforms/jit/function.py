@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any
 
-from gradloom.backends.cpu.llvm import lock
+from gradloom.backends.llvm import lock
 from gradloom.core import tree
 from gradloom.core.frames import Framed
 from gradloom.core.tracing import state

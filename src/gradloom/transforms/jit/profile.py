@@ -3,18 +3,21 @@
 import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.backends import cpu
-from gradloom.backends.cpu.timing import TimingAssembler, peak_flops
+from gradloom.backends.cpu.peak import peak_flops
 from gradloom.compiler import Access, Kernel
 from gradloom.ir import Array, Kind
 from gradloom.ir.devices import CPU
+from gradloom.ir.settings import Scan
 from gradloom.ir.types import float32
-from gradloom.transforms.jit.explain import describe
+from gradloom.ops.contract import multiply_adds
+from gradloom.transforms.jit.explain import Listing
 from gradloom.transforms.jit.function import Jitted, jit
 
 _SECONDS, _LEAST_RUNS, _MOST_RUNS = 0.5, 3, 200
@@ -69,34 +72,32 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
         raise ValueError(
             "profile: expected a function that runs on the CPU; for one on a GPU, use NVIDIA's nsys"
         )
-    own = variant.program
-    program = cpu.Program(own.plan, own.slots, own.target, own.threads, TimingAssembler)
-    code, runs, started = program.code, list[Array](), time.perf_counter()
-    assert isinstance(code, TimingAssembler)
+    backend, listing = variant.backend, Listing(variant)
+    assert isinstance(backend, cpu.CpuBackend)
+    executable = backend.link(listing.lowered.program, listing.distinct)
+    runs, started = list[Array](), time.perf_counter()
     while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() - started < _SECONDS):
-        code.tallies[:] = 0
-        program(variant.spare_arrays(inputs))
-        runs.append(code.tallies.copy())
-    kernels = [
-        KernelTime(
-            describe(kernel, program),
-            count,
-            nanoseconds / 1e9,
-            count * code.parts.get(kernel, 1) * _flops(kernel),
-            count * code.parts.get(kernel, 1) * _bytes(kernel),
-        )
-        for kernel, (nanoseconds, count) in zip(
-            code.rows, np.median(runs, 0).astype(int).tolist(), strict=True
-        )
-        if count
-    ]
+        runs.append(executable.timed(variant.spare_arrays(inputs)))
+    tallies, calls = np.median(runs, 0).astype(int).tolist(), defaultdict(list)
+    for position, kernel in listing.lowered.calls.items():
+        calls[kernel].append(position)
+    kernels = []
+    for kernel, positions in calls.items():
+        # There are several where the parts of a scan run side by side. The first stands for all.
+        nanoseconds, count = tallies[positions[0] : positions[0] + 2]
+        if count:
+            description = listing.describe(kernel) + ("  (inlined)" if kernel.inlined else "")
+            flops, nbytes = (count * len(positions) * x for x in (_flops(kernel), _bytes(kernel)))
+            kernels.append(KernelTime(description, count, nanoseconds / 1e9, flops, nbytes))
     kernels.sort(key=lambda kernel: -kernel.seconds)
-    return Profile(kernels, peak_flops(own.target, own.threads), _peak_bytes(own.threads))
+    return Profile(kernels, peak_flops(backend.target, backend.threads), _peak_bytes(backend.threads))
 
 
 def _flops(kernel: Kernel) -> int:
+    if isinstance(scan := kernel.nodes[0].settings, Scan):
+        return scan.length * sum(map(_flops, kernel.plans[0].kernels))
     if product := kernel.node_of(Kind.CONTRACT):
-        return 2 * int(product.settings["labels"].multiply_adds(*(x.type.shape for x in product.inputs)))
+        return 2 * multiply_adds(product)
     if sparse := kernel.node_of(Kind.SPARSE):
         return 2 * len(sparse.outputs) * sparse.inputs[3].type.size * sparse.inputs[1].type.shape[1]
     return 0

@@ -14,7 +14,9 @@ import numpy as np
 
 from gradloom import random
 from gradloom.backends import cpu
-from gradloom.compiler import Plan, lower
+from gradloom.backends.driver import compile_graph
+from gradloom.backends.interface import Backend
+from gradloom.compiler import Lowered, Plan, lower, make_plan
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
@@ -24,7 +26,7 @@ from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, Graph, Layout, Value
-from gradloom.ir.devices import CPU, dense_copy, device_of, fill, gpu, is_writable, outline
+from gradloom.ir.devices import CPU, dense_copy, device_of, fill, is_writable, outline
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
@@ -44,6 +46,14 @@ def _renew_locks() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
+
+
+def _backend(device: str) -> Backend:
+    if device == CPU:
+        return cpu.CpuBackend(cpu.settings.target, cpu.get_num_threads())
+    from gradloom.backends.cuda.backend import GpuBackend  # which needs CuPy
+
+    return GpuBackend()
 
 
 def _next_tensor(outputs: Iterator[Array]) -> Tensor:
@@ -77,7 +87,7 @@ class Variant:
 
         guards = watcher.guards()
         captures = Captures(trace, watcher.captures.values(), guards)
-        self._threads, self._target = cpu.get_num_threads(), cpu.settings.target
+        self.backend = _backend(self.device)
         setup = [
             Source("threads", cpu.get_num_threads).guard(),
             Source("target", partial(getattr, cpu.settings, "target")).guard(),
@@ -91,6 +101,7 @@ class Variant:
             i for i, storage in enumerate(storages) if inputs[i].written and storage not in captures.temporary
         ]
         self._bind(inputs, len(passed) + len(self._fetchers), written)
+        self._overwrites = dict(enumerate(written, len(results)))
         self._generator = next(
             (slot for slot, storage in enumerate(storages) if random.is_state(storage)), None
         )
@@ -145,16 +156,13 @@ class Variant:
             _serialised.add(self)
 
     def plan(self) -> Plan:
-        overwrites = dict(enumerate(self._written, len(self._result_types)))
-        return lower(self.graph, self._layouts, overwrites, self._threads if self.device == CPU else 1)
+        return make_plan(self.graph, self._layouts, self._overwrites, self.backend.options)
+
+    def lower(self, plan: Plan) -> Lowered:
+        return lower(plan, arrays=len(self._layouts) + len(self._result_types))
 
     def compile(self) -> None:
-        slots = len(self._layouts) + len(self._result_types)
-        self.program: Any
-        if self.device == CPU:
-            self.program, self._empty = cpu.Program(self.plan(), slots, self._target, self._threads), np.empty
-        else:
-            self.program, self._empty = gpu().Program(self.plan()), gpu().empty
+        self.executable = compile_graph(self.graph, self._layouts, self._overwrites, self.backend)
 
     def inputs_for(self, arguments: Sequence[Array]) -> Sequence[Array] | str:
         """The arrays that vary from call to call or, if this variant does not fit, what has changed."""
@@ -177,7 +185,7 @@ class Variant:
         for written in self._written_arguments:
             if not is_writable(varying[written]):
                 raise read_only()
-        outputs = [self._empty(*type) for type in self._result_types]
+        outputs = [self.backend.empty(*type) for type in self._result_types]
         inputs, turn = (*varying, *self._fixed), self._turn
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
             generator, is_shared = random.state_memory()
@@ -188,7 +196,7 @@ class Variant:
             if self._staged:
                 self._call_staged(inputs, outputs)
             else:
-                self.program((*inputs, *outputs))
+                self.executable((*inputs, *outputs))
         fresh = iter(outputs)
         if self._structure is None:
             return self._builders[0](fresh)
@@ -205,7 +213,7 @@ class Variant:
 
     def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         copies = {slot: dense_copy(inputs[slot], dtype, self.device) for slot, dtype in self._staged.items()}
-        self.program((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs))
+        self.executable((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs))
         for slot in self._written:
             if slot in copies:
                 fill(inputs[slot], copies[slot])

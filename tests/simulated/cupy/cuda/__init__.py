@@ -5,22 +5,22 @@ import re
 from types import SimpleNamespace
 
 from cupy.cuda import cublas, memory
-from gradloom.backends.cpu import llvm
+from gradloom.backends.cpu import linker
 from gradloom.backends.cpu.target import host_target
 from gradloom.backends.cuda import ptx
 
 __all__ = ["cublas"]
 
-sources = {}  # the LLVM IR behind each PTX that has been made
-_translate = ptx.translate
+sources = set()  # the LLVM IR of all that has been loaded
+_translate, _MARK = ptx.translate, b"\n// LLVM IR: "
 
 
-def _remembering(source, architecture):
-    sources[text := _translate(source, architecture)] = source
-    return text
+def _with_source(source, architecture):
+    """As a comment, so that it comes back with PTX from the disk cache."""
+    return _translate(source, architecture) + _MARK + source.encode().hex().encode() + b"\n"
 
 
-ptx.translate = _remembering
+ptx.translate = _with_source
 
 
 class Device:
@@ -67,13 +67,14 @@ _KERNEL = re.compile(r"define ptx_kernel void @(\w+)\((.*?)\)")
 
 class Module:
     def load(self, cubin):
-        source = sources[cubin]
+        source = bytes.fromhex(cubin.partition(_MARK)[2].decode())
+        sources.add(source)
         self._parameters = dict(_KERNEL.findall(source))
         source = _KERNEL.sub(r"define internal void @\1(i32 %ctaid, i32 %tid, \2)", source)
         source = re.sub(r"call i32 @llvm.nvvm.read.ptx.sreg.(\w+).x\(\)", r"add i32 %\1, 0", source)
         source = re.sub(r"declare i32 @llvm.nvvm.*", "", source).replace("@__nv_", "@")
         source += "".join(_GRID.format(name=name, parameters=own) for name, own in self._parameters.items())
-        self._library = llvm.load(source, host_target(), [f"grid_{name}" for name in self._parameters])
+        self._library = linker.load(source, host_target(), [f"grid_{name}" for name in self._parameters])
 
     def get_function(self, name):
         count = self._parameters[name].count("ptr")

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from gradloom.backends.body import KernelBody
 from gradloom.backends.cpu.target import Target
 from gradloom.codegen import Builder, Expr, Index, Pointer
+from gradloom.codegen.loops import Blocks, all_dims, ceil_div, indices_of, loops, volume
 from gradloom.compiler import Kernel
+from gradloom.compiler.costs import instruction_count
 from gradloom.compiler.layouts import is_pointwise
-from gradloom.ir import DType, Kind, Node, Primitive
+from gradloom.ir import Kind, Node, Shape
 from gradloom.ir.types import uint8
 
 # Enough chunks for a thread that falls behind to be helped, and few enough for each to stream well.
@@ -19,34 +21,25 @@ _LEAST_CHUNK_WORK = 2**17
 
 
 def _work(node: Node) -> int:
-    if not is_pointwise(node) or node.settings:
-        return 8 if node.primitive.kind is Kind.INDEXED else 1
-    return _instructions(node.primitive, tuple(value.type.dtype for value in node.inputs))
-
-
-@functools.cache
-def _instructions(primitive: Primitive, dtypes: tuple[DType, ...]) -> int:
-    assert primitive.scalar is not None
-    builder = Builder()
-    with builder.function("trial"):
-        primitive.scalar(*(builder.constant(1, dtype) for dtype in dtypes))
-    return max(1, builder.instructions)
+    if is_pointwise(node):
+        return instruction_count(node)
+    return 8 if node.primitive.kind is Kind.INDEXED else 1
 
 
 class KernelCode(KernelBody):
     """One kernel as functions `phase(arguments, chunk, scratch)`. All chunks of a phase end before the next.
 
-    The arguments are the status, memory that the phases share, and one pointer for each of `arguments`.
+    The arguments are the status, memory that the phases share, and the kernel's own pointers.
+    Each of `steps` is a function's name and its number of chunks.
     """
 
-    def __init__(self, kernel: Kernel, target: Target, threads: int) -> None:
-        super().__init__(kernel, Builder())
+    def __init__(self, kernel: Kernel, target: Target, threads: int, builder: Builder | None = None) -> None:
+        super().__init__(kernel, builder or Builder())
         self.target, self.threads = target, threads
-        self.phases: dict[str, int] = {}  # each function's number of chunks
 
     def __str__(self) -> str:
-        chunks = "+".join(map(str, self.phases.values()))
-        return ", ".join([*filter(None, [self.note]), f"{chunks} chunk{'s' * (chunks != '1')}"])
+        chunks = "+".join(str(count) for _, count in self.steps)
+        return ", ".join([*filter(None, [self.note]), "1 chunk" if chunks == "1" else f"{chunks} chunks"])
 
     @functools.cached_property
     def work_per_point(self) -> int:
@@ -60,11 +53,25 @@ class KernelCode(KernelBody):
         return chunks if chunks < self.threads else chunks - chunks % self.threads
 
     @contextmanager
-    def phase(self, chunks: int) -> Iterator[tuple[Index, Pointer]]:
-        """Define the next function. The body gets the chunk's number and the thread's scratch memory."""
-        name = f"phase{len(self.phases)}"
-        self.phases[name] = chunks
+    def function(self, chunks: int) -> Iterator[tuple[list[Pointer], Expr, Pointer]]:
+        name = f"phase{len(self.steps)}"
+        self.steps.append((name, chunks))
         with self.builder.function(name, Pointer, Expr, Pointer) as (arguments, chunk, scratch):
             self.builder.status, self.shared = arguments.follow(), (arguments + 1).follow(uint8)
-            self._take_pointers((arguments + 2 + place).follow() for place in range(len(self.arguments)))
+            yield [(arguments + 2 + place).follow() for place in range(self.kernel.arity)], chunk, scratch
+
+    @contextmanager
+    def phase(self, chunks: int) -> Iterator[tuple[Index, Pointer]]:
+        """Define the next function. The body gets the chunk's number and the thread's scratch memory."""
+        with self.function(chunks) as (pointers, chunk, scratch):
+            self._take_pointers(pointers)
             yield chunk if chunks > 1 else 0, scratch
+
+    def parallel(self, shape: Shape, work: int = 1) -> Iterator[tuple[Index, ...]]:
+        if 0 in shape:
+            return
+        dims = all_dims(shape)
+        blocks = Blocks(dims, ceil_div(volume(dims), self.chunks_for(volume(dims) * work)))
+        with self.phase(blocks.count) as (chunk, _):
+            for point in loops(self.builder, blocks.spans(self.builder, chunk)):
+                yield indices_of(point, len(shape))

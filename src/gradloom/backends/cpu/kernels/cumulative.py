@@ -1,15 +1,16 @@
 """Running sums and products: in order along one axis, with vectors and threads across the others."""
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.loops import Blocks, Dim, ceil_div, vector_loops, volume
+from gradloom.codegen.loops import Blocks, Dim, ceil_div, vector_loops, volume
 from gradloom.ir import Node
+from gradloom.ir.settings import AlongAxis
 from gradloom.ir.types import accumulator_dtype, float32
 
 _STEP_COST = 4  # each step waits for the last
 
 
 def emit_cumulative(code: KernelCode, node: Node) -> None:
-    builder, (x,), axis, combine = code.builder, node.inputs, node.settings["axis"], node.primitive.scalar
+    builder, (x,), axis, combine = code.builder, node.inputs, AlongAxis.of(node).axis, node.primitive.scalar
     assert combine is not None
     dims = [Dim(other, extent) for other, extent in enumerate(x.type.shape) if other != axis and extent > 1]
     adjacent = bool(dims) and code.kernel.reads[x].layout.strides[dims[-1].axis] == 1

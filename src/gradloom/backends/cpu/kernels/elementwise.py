@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from gradloom.backends.body import strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
-from gradloom.backends.indexed import rows_at
-from gradloom.backends.loops import (
+from gradloom.codegen import Builder
+from gradloom.codegen.loops import (
     Blocks,
     Dim,
     Span,
@@ -17,9 +17,9 @@ from gradloom.backends.loops import (
     volume,
     whole,
 )
-from gradloom.codegen import Builder
 from gradloom.ir import Kind, Node
 from gradloom.ir.types import float32
+from gradloom.ops.gather import rows_at
 
 # Few enough rows of a transposed operand for their cache lines to last until they are used up.
 _STRIP = 32

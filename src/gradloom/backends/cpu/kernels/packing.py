@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.tiling import UNROLL, Tiling
-from gradloom.backends.loops import Point, Span, loops, vector_loops
 from gradloom.codegen import Expr, Pointer
+from gradloom.codegen.loops import Point, Span, loops, vector_loops
 
 
 def pack(

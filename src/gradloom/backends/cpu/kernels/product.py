@@ -14,7 +14,8 @@ from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Tiling
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
-from gradloom.backends.loops import (
+from gradloom.codegen import Expr, Index, Pointer
+from gradloom.codegen.loops import (
     Dim,
     Point,
     Span,
@@ -25,7 +26,6 @@ from gradloom.backends.loops import (
     vector_loops,
     volume,
 )
-from gradloom.codegen import Expr, Index, Pointer
 from gradloom.ir import Node
 
 # Pseudo-axes that number a chunk's place in the grid of blocks.
@@ -45,7 +45,7 @@ class Tile(NamedTuple):
     adds: Expr | bool  # whether the results hold earlier blocks' sums
 
 
-class Product:
+class TiledProduct:
     def __init__(self, code: KernelCode, node: Node, tiling: Tiling) -> None:
         self.code, self.node, self.builder, self.dtype = code, node, code.builder, node.output.type.dtype
         self.tiling, self.roles = tiling, tiling.roles

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.loops import (
+from gradloom.codegen import Expr, Pointer
+from gradloom.codegen.builder import Variable
+from gradloom.codegen.loops import (
     Blocks,
     Dim,
     Point,
@@ -21,10 +23,9 @@ from gradloom.backends.loops import (
     volume,
     whole,
 )
-from gradloom.codegen import Expr, Pointer
-from gradloom.codegen.builder import Variable
 from gradloom.ir import Node
 from gradloom.ir.types import int32, int64
+from gradloom.ops.sorting import Sorting
 
 # Counting is quadratic, so beyond this NumPy's sort takes over.
 MOST_RANKED = 1024
@@ -46,7 +47,7 @@ class _Ranker:
     """It compares keys: signed integers that are larger for better elements."""
 
     def __init__(self, code: KernelCode, node: Node, scratch: Pointer) -> None:
-        self.code, self.node, self.builder, self.count = code, node, code.builder, node.settings["count"]
+        self.code, self.node, self.builder, self.count = code, node, code.builder, Sorting.of(node).count
         (self.x,) = node.inputs
         self.along = Dim(len(self.x.type.shape) - 1, self.x.type.shape[-1])
         self.dtype = int64 if self.x.type.dtype.itemsize == 8 else int32
@@ -67,7 +68,7 @@ class _Ranker:
         else:
             key = x.astype(self.dtype)
             key = key ^ info.min if x.dtype.kind == "u" and x.dtype.itemsize >= 4 else key
-        return key if self.node.settings["descending"] else ~key
+        return key if Sorting.of(self.node).descending else ~key
 
     def rank(self, row: Point) -> None:
         builder, held = self.builder, self.builder.variable(0)

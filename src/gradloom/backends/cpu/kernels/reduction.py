@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from gradloom.backends.body import MOST_FLOAT32_TERMS, Reductions
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
-from gradloom.backends.loops import (
+from gradloom.codegen import Expr, Index, Pointer
+from gradloom.codegen.loops import (
     Blocks,
     Point,
     Span,
@@ -17,8 +18,8 @@ from gradloom.backends.loops import (
     volume,
     whole,
 )
-from gradloom.codegen import Expr, Index, Pointer
 from gradloom.ir import Node
+from gradloom.ir.settings import Reduction
 
 # A row of accumulators that stays in the first-level cache, yet is long enough to stream well.
 _ROW_ACCUMULATORS = 1024
@@ -40,7 +41,7 @@ class _Reduction(Reductions):
 
     def __init__(self, code: KernelCode, node: Node) -> None:
         super().__init__(code, node)
-        self.code, axes = code, node.settings["axes"]
+        self.code, axes = code, Reduction.of(node).axes
         dims, self.lanes = loop_order(code, self.result_strides())
         self.kept = [dim for dim in dims if dim.axis not in axes]
         self.reduced = [dim for dim in dims if dim.axis in axes]

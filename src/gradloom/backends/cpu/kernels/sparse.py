@@ -3,8 +3,8 @@
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
-from gradloom.backends.loops import Blocks, Dim, Point, ceil_div, loops, vector_loops, whole
 from gradloom.codegen import Expr, Index
+from gradloom.codegen.loops import Blocks, Dim, Point, ceil_div, loops, vector_loops, whole
 from gradloom.ir import Node, Value
 
 _SUMMED_VECTORS = 8  # enough to hide an addition's latency, with registers to spare

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.backends.loops import Blocks, Dim, Strides, ceil_div, coalesce, round_up, volume
+from gradloom.codegen.loops import Blocks, Dim, Strides, ceil_div, coalesce, round_up, volume
 from gradloom.ir import DType, Node, Value
+from gradloom.ops.contract import Contraction
 
 LINE_BYTES = 64
 UNROLL = 4
@@ -75,7 +76,7 @@ def choose_tiling(code: KernelCode, node: Node) -> Tiling:
 
 
 def choices_of_roles(code: KernelCode, node: Node, merged: bool = True) -> Iterator[Roles]:
-    labels = node.settings["labels"]
+    labels = Contraction.of(node).labels
     loops, strides = product_axes(code.kernel, node)
     a, b = map(Operand, node.inputs, strides)
     everything = [a.strides, b.strides, *map(strides_of, code.streams)]

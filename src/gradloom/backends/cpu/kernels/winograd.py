@@ -19,9 +19,10 @@ import numpy as np
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
-from gradloom.backends.cpu.kernels.product import Product, Tile
+from gradloom.backends.cpu.kernels.product import Tile, TiledProduct
 from gradloom.backends.cpu.kernels.tiling import Operand, Roles, Search, choices_of_roles
-from gradloom.backends.loops import (
+from gradloom.codegen import Expr, Index, Pointer
+from gradloom.codegen.loops import (
     Dim,
     Point,
     Span,
@@ -31,7 +32,6 @@ from gradloom.backends.loops import (
     vector_loops,
     volume,
 )
-from gradloom.codegen import Expr, Index, Pointer
 from gradloom.ir import Array, Node
 
 # By the window's size. Infinity is one more. Of the points tried, none rounded clearly less.
@@ -120,7 +120,7 @@ def _transformed(matrix: Array, vectors: Sequence[Expr]) -> list[Expr]:
     return list(map(combination, matrix.tolist()))
 
 
-class WinogradProduct(Product):
+class WinogradProduct(TiledProduct):
     """Both operands are transformed as they are copied. Each term is a product of grouped rows."""
 
     def __init__(self, code: KernelCode, node: Node, sliding: Sliding) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from gradloom.codegen import Builder, Index
+from gradloom.codegen.builder import Builder, Index, Pointer
 
 # Strides by axis of the domain. An axis that is missing has stride 0.
 Strides: TypeAlias = Mapping[int, int]
+Memory: TypeAlias = tuple[Pointer, Strides]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -43,7 +44,7 @@ class Point:
     lanes: int = 1
 
     def at(self, axis: int, coordinate: Index) -> Point:
-        return replace(self, coordinates={**self.coordinates, axis: coordinate})
+        return Point({**self.coordinates, axis: coordinate}, self.vector_axis, self.lanes)
 
     def offset(self, strides: Strides) -> Index:
         terms = (index * strides[axis] for axis, index in self.coordinates.items() if strides.get(axis))
@@ -54,6 +55,14 @@ class Point:
 
 
 ORIGIN = Point()
+
+
+def all_dims(shape: Sequence[int]) -> list[Dim]:
+    return [Dim(axis, extent) for axis, extent in enumerate(shape)]
+
+
+def indices_of(point: Point, rank: int) -> tuple[Index, ...]:
+    return tuple(point.coordinates.get(axis, 0) for axis in range(rank))
 
 
 def volume(dims: Sequence[Dim]) -> int:

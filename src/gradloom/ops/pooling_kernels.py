@@ -1,37 +1,15 @@
-"""Ops that work out where to read: row lookup and pooling. Each gives its results at one point."""
+"""Max-pooling and its two derivatives in the kernel language. Each gives its results at one point."""
 
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterator
 
-from gradloom.backends.loops import Point, Strides
-from gradloom.codegen import Builder, Expr, Index, Pointer
+from gradloom.codegen import Builder, Expr, Index
+from gradloom.codegen.loops import Memory, Point
 from gradloom.ir import Node
 from gradloom.ir.types import int32
 from gradloom.ops.reduction import max_p
-from gradloom.ops.window import Slide
-
-Memory: TypeAlias = tuple[Pointer, Strides]
+from gradloom.ops.window import Slide, Windowed
 
 _MOST_UNROLLED_TAPS = 3
-
-
-def rows_at(point: Point, indices: Memory, table: Memory, rows: int) -> tuple[list[Pointer], int]:
-    """The addresses in `table` that `indices` select: one if all lanes share a row, else one for each."""
-    (index_pointer, index_strides), (pointer, strides) = indices, table
-    within = {axis - 1 + len(index_strides): stride for axis, stride in strides.items() if axis}
-    varies = point.vector_axis in index_strides
-    found = (index_pointer + point.offset(index_strides)).load(
-        point.lanes if varies else 1, point.step(index_strides)
-    )
-    offsets = found.at_least(0).at_most(rows - 1) * strides[0] + point.offset(within)
-    return [pointer + offsets.lane(lane) for lane in range(offsets.lanes)], point.step(within)
-
-
-def _take(node: Node, point: Point, table: Memory, indices: Memory) -> list[Expr]:
-    places, step = rows_at(point, indices, table, node.inputs[0].type.shape[0])
-    if len(places) == 1:
-        return [places[0].load(point.lanes, step)]
-    return [places[0].builder.vector([place.load() for place in places])]
 
 
 def _load(memory: Memory, point: Point) -> Expr:
@@ -54,14 +32,14 @@ def _taps(builder: Builder, slide: Slide, position: Index, extent: int) -> Itera
 
 def _window(builder: Builder, node: Node, point: Point) -> Iterator[tuple[Expr, Point]]:
     """The number of each tap of the window at `point`, and the point it reads."""
-    (down, across), (rows, columns) = _image_axes(node), node.settings["window"]
+    (down, across), (rows, columns) = _image_axes(node), Windowed.of(node).window
     height, width = node.inputs[0].type.shape[-2:]
     for i, row in _taps(builder, rows, point.coordinates.get(down, 0), height):
         for j, column in _taps(builder, columns, point.coordinates.get(across, 0), width):
             yield builder.index(i * columns.size + j).astype(int32), point.at(down, row).at(across, column)
 
 
-def _max_pool(node: Node, point: Point, image: Memory) -> list[Expr]:
+def emit_max_pool(node: Node, point: Point, image: Memory) -> list[Expr]:
     builder, dtype = image[0].builder, image[0].dtype
     assert max_p.neutral is not None
     best = builder.variable(builder.constant(max_p.neutral(dtype), dtype, point.lanes))
@@ -73,7 +51,7 @@ def _max_pool(node: Node, point: Point, image: Memory) -> list[Expr]:
     return [best.value, winner.value.astype(node.outputs[1].type.dtype)]
 
 
-def _pool_select(node: Node, point: Point, image: Memory, winners: Memory) -> list[Expr]:
+def emit_pool_select(node: Node, point: Point, image: Memory, winners: Memory) -> list[Expr]:
     builder, winner = image[0].builder, _load(winners, point).astype(int32)
     chosen = builder.variable(builder.constant(0, image[0].dtype, point.lanes))
     for tap, source in _window(builder, node, point):
@@ -92,9 +70,9 @@ def _covering(builder: Builder, slide: Slide, place: Index, positions: int) -> I
             yield into // slide.dilation, position
 
 
-def _unpool(node: Node, point: Point, pooled: Memory, winners: Memory) -> list[Expr]:
+def emit_unpool(node: Node, point: Point, pooled: Memory, winners: Memory) -> list[Expr]:
     builder = pooled[0].builder
-    (down, across), (rows, columns) = _image_axes(node), node.settings["window"]
+    (down, across), (rows, columns) = _image_axes(node), Windowed.of(node).window
     height, width = node.inputs[0].type.shape[-2:]
     total = builder.variable(builder.constant(0, pooled[0].dtype, point.lanes))
     for i, row in _covering(builder, rows, point.coordinates.get(down, 0), height):
@@ -103,11 +81,3 @@ def _unpool(node: Node, point: Point, pooled: Memory, winners: Memory) -> list[E
             won = _load(winners, source).astype(int32).equals((i * columns.size + j).astype(int32))
             total.value += won.select(_load(pooled, source), 0)
     return [total.value]
-
-
-EMITTERS: dict[str, Callable[..., list[Expr]]] = {
-    "take": _take,
-    "max_pool2d": _max_pool,
-    "pool_select": _pool_select,
-    "unpool": _unpool,
-}

@@ -1,6 +1,7 @@
-"""Object code on disk, by content. Whatever goes wrong with it costs a recompile and nothing else."""
+"""Programs and code on disk, by key. Whatever goes wrong with it costs a recompile and nothing else."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import stat
@@ -9,16 +10,11 @@ from pathlib import Path
 
 import platformdirs
 
-DEFAULT_LIMIT_BYTES = 128 * 2**20
+_LIMITS = {"kernels": 96 * 2**20, "programs": 32 * 2**20}  # bytes, by folder
 _SUFFIX = ".kernel"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Someone may have left a link or a pipe under an entry's name.
 _READ_FLAGS = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
-
-
-def default_directory() -> Path:
-    folder = os.environ.get("GRADLOOM_CACHE_DIR") or platformdirs.user_cache_dir("gradloom")
-    return Path(os.path.expanduser(folder), "kernels")
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -33,7 +29,7 @@ def _checksum(key: str, code: bytes) -> bytes:
 class DiskCache:
     """One file for each key: a checksum, then the code. The least recently used go first when it is full."""
 
-    def __init__(self, directory: Path, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> None:
+    def __init__(self, directory: Path, limit_bytes: int = _LIMITS["kernels"]) -> None:
         self.directory = directory
         self.limit_bytes = limit_bytes
         self._room_bytes = 0  # how much this process may add before it measures the directory again
@@ -89,3 +85,13 @@ class DiskCache:
             if kept > self.limit_bytes - self._room_bytes:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+
+def disk_cache(folder: str) -> DiskCache:
+    root = os.environ.get("GRADLOOM_CACHE_DIR") or platformdirs.user_cache_dir("gradloom")
+    return _disk_cache(os.path.expanduser(root), folder)
+
+
+@functools.cache
+def _disk_cache(root: str, folder: str) -> DiskCache:
+    return DiskCache(Path(root, folder), _LIMITS[folder])

@@ -1,0 +1,32 @@
+"""What a node costs, as far as that is the same on every device."""
+
+import functools
+
+from gradloom.codegen import Builder
+from gradloom.compiler.layouts import has_elements, is_pointwise
+from gradloom.ir import DType, Node
+from gradloom.ir.primitive import Rule
+
+_SLOW_INSTRUCTIONS, _LEAST_EXPENSIVE = ("divide", "sqrt"), 12
+
+
+def is_expensive(node: Node) -> bool:
+    """Whether it is a pointwise op that takes longer than to store its result and load that again."""
+    if not is_pointwise(node) or node.primitive.effect or not has_elements(node):
+        return False
+    return node.primitive.name in _SLOW_INSTRUCTIONS or instruction_count(node) >= _LEAST_EXPENSIVE
+
+
+def instruction_count(pointwise: Node) -> int:
+    """Of its `scalar` rule, for one element or one vector."""
+    if pointwise.settings or pointwise.primitive.scalar is None:
+        return 1
+    return _instructions(pointwise.primitive.scalar, tuple(value.type.dtype for value in pointwise.inputs))
+
+
+@functools.cache
+def _instructions(rule: Rule, dtypes: tuple[DType, ...]) -> int:
+    builder = Builder()
+    with builder.function("trial"):
+        rule(*(builder.constant(1, dtype) for dtype in dtypes))
+    return max(1, builder.instructions)

@@ -1,0 +1,74 @@
+"""The order of the passes, for a graph and for the graphs that its branches and loops hold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from gradloom.compiler.fusion import fuse
+from gradloom.compiler.inlining import is_small
+from gradloom.compiler.layouts import choose_layouts
+from gradloom.compiler.lowering import MOST_LOCAL_BYTES, lower_alone
+from gradloom.compiler.memory import plan_memory
+from gradloom.compiler.plan import Kernel, Plan
+from gradloom.compiler.schedule import schedule
+from gradloom.compiler.simplify import simplify
+from gradloom.compiler.splitting import split_scan
+from gradloom.ir import Graph, Layout, Node
+from gradloom.ir.settings import Control, Loop, Scan
+
+
+class Options(NamedTuple):
+    """All that the passes know of the device."""
+
+    threads: int = 1  # among which a scan may be split
+    # Whether the back end can write a node's code into that of a whole branch or loop.
+    can_inline: Callable[[Node], bool] | None = None
+
+
+def make_plan(
+    graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options
+) -> Plan:
+    """Run all passes. `overwrites` maps an output's position to that of the dense input it replaces."""
+    return _plan(simplify(graph), input_layouts, overwrites, options)
+
+
+def _plan(graph: Graph, layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options) -> Plan:
+    placed = choose_layouts(graph, layouts, overwrites)
+    return plan_memory(placed, schedule(placed, fuse(placed)), partial(_plan_control, options))
+
+
+def _plan_control(options: Options, kernel: Kernel) -> None:
+    """Each graph of a branch or a loop works in place on the carries, and reads all else where it lies."""
+    (node,) = kernel.nodes
+    settings, graphs = Control.of(node), node.graphs
+    carried, inlines = (
+        settings.carried,
+        options.can_inline is not None and is_small([node], options.can_inline),
+    )
+    layouts = [
+        kernel.reads[value].layout._replace(offset=0) for value in node.inputs[: len(graphs[0].inputs)]
+    ]
+    if isinstance(settings, Loop):
+        for place in range(carried, carried + settings.sliced):
+            shape, strides = settings.body.inputs[place].type.shape, layouts[place].strides[1:]
+            layouts[place] = Layout(shape, strides) if isinstance(settings, Scan) else Layout.dense(shape)
+    # Carries that fit in registers are better off there than shared among threads.
+    is_local = inlines and all(value.type.nbytes <= MOST_LOCAL_BYTES for value in node.inputs[:carried])
+    if (
+        isinstance(settings, Scan)
+        and not is_local
+        and (split := split_scan(settings, layouts, options.threads))
+    ):
+        graphs, layouts, kernel.parts = [split.body], split.layouts, split.parts
+        kernel.part_strides = split.strides
+    if inlines:
+        options = Options()  # what it holds becomes part of the same function
+    for graph in graphs:
+        changed = [place for place in range(carried) if graph.outputs[place] is not graph.inputs[place]]
+        outputs = [*(graph.outputs[place] for place in changed), *graph.outputs[carried:]]
+        plan = _plan(Graph(graph.inputs, graph.nodes, outputs), layouts, dict(enumerate(changed)), options)
+        kernel.plans.append(plan)
+        for inner in plan.kernels:
+            inner.serial = inlines or kernel.parts > 1
+    if inlines:
+        kernel.inlined = lower_alone(kernel)

@@ -1,0 +1,62 @@
+"""The lowered program: a table of instructions over registers, which every back end runs as it is."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradloom.ir import Array
+
+# Registers are int64. These hold 0, the address of the temporaries, and that of the first tape's record.
+# From FIRST_ARRAY on come the addresses of the inputs, of the fresh outputs and of the constants.
+ZERO, TEMPORARIES, TAPES, FIRST_ARRAY = range(4)
+# A tape is memory that grows with a loop's trips. Its record holds an address and a capacity in bytes.
+TAPE_RECORD_BYTES = 16
+
+
+class Op(enum.IntEnum):
+    """An address is two operands: a register, and an offset in bytes."""
+
+    STOP = 0
+    CALL = 1  # kernel, *addresses
+    ADD = 2  # target, a, b, number: the register `target` becomes the sum of two others and the number
+    JUMP_IF = 3  # a, b, position: if two registers are equal, go on from that position in the table
+    LOAD = 4  # target, address: of an int64
+    LOAD_FLAG = 5  # target, address: of a bool
+    STORE = 6  # source, address
+    RESERVE = 7  # target, a tape's record, used, bytes: room for an item after the bytes in register `used`
+    POLL = 8  # work: count this many element operations, and now and then let Python handle signals
+    FORK = 9  # *positions: run from each up to a STOP, side by side
+
+
+class Instruction(NamedTuple):
+    position: int
+    op: Op
+    operands: list[int]
+
+
+@dataclass
+class Program:
+    """Plain data. Each instruction in `words` is its `Op`, its number of operands, and those.
+
+    Kernels are known by their numbers alone, and a back end supplies the code for each.
+    """
+
+    words: list[int] = field(default_factory=list)
+    registers: int = FIRST_ARRAY
+    constants: list[Array] = field(default_factory=list)  # a back end passes them dense and row-major
+    arena_bytes: int = 0
+    tapes: int = 0
+    most_arguments: int = 0  # of a CALL
+    most_parts: int = 0  # of a FORK
+
+    def instructions(self) -> Iterator[Instruction]:
+        position = 0
+        while position < len(self.words):
+            following = position + 2 + self.words[position + 1]
+            yield Instruction(position, Op(self.words[position]), self.words[position + 2 : following])
+            position = following
+
+    def __str__(self) -> str:
+        lines = (f"{i.position:5} {i.op.name} {' '.join(map(str, i.operands))}" for i in self.instructions())
+        return "\n".join(line.rstrip() for line in lines)
