@@ -1,9 +1,11 @@
 """What test_ray.py runs, each in a process that has no network but loopback."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -20,6 +22,9 @@ import gpu
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.distributed import ParameterServer, on_ray
+from gradloom.distributed.protocol import Position, Push
+from gradloom.distributed.server import Work
+from gradloom.training.scoring import Means
 
 X = np.random.default_rng(0).normal(size=(37, 3))
 Y = X @ [[1], [-2], [0.5]]
@@ -27,7 +32,7 @@ Y = X @ [[1], [-2], [0.5]]
 
 def _fit(data=(X, Y), noisy=True, device="cpu", **options):
     gl.seed(0)
-    middle = [nn.Dropout(), nn.BatchNorm1d(5)] * noisy
+    middle = [nn.Dropout(), nn.BatchNorm1d(5)] if noisy else []
     model = nn.Sequential(nn.Linear(3, 5), *middle, nn.Tanh(), nn.Linear(5, 1)).astype("float64")
     model.to_device(device)
     gl.fit(model, nn.mse_loss, optim.Adam(model, 0.02), data, **{"epochs": 3, "batch_size": 8} | options)
@@ -58,6 +63,34 @@ def on_gpus():
             assert counts.tolist() == [1, 1]
     finally:
         ray.shutdown()
+
+
+def gpu_workers_with_options():
+    """The head has no card, but more cores. The other node claims two of the stand-in's cards."""
+
+    def card(model, hyperparams, features, labels):
+        assert ray.get_runtime_context().get_node_id() == hyperparams
+        return gl.eye(2, device="cuda")[int(os.environ["CUDA_VISIBLE_DEVICES"])]
+
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 8, "include_dashboard": False})
+    try:
+        with_cards = cluster.add_node(num_cpus=4, num_gpus=2).node_id
+        cluster.wait_for_nodes()
+        ray.init(cluster.address)
+        for workers in (2, 4):
+            server = ParameterServer(workers, backend="ray", reduce="sum", ray_options={"num_cpus": 1})
+            counts = server.train(
+                gl.zeros(2, device="cuda"),
+                (X[:workers], Y[:workers]),
+                gradients=card,
+                aggregate=_add_in_place,
+                hyperparams=with_cards,
+            )
+            assert counts.tolist() == [workers / 2] * 2
+            assert not _live_actors()
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
 
 
 def on_a_ray_of_its_own():
@@ -114,6 +147,72 @@ def modes_and_errors():
     with pytest.raises(ConnectionError, match="keeps dying"):
         train(ParameterServer(1, backend="ray"), gradients=lambda *_: os._exit(1))
     assert ray.is_initialized() and not _live_actors()
+
+
+def _break_incoming_connections():
+    """Those that this actor's process has accepted, so the answers to the calls under way are lost."""
+    handles = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                handles.append(socket.socket(fileno=os.dup(int(name))))
+    handles = [handle for handle in handles if handle.family in (socket.AF_INET, socket.AF_INET6)]
+    listening = [handle for handle in handles if handle.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)]
+    ports = {handle.getsockname()[1] for handle in listening}
+    accepted = [handle for handle in handles if handle not in listening and handle.getsockname()[1] in ports]
+    assert accepted
+    for handle in accepted:
+        with contextlib.suppress(OSError):  # the other end has closed it
+            handle.shutdown(socket.SHUT_RDWR)
+
+
+def _add_and_break(model, hyperparams, gradients):
+    model += gradients
+    _break_incoming_connections()
+
+
+def _break_and_fail(*_):
+    _break_incoming_connections()
+    raise ZeroDivisionError("mine")
+
+
+def _unreachable_once(model, folder, x, ids):
+    if ids[0] == 0 and not (folder / "unreachable").exists():
+        (folder / "unreachable").touch()
+        _break_incoming_connections()
+        time.sleep(600)
+    return _marks(model, folder, x, ids)
+
+
+def _abandoning_calls(model, server_threads, x, ids):
+    """Worker 0 leaves more waiting calls behind than the server has threads, as broken connections do."""
+    if ids[0] == 0 and not model.any():
+        frame = sys._getframe()
+        while not isinstance(link := frame.f_locals.get("server"), on_ray._Link):
+            frame = frame.f_back
+        push = Push(0, Position(0), 1, 0, Work(_marks(model, None, x, ids), [], Means({}, 1, 1)))
+        for _ in range(server_threads):
+            link._server.push.remote(push)
+    elif not model.any():
+        time.sleep(3)
+    return _marks(model, None, x, ids)
+
+
+def broken_connections():
+    ray.init(num_cpus=2, include_dashboard=False)
+
+    def train(ray_options=None, **options):
+        server = ParameterServer(2, backend="ray", reduce="sum", ray_options=ray_options or {})
+        usual = {"gradients": _marks, "aggregate": _add_in_place, "epochs": 3}
+        return server.train(np.zeros(2), (np.zeros(2), np.arange(2)), **usual | options).tolist()
+
+    assert train(aggregate=_add_and_break) == [3, 3]
+    with pytest.raises(ZeroDivisionError, match="mine"):
+        train(aggregate=_break_and_fail)
+    # The two workers reserve all cores, so a replacement has room only once the old one is killed.
+    assert train({"num_cpus": 1}, gradients=_unreachable_once, hyperparams=Path(sys.argv[1])) == [3, 3]
+    assert train(gradients=_abandoning_calls, hyperparams=12) == [3, 3]
+    assert not _live_actors()
 
 
 _NAMED = nn.Sequential(nn.SparseLinear(3, 5, density=0.7), nn.Tanh(), nn.Linear(5, 1)).astype("float64")

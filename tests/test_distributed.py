@@ -1,5 +1,6 @@
 """The parameter server on threads, against short serial simulations."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -13,8 +14,9 @@ import pytest
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.distributed import ParameterServer
-from gradloom.distributed.protocol import SYNCS, Place, Push, Rules
+from gradloom.distributed.protocol import SYNCS, Position, Push, Rules
 from gradloom.distributed.replicas import ModuleReplica
+from gradloom.distributed.server import Server
 from harness import assert_close
 
 X = np.random.default_rng(0).normal(size=(37, 3))
@@ -32,7 +34,7 @@ def _no_thread_is_left():
 
 
 def _rules(sync, workers, epochs=1, staleness=1):
-    return Rules(sync, epochs, [Place(0)] * workers, [0] * workers, staleness, backups=1)
+    return Rules(sync, epochs, [Position(0)] * workers, [0] * workers, staleness, backups=1)
 
 
 def _push(rules, worker):
@@ -48,23 +50,27 @@ def test_bsp_waits_for_all_that_have_batches_left():
         [],
         [0, 1, 2],
     )
-    assert _push(rules, 0) == [] and not rules.finish(1, Place(0, 1)).applied and not rules.may_start(1)
-    assert rules.settled() == ([Place(0, 1), Place(1), Place(0, 1)], [1, 1, 1])
-    assert [push.worker for push in rules.finish(2, Place(0, 1)).applied] == [0]
+    assert _push(rules, 0) == [] and not rules.finish(1, Position(0, 1)).applied and not rules.may_start(1)
+    assert rules.settled() == ([Position(0, 1), Position(1), Position(0, 1)], [1, 1, 1])
+    assert [push.worker for push in rules.finish(2, Position(0, 1)).applied] == [0]
 
 
 def test_backup_drops_the_late_push():
     rules = _rules("backup", 3)
     assert (_push(rules, 2), _push(rules, 0)) == ([], [0, 2])
-    assert rules.push(Push(1, Place(0), 1, 0)).late and rules.may_start(1) and rules.places[1] == Place(0, 1)
+    assert (
+        rules.push(Push(1, Position(0), 1, 0)).late
+        and rules.may_start(1)
+        and rules.places[1] == Position(0, 1)
+    )
 
 
 def test_backup_has_a_straggler_skip_the_rounds_that_it_missed():
     rules = _rules("backup", 2)
     assert [_push(rules, 0) for _ in range(3)] == [[0]] * 3
-    assert rules.push(Push(1, Place(0), 1, 0)).late
+    assert rules.push(Push(1, Position(0), 1, 0)).late
     assert (rules.missed(0), rules.missed(1)) == (0, 2)
-    assert rules.push(Push(1, Place(0, 1), 3, 0, turns=3)).applied
+    assert rules.push(Push(1, Position(0, 1), 3, 0, turns=3)).applied
     assert (rules.missed(0), rules.missed(1)) == (1, 0)
 
 
@@ -72,9 +78,9 @@ def test_a_straggler_whose_push_is_withdrawn_skips_the_same_rounds_again():
     rules = _rules("backup", 3)
     for _ in range(3):
         assert (_push(rules, 0), _push(rules, 1)) == ([], [0, 1])
-    assert not rules.push(Push(2, Place(0), 4, 0, turns=4)).applied
+    assert not rules.push(Push(2, Position(0), 4, 0, turns=4)).applied
     rules.withdraw()
-    assert (rules.places[2], rules.missed(2)) == (Place(0), 3)
+    assert (rules.places[2], rules.missed(2)) == (Position(0), 3)
 
 
 def test_ssp_holds_a_worker_that_is_too_far_ahead():
@@ -816,3 +822,55 @@ def test_early_stopping_restores_a_module_that_its_optimiser_goes_on_holding(tmp
     )
     assert trained.weight.item() == weights[0] != weights[-1]
     assert optimizer.param_groups[0].params["weight"] is trained.weight
+
+
+# Calls that come twice, as they do when a connection breaks
+
+
+def _repeat_calls(monkeypatch):
+    """The first answer to each call is lost. All earlier calls of `carry_on` come again before each push."""
+    earlier = []
+
+    def twice(method):
+        def repeated(*args):
+            if method.__name__ == "push":
+                for call in list(earlier):
+                    call()
+            with contextlib.suppress(ZeroDivisionError, OSError):
+                method(*args)
+            if method.__name__ == "carry_on":
+                earlier.append(lambda: method(*args))
+            return method(*args)
+
+        return repeated
+
+    for name in ("join", "latest", "push", "finish", "carry_on", "stop"):
+        monkeypatch.setattr(Server, name, twice(getattr(Server, name)))
+
+
+def _halving_the_model(run):
+    run.model = [x / 2 for x in run.model]
+
+
+@pytest.mark.parametrize("callbacks", [[], [_halving_the_model]])
+@pytest.mark.parametrize("settings", [{}, {"every": 2, "model_averaging": True}])
+def test_repeated_calls_change_nothing(settings, callbacks, monkeypatch):
+    expected = _train(ParameterServer(3, **settings), epochs=3, callbacks=callbacks)
+    _repeat_calls(monkeypatch)
+    assert_close(_train(ParameterServer(3, **settings), epochs=3, callbacks=callbacks), expected, 0)
+
+
+def test_an_error_of_the_server_arrives_though_its_answer_is_lost(monkeypatch):
+    _repeat_calls(monkeypatch)
+    with pytest.raises(ZeroDivisionError):
+        _train(ParameterServer(2), aggregate=lambda *_: 1 / 0)
+
+
+def test_a_failed_last_checkpoint_is_reported_though_its_answer_is_lost(monkeypatch, tmp_path):
+    def full_disk(*_):
+        raise OSError("no space is left")
+
+    _repeat_calls(monkeypatch)
+    monkeypatch.setattr(Server, "_save", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        _train(ParameterServer(2), epochs=1, checkpoint=tmp_path)

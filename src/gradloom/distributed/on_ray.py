@@ -1,21 +1,21 @@
-"""The server and its workers as Ray's actors. A worker that dies is replaced."""
+"""The server and its workers as Ray's actors. A worker that dies or cannot be reached is replaced."""
 
 import contextlib
 import functools
 import logging
-import math
 import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from gradloom.backends import cpu
 from gradloom.core.placement import gpu_of
-from gradloom.distributed.protocol import Place, Push
+from gradloom.distributed.protocol import Position, Push
+from gradloom.distributed.ray_resources import reserved, room_on, with_share_of_cards
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Order, Parcel, Plan, Server
+from gradloom.distributed.server import Order, Parcel, RunPlan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 from gradloom.formats.extras import require
@@ -24,17 +24,28 @@ require("ray", "ray", "backend='ray'")
 
 import ray  # noqa: E402
 from ray import cloudpickle  # noqa: E402
-from ray.exceptions import RayActorError, RayError, RayTaskError  # noqa: E402
+from ray.exceptions import ActorUnavailableError, RayActorError, RayError, RayTaskError  # noqa: E402
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy  # noqa: E402
 
 _MOST_DEATHS = 3  # of one worker, with no step of the run between them
 _SECONDS_TO_START = 30
+_SECONDS_IN_A_CALL = 10
+_MOST_RETRIES = 20  # of a call whose connection breaks; with Ray's pauses between them, over a minute
+
+
+class _StillWaiting(Exception):
+    """The server's answer to a call that has waited long. The worker asks again."""
 
 
 class _RemoteServer(Server):
-    def __init__(self, plan: Plan, parcel: Parcel, *others: Any) -> None:
+    def __init__(self, plan: RunPlan, parcel: Parcel, *others: Any) -> None:
         cpu.set_num_threads(1)  # it shares its node with workers
         super().__init__(plan, parcel(), *others)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Not for ever: calls whose callers have gone would take up all of the actor's threads."""
+        if not self._turn.wait_for(condition, _SECONDS_IN_A_CALL):
+            raise _StillWaiting
 
 
 class _Link:
@@ -44,41 +55,33 @@ class _Link:
         self._server = server
 
     def join(self, worker: int) -> Order | None:
-        return _get(self._server.join.remote(worker))  # type: ignore[no-any-return]
+        return self._call("join", worker)  # type: ignore[no-any-return]
 
     def latest(self) -> tuple[int, Parcel]:
-        return _get(self._server.latest.remote())  # type: ignore[no-any-return]
+        return self._call("latest")  # type: ignore[no-any-return]
 
     def push(self, push: Push) -> Order | None:
-        return _get(self._server.push.remote(push))  # type: ignore[no-any-return]
+        return self._call("push", push)  # type: ignore[no-any-return]
 
-    def finish(self, worker: int, place: Place) -> Order | None:
-        return _get(self._server.finish.remote(worker, place))  # type: ignore[no-any-return]
+    def finish(self, worker: int, place: Position) -> Order | None:
+        return self._call("finish", worker, place)  # type: ignore[no-any-return]
 
-
-def _get(reply: Any) -> Any:
-    try:
-        return ray.get(reply)
-    except RayActorError as error:
-        raise ConnectionError(
-            "the parameter server died; with checkpoint=, the same call goes on from the last checkpoint"
-        ) from error
+    def _call(self, method: str, *args: Any) -> Any:
+        while True:
+            try:
+                return ray.get(getattr(self._server, method).remote(*args))
+            except _StillWaiting:
+                continue
+            except RayActorError:
+                ray.actor.exit_actor()  # if the driver still reaches the server, it replaces this worker
 
 
 def _ended(calls: Mapping[Any, Any]) -> list[Any]:
     return ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else []
 
 
-def _resources(options: Mapping[str, Any]) -> dict[str, float]:
-    """What an actor with these options reserves, by the names that nodes use."""
-    usual = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
-    asked = usual | (options.get("resources") or {})
-    return {name: amount for name, amount in asked.items() if amount}
-
-
-def _room_on(node: Mapping[str, float], needs: Mapping[str, float]) -> int:
-    fitting = min(node.get(name, 0) / amount for name, amount in needs.items())
-    return math.floor(round(fitting, 4))  # else 0.3 / 0.1 would be 2
+def _live_nodes() -> list[dict[str, Any]]:
+    return sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"])
 
 
 class _RemoteWorker:
@@ -87,7 +90,9 @@ class _RemoteWorker:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[card] if visible else str(card)
 
-    def run(self, number: int, plan: Plan, parcel: Parcel, share: Share, server: Any, threads: int) -> None:
+    def run(
+        self, number: int, plan: RunPlan, parcel: Parcel, share: Share, server: Any, threads: int
+    ) -> None:
         cpu.set_num_threads(min(threads, cpu.get_num_threads()))
         Worker(number, plan, parcel(), share).run(_Link(server))
 
@@ -97,7 +102,7 @@ class Actors:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         replica: Replica,
         shares: Sequence[Share],
         *for_server: Any,
@@ -112,8 +117,8 @@ class Actors:
         self._address = address
         self._options = options
         self._server: Any = None
-        self._actors: list[Any] = []
-        self._workers: dict[Any, int] = {}  # their numbers, by the call that runs each
+        self._workers: dict[int, Any] = {}  # the latest actor of each number
+        self._running: dict[Any, int] = {}  # their numbers, by the call that runs each
         self._starting: dict[Any, float] = {}  # when each is overdue, by a call that ends once it is placed
         self._deaths = Counter[tuple[int, int]]()
         self._step = 0
@@ -132,16 +137,18 @@ class Actors:
 
     def start(self) -> None:
         self._connect()
+        if self._options and self._resource == "GPU":
+            cards = sum(int(node["Resources"].get("GPU", 0)) for node in _live_nodes())
+            self._options = with_share_of_cards(self._options, self._plan.workers, cards)
         self._check_room()
         self._stored_parcel = ray.put(self._parcel)
         self._stored_shares = [ray.put(share.portable()) for share in self._shares]
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         calls = 4 * self._plan.workers + 4  # each worker waits in a call, and so may those that died
         server = ray.remote(_RemoteServer).options(
-            num_cpus=0, scheduling_strategy=here, max_concurrency=calls
+            num_cpus=0, scheduling_strategy=here, max_concurrency=calls, max_task_retries=_MOST_RETRIES
         )
         self._server = server.remote(self._plan, self._stored_parcel, *self._for_server)
-        self._actors.append(self._server)
         for number in range(self._plan.workers):
             self._launch(number)
 
@@ -160,11 +167,10 @@ class Actors:
 
     def _check_room(self) -> None:
         """Ray would wait for ever. A cluster may still grow, but a Ray of our own cannot."""
-        needs = _resources(self._options)
+        needs = reserved(self._options)
         if not needs:
             return
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        room = sum(_room_on(node, needs) for node in nodes)
+        room = sum(room_on(node["Resources"], needs) for node in _live_nodes())
         if room >= self._plan.workers:
             return
         message = (
@@ -177,44 +183,46 @@ class Actors:
 
     def _launch(self, number: int) -> None:
         """Workers are dealt over nodes and cards, and reserve none, so that a smaller cluster has room."""
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        nodes = (
-            sorted((n for n in alive if n["Resources"].get(self._resource)), key=lambda n: n["NodeID"])
-            or alive
-        )
+        alive = _live_nodes()
+        nodes = [node for node in alive if node["Resources"].get(self._resource)] or alive
         node = nodes[number % len(nodes)]
         sharers = len(range(number % len(nodes), self._plan.workers, len(nodes)))
         # Under a soft affinity, Ray puts an actor that reserves nothing on a random node.
         place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         options = dict(self._options or {"num_cpus": 0, "scheduling_strategy": place})
         threads = max(1, int(options.get("num_cpus") or node["Resources"].get("CPU", 1) // sharers))
-        cards = int(node["Resources"].get("GPU", 0)) if self._resource == "GPU" and not self._options else 0
-        actor = (
-            ray.remote(_RemoteWorker)
-            .options(**options)
-            .remote(number // len(nodes) % cards if cards else None)
-        )
-        self._actors.append(actor)
+        card = None
+        if self._resource == "GPU" and not self._options and node["Resources"].get("GPU"):
+            card = number // len(nodes) % int(node["Resources"]["GPU"])
+        actor = self._workers[number] = ray.remote(_RemoteWorker).options(**options).remote(card)
         self._starting[actor.__ray_ready__.remote()] = time.monotonic() + _SECONDS_TO_START
         share = self._stored_shares[number]
         running = actor.run.remote(number, self._plan, self._stored_parcel, share, self._server, threads)
-        self._workers[running] = number
+        self._running[running] = number
 
     def call(self, method: str, *args: Any) -> Any:
-        found = _get(getattr(self._server, method).remote(*args))
+        try:
+            found = ray.get(getattr(self._server, method).remote(*args))
+        except RayActorError as error:
+            fate = "cannot be reached" if isinstance(error, ActorUnavailableError) else "died"
+            raise ConnectionError(
+                f"the parameter server {fate}; "
+                "with checkpoint=, the same call goes on from the last checkpoint"
+            ) from error
         self._step = getattr(found, "step", self._step)
         self._replace_the_dead()
         self._warn_of_the_unplaced()
         return found
 
     def _replace_the_dead(self) -> None:
-        for ended in _ended(self._workers):
-            number = self._workers.pop(ended)
+        for ended in _ended(self._running):
+            number = self._running.pop(ended)
             try:
                 ray.get(ended)
             except RayTaskError:
                 raise
             except RayError as error:
+                ray.kill(self._workers[number])  # if it was only unreachable, it still runs
                 self._deaths[number, self._step] += 1
                 if self._deaths[number, self._step] > _MOST_DEATHS:
                     raise ConnectionError(
@@ -236,9 +244,10 @@ class Actors:
 
     def __exit__(self, *_: object) -> None:
         try:
-            for actor in reversed(self._actors):
-                with contextlib.suppress(RayError):
-                    ray.kill(actor)
+            for actor in [*self._workers.values(), self._server]:
+                if actor is not None:
+                    with contextlib.suppress(RayError):
+                        ray.kill(actor)
         finally:
             if self._owns_ray:
                 ray.shutdown()

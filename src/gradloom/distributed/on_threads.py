@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from gradloom.backends import cpu
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Parcel, Plan, Server
+from gradloom.distributed.server import Parcel, RunPlan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 
 
 class Threads:
-    def __init__(self, plan: Plan, replica: Replica, shares: Sequence[Share], *for_server: Any) -> None:
+    def __init__(self, plan: RunPlan, replica: Replica, shares: Sequence[Share], *for_server: Any) -> None:
         self._server = Server(plan, replica.copy(), *for_server)
         self._errors: list[BaseException] = []
         workers = [Worker(number, plan, replica.copy(), share) for number, share in enumerate(shares)]

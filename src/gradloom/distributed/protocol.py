@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 SYNCS = ("bsp", "asp", "ssp", "backup")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """The next batch of a worker's share."""
 
     epoch: int
@@ -21,7 +21,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Push:
     worker: int
-    start: Place
+    start: Position
     batches: int
     issued: int  # the epochs that the server had ended when its worker took the model
     contents: Any = None
@@ -40,7 +40,7 @@ class Rules:
         self,
         sync: str,
         epochs: int,
-        places: Sequence[Place],
+        places: Sequence[Position],
         clocks: Sequence[int],
         staleness: int,
         backups: int,
@@ -82,17 +82,17 @@ class Rules:
     def push(self, push: Push) -> Verdict:
         if push.start != self.places[push.worker] or push.worker in self._pending:
             return Verdict()  # a repeat, from a worker or from the one that it replaces
-        self.places[push.worker] = Place(push.start.epoch, push.start.batch + push.batches)
+        self.places[push.worker] = Position(push.start.epoch, push.start.batch + push.batches)
         self.clocks[push.worker] += push.turns
         if self._sync == "backup" and self.clocks[push.worker] <= self.round:
             return Verdict(late=[push])
         self._pending[push.worker] = push
         return self._ripe()
 
-    def finish(self, worker: int, place: Place) -> Verdict:
+    def finish(self, worker: int, place: Position) -> Verdict:
         if place != self.places[worker] or worker in self._pending:
             return Verdict()
-        self.places[worker] = Place(place.epoch + 1)
+        self.places[worker] = Position(place.epoch + 1)
         return self._ripe()
 
     def _ripe(self) -> Verdict:
@@ -108,7 +108,7 @@ class Rules:
         self.places, self.clocks = self.settled()
         self._pending = {}
 
-    def settled(self) -> tuple[list[Place], list[int]]:
+    def settled(self) -> tuple[list[Position], list[int]]:
         """The places and clocks as if the pushes that wait had never come. A run can go on from these."""
         places, clocks = list(self.places), list(self.clocks)
         for worker, push in self._pending.items():

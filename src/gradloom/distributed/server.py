@@ -2,17 +2,20 @@
 
 Workers and the driver call it from threads of their own, directly or through Ray. When the last worker has
 finished an epoch, it stands still until the driver has validated the model and run the callbacks.
+
+Any call may come twice, at once or much later, since one whose answer is lost is sent again.
 """
 
+import contextlib
 import dataclasses
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.distributed.combining import blended, weighted_sum
-from gradloom.distributed.protocol import Place, Push, Rules, Verdict
+from gradloom.distributed.protocol import Position, Push, Rules, Verdict
 from gradloom.distributed.replicas import Replica
 from gradloom.training.checkpoints import Checkpoint
 from gradloom.training.divergence import check_loss
@@ -25,7 +28,7 @@ Parcel: TypeAlias = Callable[[], Replica]
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """What all parts of a run agree on."""
 
     workers: int
@@ -52,7 +55,7 @@ class Work(NamedTuple):
 
 
 class Order(NamedTuple):
-    place: Place
+    place: Position
     weights: Any
     skips: int  # pushes to leave out first
     issued: int  # the epochs that the server has ended
@@ -69,7 +72,7 @@ class Report(NamedTuple):
 class Server:
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         replica: Replica,
         checkpoint: Checkpoint | None,
         record: dict[str, Any],
@@ -83,10 +86,10 @@ class Server:
         self._step: int = record["step"]
         self._means = defaultdict[int, Means](Means)
         self._batches = defaultdict[int, int](int)
-        places = [Place(record["epoch"])] * plan.workers
+        places = [Position(record["epoch"])] * plan.workers
         clocks = [0] * plan.workers
         if place is not None:
-            places = [Place(*own) for own in place["places"]]
+            places = [Position(*own) for own in place["places"]]
             clocks = place["clocks"]
             self._means.update({epoch: Means(**means) for epoch, means in place["means"].items()})
             self._batches.update(place["batches"])
@@ -96,6 +99,7 @@ class Server:
         self._edition = 0
         self._parcel: Parcel | None = None
         self._void_before = 0  # pushes that were issued before this epoch are made again
+        self._failure: BaseException | None = None
         self.stopped = False
 
     @property
@@ -106,7 +110,7 @@ class Server:
         """Wait until the worker may start. None ends it."""
         with self._turn:
             rules = self._rules
-            self._turn.wait_for(
+            self._wait_until(
                 lambda: (
                     self.stopped or rules.is_done(worker) or (not self._is_paused and rules.may_start(worker))
                 )
@@ -132,18 +136,37 @@ class Server:
                 self._carry_out(self._rules.push(push))
             return self.join(push.worker)
 
-    def finish(self, worker: int, place: Place) -> Order | None:
+    def finish(self, worker: int, place: Position) -> Order | None:
         with self._turn:
             if self._wait_for_driver():
                 self._carry_out(self._rules.finish(worker, place))
             return self.join(worker)
 
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        self._turn.wait_for(condition)
+
     def _wait_for_driver(self) -> bool:
-        self._turn.wait_for(lambda: self.stopped or not self._is_paused)
+        self._wait_until(lambda: self.stopped or not self._is_paused)
         return not self.stopped
 
-    def _carry_out(self, verdict: Verdict) -> None:
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """An error is kept for the driver, since the answer that carries it may be lost."""
         try:
+            yield
+        except BaseException as error:
+            self._failure = error
+            self.stopped = True  # the model may be half changed, so it must be neither used nor saved
+            raise
+        finally:
+            self._turn.notify_all()
+
+    def _raise_any_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _carry_out(self, verdict: Verdict) -> None:
+        with self._changing():
             for push in (*verdict.applied, *verdict.late):
                 epoch, batch = push.start
                 where = f"at step {batch + 1} of epoch {epoch + 1} on worker {push.worker}"
@@ -156,11 +179,6 @@ class Server:
                 self._weights = None
                 if self._checkpoint is not None and self._checkpoint.is_due(self._step):
                     self._save()
-        except BaseException:
-            self.stopped = True  # the model may be half changed, so it must be neither used nor saved
-            raise
-        finally:
-            self._turn.notify_all()
 
     def _apply(self, works: Sequence[Work]) -> None:
         plan = self._plan
@@ -184,7 +202,7 @@ class Server:
             return
         places, clocks = self._rules.settled()
         place = None
-        if any(own != Place(self._record["epoch"]) for own in places):
+        if any(own != Position(self._record["epoch"]) for own in places):
             means = {epoch: dataclasses.asdict(own) for epoch, own in self._means.items()}
             place = {
                 "places": list(map(list, places)),
@@ -201,6 +219,7 @@ class Server:
             ended = self._turn.wait_for(
                 lambda: self._is_paused and not self.stopped, _SECONDS_BETWEEN_REPORTS
             )
+            self._raise_any_failure()
             epoch = self._record["epoch"]
             means = dataclasses.replace(self._means[epoch], totals=dict(self._means[epoch].totals))
             return Report(
@@ -209,7 +228,10 @@ class Server:
 
     def carry_on(self, state: Mapping[str, Any] | Parcel, record: dict[str, Any]) -> None:
         """Take back the state, or the whole replica, as the callbacks left it, and start the next epoch."""
-        with self._turn:
+        with self._turn, self._changing():
+            self._raise_any_failure()
+            if record["epoch"] <= self._record["epoch"]:
+                return  # a repeat, which would undo the steps made since
             if callable(state):
                 self._replica = state()
                 self._parcel = state
@@ -226,14 +248,14 @@ class Server:
             self._weights = None
             self.stopped = record["stopped"]
             self._save()
-            self._turn.notify_all()
 
     def stop(self, saves: bool = False) -> int:
         """End the workers, and give the number of steps taken."""
-        with self._turn:
+        with self._turn, self._changing():
             was_running = not self.stopped
             self.stopped = True
-            self._turn.notify_all()
+            if saves:
+                self._raise_any_failure()
             if saves and was_running:
                 self._save()
             return self._step

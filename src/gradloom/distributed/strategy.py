@@ -13,7 +13,7 @@ from gradloom.distributed.copying import copied, warn_of_fixed_names
 from gradloom.distributed.on_threads import Threads
 from gradloom.distributed.protocol import SYNCS
 from gradloom.distributed.replicas import FunctionReplica, ModuleReplica, Replica
-from gradloom.distributed.server import Parcel, Plan, Report
+from gradloom.distributed.server import Parcel, Report, RunPlan
 from gradloom.distributed.shares import PARTITIONS, is_batch, shares_of, writable
 from gradloom.training import Callback, Checkpoint, History, Run
 from gradloom.training.callbacks import as_callbacks
@@ -141,7 +141,7 @@ class ParameterServer:
         if session.seed is None:
             session.seed = new_seed() if batches.seed is None else batches.seed
         group = {"batch": 1, "epoch": None}[self.every] if isinstance(self.every, str) else self.every
-        plan = Plan(
+        plan = RunPlan(
             workers=self.workers,
             sync=self.sync,
             group=group,

@@ -10,9 +10,9 @@ import numpy as np
 from gradloom import random
 from gradloom.data.batching import weight_of
 from gradloom.distributed.combining import weighted_sum
-from gradloom.distributed.protocol import Place, Push
+from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Order, Parcel, Plan, Work
+from gradloom.distributed.server import Order, Parcel, RunPlan, Work
 from gradloom.distributed.shares import Share, writable
 from gradloom.training.scoring import Means
 
@@ -28,11 +28,11 @@ class Link(Protocol):
 
     def push(self, push: Push) -> Order | None: ...
 
-    def finish(self, worker: int, place: Place) -> Order | None: ...
+    def finish(self, worker: int, place: Position) -> Order | None: ...
 
 
 class Worker:
-    def __init__(self, number: int, plan: Plan, replica: Replica, share: Share) -> None:
+    def __init__(self, number: int, plan: RunPlan, replica: Replica, share: Share) -> None:
         self._number = number
         self._plan = plan
         self._replica = replica
@@ -62,7 +62,7 @@ class Worker:
                     random.seed(self._seed(order.place.epoch))
                     batches = source.epoch(*order.place)
                 push = self._next_push(order, batches, server)
-                reached = Place(order.place.epoch, order.place.batch + push.batches)
+                reached = Position(order.place.epoch, order.place.batch + push.batches)
                 if had_batches and not reached.batch:
                     raise ValueError(
                         f"ParameterServer: worker {self._number}'s loader is used up in epoch "
@@ -83,13 +83,15 @@ class Worker:
                 break
             skipped += count
             turns += 1
-        start = Place(order.place.epoch, order.place.batch + skipped)
+        start = Position(order.place.epoch, order.place.batch + skipped)
         count, work = self._computed(start, order.weights, batches, server)
         if count:
             turns += 1
         return Push(self._number, order.place, skipped + count, order.issued, work, turns)
 
-    def _computed(self, start: Place, weights: Any, batches: Iterator[Any], server: Link) -> tuple[int, Work]:
+    def _computed(
+        self, start: Position, weights: Any, batches: Iterator[Any], server: Link
+    ) -> tuple[int, Work]:
         """One group of batches. Between them, it steps its own copy of the model."""
         plan = self._plan
         replica = self._replica
