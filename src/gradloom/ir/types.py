@@ -1,5 +1,6 @@
 """Element types, their promotion, and the type of a whole value."""
 
+import ctypes
 import functools
 import math
 import os
@@ -101,8 +102,11 @@ def promote_types(first: DType, second: DType) -> DType:
 
 @functools.cache
 def _machine_memory() -> int:
-    if not hasattr(os, "sysconf"):
-        return sys.maxsize
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return int(status[1])  # ullTotalPhys
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(installed, cgroups.memory_bytes() or installed)
 
