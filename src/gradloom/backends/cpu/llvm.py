@@ -38,9 +38,10 @@ def bindings() -> Any:
 @functools.cache
 def _machine(target: Target) -> Any:
     backend = bindings().Target.from_triple(target.triple)
-    # Windows' linker aborts on a 32-bit relative address with a negative addend. The large model has none.
-    model = "large" if "windows" in target.triple else "small"
-    return backend.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel=model)
+    # Windows' linker aborts on a 32-bit relative address that has a negative addend or is out of reach.
+    # Static code of the large model has absolute addresses alone, even in its jump tables.
+    reloc, model = ("static", "large") if "windows" in target.triple else ("pic", "small")
+    return backend.create_target_machine(target.cpu, target.features, opt=2, reloc=reloc, codemodel=model)
 
 
 @functools.cache
