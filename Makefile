@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-all test-gpu lint docs bench clean
+.PHONY: run test test-all test-gpu test-windows test-arm lint docs bench clean
 
 run: $(VENV)/.core
 	$(BIN)/gradloom train lenet $(ARGS)
@@ -16,6 +16,10 @@ test-all: $(VENV)/.test
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
 	GRADLOOM_TEST_GPU=1 $(BIN)/pytest tests/test_cuda.py tests/test_cuda_ops.py tests/test_ray.py::test_workers_on_gpus $(ARGS)
+
+# Under Wine and qemu. These two also need Debian's apt and micromamba.
+test-windows test-arm: test-%: $(VENV)/.core
+	$(BIN)/python -m tests.platforms $* $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check src tests benchmarks examples
@@ -30,7 +34,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) site .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
+	rm -rf $(VENV) .venv-arm .venv-windows site .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
 
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """Runs a command in a network namespace that has loopback alone: `python benchmarks/loopback.py COMMAND...`.
 
-Left alone, Ray probes cloud metadata addresses and sends a usage notice. It needs Linux.
+Left alone, Ray probes cloud metadata addresses and sends a usage notice. Wine runs under it too.
+It needs Linux.
 """
 
 import ctypes
@@ -23,7 +24,10 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 def obstacle():
     """Why it cannot be done here, or None."""
     done = subprocess.run([*PREFIX, sys.executable, "-c", ""], capture_output=True, text=True)
-    return (done.stderr.strip().splitlines() or ["it failed"])[-1] if done.returncode else None
+    if done.returncode == 0:
+        return None
+    lines = done.stderr.strip().splitlines()
+    return lines[-1] if lines else "it failed"
 
 
 def _leave_the_network():
@@ -32,10 +36,10 @@ def _leave_the_network():
     user, group = os.getuid(), os.getgid()
     if ctypes.CDLL(None, use_errno=True).unshare(_NEW_NETWORK | (_NEW_USER if user else 0)):
         raise OSError(ctypes.get_errno(), "no network namespace can be made")
-    for name, text in (
-        {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}.items() if user else ()
-    ):
-        Path("/proc/self", name).write_text(text)
+    if user:
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"0 {user} 1")
+        Path("/proc/self/gid_map").write_text(f"0 {group} 1")
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sh22x", b"lo", _UP))
 
@@ -43,9 +47,8 @@ def _leave_the_network():
 if __name__ == "__main__":
     _leave_the_network()
     with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text(
-            "{}"
-        )  # with this file, Ray asks no metadata service
+        # With this file, Ray asks no metadata service.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         quiet = {
             "HOME": home,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -157,7 +157,7 @@ def test_the_key_depends_on_processor_and_versions(monkeypatch):
 
 
 def test_a_tilde_in_the_caches_folder_is_the_home(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     monkeypatch.setenv("GRADLOOM_CACHE_DIR", "~/own")
     gl.jit(lambda x: x * 31.25 - 17.5)(gl.ones(3))
     assert list(tmp_path.glob("own/kernels/*.kernel"))

@@ -7,8 +7,6 @@ import random
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 import gradloom as gl
 from gradloom import nn
@@ -73,21 +71,23 @@ def test_any_thread_count_gives_right_and_repeatable_results(threads, rng):
 
 
 def check_against_torch(name, arrays, rng, **settings):
-    inputs = [torch.tensor(array, requires_grad=True) for array in arrays]
-    expected = getattr(F, name)(*inputs, **settings)
-    cotangent = rng.normal(size=expected.shape)
-    expected.backward(torch.tensor(cotangent))
+    cotangent = rng.normal(size=getattr(nn, name)(*arrays, **settings).shape)
 
     def weighted(*x):
         result = getattr(nn, name)(*x, **settings)
         return (result * cotangent).sum(), result
 
     both = gl.grad(weighted, range(len(arrays)), has_aux=True)
-    for run in (both, gl.jit(both)):
-        gradients, result = run(*arrays)
-        for ours, theirs in zip(
-            [result, *gradients], [expected.detach(), *(x.grad for x in inputs)], strict=True
-        ):
+    eager, compiled = (gl.tree.leaves(run(*arrays)) for run in (both, gl.jit(both)))
+    for ours, reference in zip(compiled, eager, strict=True):
+        assert_close(ours, reference, 1e-12)
+
+    torch = pytest.importorskip("torch", reason="compiled matches eager, but PyTorch is absent")
+    inputs = [torch.tensor(array, requires_grad=True) for array in arrays]
+    expected = getattr(torch.nn.functional, name)(*inputs, **settings)
+    expected.backward(torch.tensor(cotangent))
+    for found in (eager, compiled):
+        for ours, theirs in zip(found, [*(x.grad for x in inputs), expected.detach()], strict=True):
             assert_close(ours, theirs.numpy(), 1e-12)
 
 
@@ -179,8 +179,9 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_logsigmoid_and_sigmoid_are_within_four_ulp(dtype, rng):
     x = np.concat([rng.uniform(-bound, bound, 100_000) for bound in (0.01, 2, 80)]).astype(dtype)
-    exact = -np.logaddexp(0, -x.astype(np.longdouble))
-    for function, expected in ((nn.logsigmoid, exact), (nn.sigmoid, np.exp(exact))):
+    wide = x.astype(np.longdouble)  # on Windows only float64, so the oracles must be well conditioned
+    exact = {nn.logsigmoid: -np.logaddexp(0, -wide), nn.sigmoid: 1 / (1 + np.exp(-wide))}
+    for function, expected in exact.items():
         errors = np.abs(np.asarray(gl.jit(function)(x)) - expected) / np.spacing(
             np.abs(expected).astype(dtype)
         )
@@ -328,6 +329,7 @@ def test_kernels_touch_nothing_beyond_their_arrays():
 @pytest.mark.parametrize("axes", [(2,), (3,), (1, 2), (2, 3)])
 def test_a_reduction_fused_with_pooling_or_its_slopes(shape, axes, rng):
     """With one plane, no axis is left for vectors to run along."""
+    torch = pytest.importorskip("torch")
 
     def sums(x, pool, jvp, vjp):
         (pooled, forward), backward = jvp(pool, (x,), (x * x,)), vjp(pool, x)[1]
@@ -335,7 +337,7 @@ def test_a_reduction_fused_with_pooling_or_its_slopes(shape, axes, rng):
 
     x, window = rng.normal(size=shape), {"kernel_size": 3, "stride": 2, "padding": 1}
     theirs = torch.autograd.functional.jvp, torch.func.vjp
-    expected = sums(torch.tensor(x), lambda x: F.max_pool2d(x, **window), *theirs)
+    expected = sums(torch.tensor(x), lambda x: torch.nn.functional.max_pool2d(x, **window), *theirs)
     for which, wanted in enumerate(expected):
         one = gl.jit(lambda x, n: sums(x, lambda x: nn.max_pool2d(x, **window), gl.jvp, gl.vjp)[n])
         assert_close(one(x, which), wanted.numpy(), 1e-12)

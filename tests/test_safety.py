@@ -255,6 +255,7 @@ def test_bad_settings_are_refused():
         gl.backends.cpu.target.host_target("avx9000")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no cgroups")
 def test_a_containers_memory_limit_counts(monkeypatch):
     monkeypatch.setattr(cgroups, "memory_bytes", lambda: 2**20)
     monkeypatch.setattr(types, "_machine_memory", types._machine_memory.__wrapped__)

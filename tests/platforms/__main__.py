@@ -1,0 +1,53 @@
+"""`python -m tests.platforms windows|arm [PYTEST ARGUMENTS]`. With arguments, LeNet is left out."""
+
+import json
+import shutil
+import sys
+
+from . import arm, windows
+from .installing import ROOT
+
+PLATFORMS = {"arm": arm, "windows": windows}
+TOPICS = (
+    "cache",
+    "compiler",
+    "control",
+    "jit",
+    "kernels",
+    "portability",
+    "random_programs",
+    "safety",
+    "splitting",
+)
+
+
+def train_lenet(platform):
+    run = platform.FOLDER / "lenet"
+    shutil.rmtree(run, ignore_errors=True)
+    out = run.relative_to(ROOT)
+    if platform.run_python("-m", "gradloom", "train", "lenet", *platform.lenet_options(), "--out", out):
+        sys.exit("error: gradloom train lenet failed")
+    accuracy = json.loads((run / "metrics.json").read_text())["test_accuracy"]
+    if accuracy < platform.LEAST_ACCURACY:
+        sys.exit(f"error: expected LeNet to reach an accuracy of {platform.LEAST_ACCURACY}, got {accuracy}")
+
+
+def run_tests(platform, arguments):
+    files = " ".join(f"tests/test_{topic}.py" for topic in TOPICS)
+    # As `testpaths`, they give way to any files among the arguments.
+    settings = ["-o", f"testpaths={files}", "-o", f"cache_dir={platform.FOLDER.name}/pytest"]
+    return platform.run_python("-m", "pytest", *settings, "-m", "not slow", *arguments)
+
+
+def main():
+    if len(sys.argv) < 2 or sys.argv[1] not in PLATFORMS:
+        sys.exit(__doc__)
+    platform, arguments = PLATFORMS[sys.argv[1]], sys.argv[2:]
+    platform.install()
+    if not arguments:
+        train_lenet(platform)
+    sys.exit(run_tests(platform, arguments))
+
+
+if __name__ == "__main__":
+    main()
