@@ -207,6 +207,7 @@ def broken_connections():
         return server.train(np.zeros(2), (np.zeros(2), np.arange(2)), **usual | options).tolist()
 
     assert train(aggregate=_add_and_break) == [3, 3]
+    assert len(ray._private.state.actors()) == 3  # no worker was replaced
     with pytest.raises(ZeroDivisionError, match="mine"):
         train(aggregate=_break_and_fail)
     # The two workers reserve all cores, so a replacement has room only once the old one is killed.

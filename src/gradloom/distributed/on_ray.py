@@ -15,7 +15,7 @@ from gradloom.core.placement import gpu_of
 from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.ray_resources import reserved, room_on, with_share_of_cards
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Order, Parcel, RunPlan, Server
+from gradloom.distributed.server import Order, PackedReplica, RunPlan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 from gradloom.formats.extras import require
@@ -38,13 +38,13 @@ class _StillWaiting(Exception):
 
 
 class _RemoteServer(Server):
-    def __init__(self, plan: RunPlan, parcel: Parcel, *others: Any) -> None:
+    def __init__(self, plan: RunPlan, packed: PackedReplica, *others: Any) -> None:
         cpu.set_num_threads(1)  # it shares its node with workers
-        super().__init__(plan, parcel(), *others)
+        super().__init__(plan, packed(), *others)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Not for ever: calls whose callers have gone would take up all of the actor's threads."""
-        if not self._turn.wait_for(condition, _SECONDS_IN_A_CALL):
+        if not self._condition.wait_for(condition, _SECONDS_IN_A_CALL):
             raise _StillWaiting
 
 
@@ -57,7 +57,7 @@ class _Link:
     def join(self, worker: int) -> Order | None:
         return self._call("join", worker)  # type: ignore[no-any-return]
 
-    def latest(self) -> tuple[int, Parcel]:
+    def latest(self) -> tuple[int, PackedReplica]:
         return self._call("latest")  # type: ignore[no-any-return]
 
     def push(self, push: Push) -> Order | None:
@@ -91,10 +91,10 @@ class _RemoteWorker:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[card] if visible else str(card)
 
     def run(
-        self, number: int, plan: RunPlan, parcel: Parcel, share: Share, server: Any, threads: int
+        self, number: int, plan: RunPlan, packed: PackedReplica, share: Share, server: Any, threads: int
     ) -> None:
         cpu.set_num_threads(min(threads, cpu.get_num_threads()))
-        Worker(number, plan, parcel(), share).run(_Link(server))
+        Worker(number, plan, packed(), share).run(_Link(server))
 
 
 class Actors:
@@ -110,7 +110,7 @@ class Actors:
         options: Mapping[str, Any],
     ) -> None:
         self._plan = plan
-        self._parcel = self.pack(replica)
+        self._packed = self.pack(replica)
         self._resource = "GPU" if gpu_of(replica.owned) else "CPU"
         self._shares = shares
         self._for_server = for_server
@@ -125,7 +125,7 @@ class Actors:
         self._owns_ray = False
 
     @staticmethod
-    def pack(replica: Replica) -> Parcel:
+    def pack(replica: Replica) -> PackedReplica:
         """Pickled apart, since arrays in Ray's store are read-only.
 
         It is copied first. Else a function that names the model might be imported there, with another.
@@ -141,14 +141,14 @@ class Actors:
             cards = sum(int(node["Resources"].get("GPU", 0)) for node in _live_nodes())
             self._options = with_share_of_cards(self._options, self._plan.workers, cards)
         self._check_room()
-        self._stored_parcel = ray.put(self._parcel)
+        self._stored_replica = ray.put(self._packed)
         self._stored_shares = [ray.put(share.portable()) for share in self._shares]
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         calls = 4 * self._plan.workers + 4  # each worker waits in a call, and so may those that died
         server = ray.remote(_RemoteServer).options(
             num_cpus=0, scheduling_strategy=here, max_concurrency=calls, max_task_retries=_MOST_RETRIES
         )
-        self._server = server.remote(self._plan, self._stored_parcel, *self._for_server)
+        self._server = server.remote(self._plan, self._stored_replica, *self._for_server)
         for number in range(self._plan.workers):
             self._launch(number)
 
@@ -197,7 +197,7 @@ class Actors:
         actor = self._workers[number] = ray.remote(_RemoteWorker).options(**options).remote(card)
         self._starting[actor.__ray_ready__.remote()] = time.monotonic() + _SECONDS_TO_START
         share = self._stored_shares[number]
-        running = actor.run.remote(number, self._plan, self._stored_parcel, share, self._server, threads)
+        running = actor.run.remote(number, self._plan, self._stored_replica, share, self._server, threads)
         self._running[running] = number
 
     def call(self, method: str, *args: Any) -> Any:

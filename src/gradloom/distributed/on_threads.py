@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from gradloom.backends import cpu
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Parcel, RunPlan, Server
+from gradloom.distributed.server import PackedReplica, RunPlan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 
@@ -25,7 +25,7 @@ class Threads:
         ]
 
     @staticmethod
-    def pack(replica: Replica) -> Parcel:
+    def pack(replica: Replica) -> PackedReplica:
         return replica.copy().copy  # the first copy stays as it is while the driver goes on
 
     def _run(self, worker: Worker, number: int, cores: int) -> None:

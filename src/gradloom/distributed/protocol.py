@@ -48,7 +48,11 @@ class Rules:
         self._sync = sync
         self._epochs = epochs
         self._staleness = staleness
-        self._quorum = {"bsp": len(places), "backup": len(places) - backups}.get(sync, 1)
+        self._quorum = 1
+        if sync == "bsp":
+            self._quorum = len(places)
+        elif sync == "backup":
+            self._quorum = len(places) - backups
         self.places = list(places)
         self.clocks = list(clocks)  # a clock counts a worker's turns
         self.round = max(clocks)  # under "backup", each round is one turn of every worker
@@ -87,15 +91,15 @@ class Rules:
         if self._sync == "backup" and self.clocks[push.worker] <= self.round:
             return Verdict(late=[push])
         self._pending[push.worker] = push
-        return self._ripe()
+        return self._release_if_quorum()
 
     def finish(self, worker: int, place: Position) -> Verdict:
         if place != self.places[worker] or worker in self._pending:
             return Verdict()
         self.places[worker] = Position(place.epoch + 1)
-        return self._ripe()
+        return self._release_if_quorum()
 
-    def _ripe(self) -> Verdict:
+    def _release_if_quorum(self) -> Verdict:
         if not self._pending or len(self._pending) < min(self._quorum, len(self.active)):
             return Verdict()
         pushes = [self._pending[worker] for worker in sorted(self._pending)]

@@ -24,7 +24,7 @@ from gradloom.training.scoring import Means
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 # A replica on its way to the server or the workers. Each call makes a copy of it.
-Parcel: TypeAlias = Callable[[], Replica]
+PackedReplica: TypeAlias = Callable[[], Replica]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Order(NamedTuple):
     weights: Any
     skips: int  # pushes to leave out first
     issued: int  # the epochs that the server has ended
-    edition: int  # the epoch after which the replica was last sent whole
+    version: int  # the epoch after which the replica was last sent whole
 
 
 class Report(NamedTuple):
@@ -94,11 +94,11 @@ class Server:
             self._means.update({epoch: Means(**means) for epoch, means in place["means"].items()})
             self._batches.update(place["batches"])
         self._rules = Rules(plan.sync, plan.epochs, places, clocks, plan.staleness, plan.backups)
-        self._turn = threading.Condition()
+        self._condition = threading.Condition()
         self._weights: Any = None
-        self._edition = 0
-        self._parcel: Parcel | None = None
-        self._void_before = 0  # pushes that were issued before this epoch are made again
+        self._version = 0
+        self._packed: PackedReplica | None = None
+        self._valid_from_epoch = 0  # pushes that were issued before this epoch are made again
         self._failure: BaseException | None = None
         self.stopped = False
 
@@ -108,7 +108,7 @@ class Server:
 
     def join(self, worker: int) -> Order | None:
         """Wait until the worker may start. None ends it."""
-        with self._turn:
+        with self._condition:
             rules = self._rules
             self._wait_until(
                 lambda: (
@@ -122,28 +122,28 @@ class Server:
             place = rules.places[worker]
             has_scores = self._means.get(place.epoch, Means()).rows > 0
             skips = rules.missed(worker) if has_scores else 0  # an epoch that all skip would have no loss
-            return Order(place, self._weights, skips, self._record["epoch"], self._edition)
+            return Order(place, self._weights, skips, self._record["epoch"], self._version)
 
-    def latest(self) -> tuple[int, Parcel]:
-        """For a worker whose replica is of an earlier edition."""
-        with self._turn:
-            assert self._parcel is not None
-            return self._edition, self._parcel
+    def latest(self) -> tuple[int, PackedReplica]:
+        """For a worker whose replica is of an earlier version."""
+        with self._condition:
+            assert self._packed is not None
+            return self._version, self._packed
 
     def push(self, push: Push) -> Order | None:
-        with self._turn:
-            if self._wait_for_driver() and push.issued >= self._void_before:
+        with self._condition:
+            if self._wait_for_driver() and push.issued >= self._valid_from_epoch:
                 self._carry_out(self._rules.push(push))
             return self.join(push.worker)
 
     def finish(self, worker: int, place: Position) -> Order | None:
-        with self._turn:
+        with self._condition:
             if self._wait_for_driver():
                 self._carry_out(self._rules.finish(worker, place))
             return self.join(worker)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        self._turn.wait_for(condition)
+        self._condition.wait_for(condition)
 
     def _wait_for_driver(self) -> bool:
         self._wait_until(lambda: self.stopped or not self._is_paused)
@@ -159,7 +159,7 @@ class Server:
             self.stopped = True  # the model may be half changed, so it must be neither used nor saved
             raise
         finally:
-            self._turn.notify_all()
+            self._condition.notify_all()
 
     def _raise_any_failure(self) -> None:
         if self._failure is not None:
@@ -215,8 +215,8 @@ class Server:
         )
 
     def report(self) -> Report:
-        with self._turn:
-            ended = self._turn.wait_for(
+        with self._condition:
+            ended = self._condition.wait_for(
                 lambda: self._is_paused and not self.stopped, _SECONDS_BETWEEN_REPORTS
             )
             self._raise_any_failure()
@@ -226,22 +226,22 @@ class Server:
                 self._step, self._batches[epoch], means, self._replica.state_dict() if ended else None
             )
 
-    def carry_on(self, state: Mapping[str, Any] | Parcel, record: dict[str, Any]) -> None:
+    def carry_on(self, state: Mapping[str, Any] | PackedReplica, record: dict[str, Any]) -> None:
         """Take back the state, or the whole replica, as the callbacks left it, and start the next epoch."""
-        with self._turn, self._changing():
+        with self._condition, self._changing():
             self._raise_any_failure()
             if record["epoch"] <= self._record["epoch"]:
                 return  # a repeat, which would undo the steps made since
             if callable(state):
                 self._replica = state()
-                self._parcel = state
-                self._edition = record["epoch"]
+                self._packed = state
+                self._version = record["epoch"]
             else:
                 self._replica.load_state_dict(state)
             # Work under way may not fit a new replica, and a whole model would undo what callbacks wrote.
             if callable(state) or self._plan.averages_models:
                 self._rules.withdraw()
-                self._void_before = record["epoch"]
+                self._valid_from_epoch = record["epoch"]
             for totals in (self._means, self._batches):
                 totals.pop(self._record["epoch"], None)
             self._record = record
@@ -251,7 +251,7 @@ class Server:
 
     def stop(self, saves: bool = False) -> int:
         """End the workers, and give the number of steps taken."""
-        with self._turn, self._changing():
+        with self._condition, self._changing():
             was_running = not self.stopped
             self.stopped = True
             if saves:

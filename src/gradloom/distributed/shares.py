@@ -125,7 +125,7 @@ def _chosen(
         return rows, Shuffle(rows, seed, worker)
     if partition == "round_robin":
         return len(range(worker, rows, workers)), lambda places: places * workers + worker
-    size = -(-rows // workers)
+    size = (rows + workers - 1) // workers
     block = range(rows)[worker * size :][:size]
     order = Shuffle(rows, seed) if partition == "random" else np.asarray
     return len(block), lambda places: order(places + block.start)

@@ -13,7 +13,7 @@ from gradloom.distributed.copying import copied, warn_of_fixed_names
 from gradloom.distributed.on_threads import Threads
 from gradloom.distributed.protocol import SYNCS
 from gradloom.distributed.replicas import FunctionReplica, ModuleReplica, Replica
-from gradloom.distributed.server import Parcel, Report, RunPlan
+from gradloom.distributed.server import PackedReplica, Report, RunPlan
 from gradloom.distributed.shares import PARTITIONS, is_batch, shares_of, writable
 from gradloom.training import Callback, Checkpoint, History, Run
 from gradloom.training.callbacks import as_callbacks
@@ -140,11 +140,10 @@ class ParameterServer:
         )
         if session.seed is None:
             session.seed = new_seed() if batches.seed is None else batches.seed
-        group = {"batch": 1, "epoch": None}[self.every] if isinstance(self.every, str) else self.every
         plan = RunPlan(
             workers=self.workers,
             sync=self.sync,
-            group=group,
+            group=_batches_per_push(self.every),
             sums=self.reduce == "sum",
             averages_models=self.model_averaging,
             staleness=self.staleness,
@@ -179,6 +178,12 @@ class ParameterServer:
                 raise session.interruption() from None
 
 
+def _batches_per_push(every: str | int) -> int | None:
+    if isinstance(every, str):
+        return 1 if every == "batch" else None
+    return every
+
+
 def _follow_epoch(session: Session, call: Callable[..., Any]) -> dict[str, float]:
     with session.progress.epoch(session.run.epoch + 1):
         report: Report = call("report")
@@ -194,8 +199,8 @@ def _follow_epoch(session: Session, call: Callable[..., Any]) -> dict[str, float
 
 
 def _end_epoch(
-    session: Session, scores: dict[str, float], replica: Replica, pack: Callable[[Replica], Parcel]
-) -> dict[str, Any] | Parcel:
+    session: Session, scores: dict[str, float], replica: Replica, pack: Callable[[Replica], PackedReplica]
+) -> dict[str, Any] | PackedReplica:
     """Run the callbacks. It gives the whole replica only if need be, since a new one compiles again."""
     before = replica.outline() if session.callbacks else None
     session.end_epoch(scores)

@@ -12,7 +12,7 @@ from gradloom.data.batching import weight_of
 from gradloom.distributed.combining import weighted_sum
 from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Order, Parcel, RunPlan, Work
+from gradloom.distributed.server import Order, PackedReplica, RunPlan, Work
 from gradloom.distributed.shares import Share, writable
 from gradloom.training.scoring import Means
 
@@ -24,7 +24,7 @@ class Link(Protocol):
 
     def join(self, worker: int) -> Order | None: ...
 
-    def latest(self) -> tuple[int, Parcel]: ...
+    def latest(self) -> tuple[int, PackedReplica]: ...
 
     def push(self, push: Push) -> Order | None: ...
 
@@ -36,7 +36,7 @@ class Worker:
         self._number = number
         self._plan = plan
         self._replica = replica
-        self._edition = 0
+        self._version = 0
         self._share = share
 
     def _seed(self, *purpose: int) -> int:
@@ -53,9 +53,9 @@ class Worker:
             had_batches = False
             order = server.join(self._number)
             while order is not None:
-                if order.edition != self._edition:
-                    self._edition, parcel = server.latest()
-                    self._replica = parcel()
+                if order.version != self._version:
+                    self._version, packed = server.latest()
+                    self._replica = packed()
                     order = server.join(self._number)
                     continue
                 if order.place != reached:
