@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from gradloom.core.checks import check_option
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
@@ -89,9 +90,14 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     return where(x > 0, x, x * slopes.reshape((-1, *[1] * (x.ndim - 2)) if slopes.size != 1 else ()))
 
 
+def _check_bounds(name: str, min_val: float, max_val: float) -> None:
+    check_option(name, "min_val no greater than max_val", min_val <= max_val, min_val, max_val)
+
+
 @per_frame
 def hardtanh(input: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x held between the bounds, with slope 0 on them."""
+    _check_bounds("hardtanh", min_val, max_val)
     x = as_tensor(input)
     return deliver(where(x >= max_val, max_val, where(x <= min_val, min_val, x)), x, inplace)
 
@@ -117,7 +123,10 @@ def mish(input: TensorLike, inplace: bool = False) -> Tensor:
 @per_frame
 def glu(input: TensorLike, dim: int = -1) -> Tensor:
     """The first half along `dim`, gated by the sigmoid of the second."""
-    values, gates = split(input, 2, dim)
+    x = as_tensor(input)
+    if x.shape[as_axis("glu", dim, x.ndim)] % 2:
+        raise ValueError(f"glu: expected an even size along axis {dim}, to halve it, got shape {x.shape}")
+    values, gates = split(x, 2, dim)
     return values * sigmoid(gates)
 
 
@@ -147,6 +156,7 @@ def logsigmoid(input: TensorLike) -> Tensor:
 @per_frame
 def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, or x where beta * x is above `threshold`."""
+    check_option("softplus", "a beta other than zero", beta != 0, beta)
     (x,) = promote(input, floating=True)
     return where(beta * x > threshold, x, log1p_exp(beta * x) / beta)
 
@@ -193,6 +203,7 @@ class Hardswish(_MayWriteInput):
 
 class Hardtanh(Module):
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        _check_bounds("Hardtanh", min_val, max_val)
         self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
     def forward(self, input: TensorLike) -> Tensor:

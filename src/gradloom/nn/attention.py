@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from gradloom.core.checks import check_flag, check_probability
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import Shape
 from gradloom.nn.activations import gelu, relu
 from gradloom.nn.dense import Linear, linear
 from gradloom.nn.dropouts import Dropout, dropout
@@ -35,11 +35,19 @@ def _masked(scores: Tensor, mask: TensorLike | None, hides: bool) -> Tensor:
             f"attention: expected a bool or floating-point mask, got {mask.dtype}; convert it with astype()"
         )
     mask = broadcast_to(mask, scores.shape)
-    return (
-        where(mask == hides, -math.inf, scores)
-        if mask.dtype.kind == "b"
-        else scores + as_tensor(mask, scores.dtype)
-    )
+    if mask.dtype.kind == "b":
+        return where(mask == hides, -math.inf, scores)
+    return scores + as_tensor(mask, scores.dtype)
+
+
+def _unflattened(what: str, mask: Tensor, axes: str, expected: Shape, shape: Shape) -> Tensor:
+    """The mask in `shape`. Only axes of size 1 may differ from `expected`, since others would scramble it."""
+    if [size for size in mask.shape if size != 1] != [size for size in expected if size != 1]:
+        raise ValueError(
+            f"MultiheadAttention: expected {what} of shape ({axes}), here {expected}, got {mask.shape}; "
+            "masks have the batch first whatever batch_first is, so check that setting or transpose the mask"
+        )
+    return mask.reshape(shape)
 
 
 def _weights(scores: Tensor, is_causal: bool, dropout_p: float) -> Tensor:
@@ -64,7 +72,13 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """softmax(scale * query @ key.mT) @ value. A bool mask is true where a query may look."""
     query, key, value = promote(query, key, value, floating=True)
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    check_probability("scaled_dot_product_attention", "dropout_p", dropout_p)
+    if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1]:
+        raise ValueError(
+            "scaled_dot_product_attention: expected a query and a key of shape (..., length, features), "
+            f"with the same features, got {query.shape} and {key.shape}"
+        )
+    scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
     return _weights(_masked(scores, attn_mask, hides=False), is_causal, dropout_p) @ value
 
 
@@ -84,10 +98,14 @@ class MultiheadAttention(Module):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
+        if embed_dim < 1:
+            raise ValueError(f"MultiheadAttention: expected an embed_dim of at least 1, got {embed_dim}")
         if num_heads < 1 or embed_dim % num_heads:
             raise ValueError(
                 f"MultiheadAttention: expected num_heads that divides {embed_dim}, got {num_heads}"
             )
+        check_probability("MultiheadAttention", "dropout", dropout)
+        check_flag("MultiheadAttention", "batch_first", batch_first)
         self.embed_dim, self.num_heads = embed_dim, num_heads
         self.dropout, self.batch_first = dropout, batch_first
 
@@ -113,6 +131,27 @@ class MultiheadAttention(Module):
         heads = projected.reshape((*x.shape[:2], self.num_heads, self.embed_dim // self.num_heads))
         return heads.swapaxes(1, 2)
 
+    def _with_masks(self, scores: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None) -> Tensor:
+        batch, heads, queries, keys = scores.shape
+        if attn_mask is not None:
+            mask = as_tensor(attn_mask)
+            if mask.ndim == 3:
+                axes, expected = "batch * heads, queries, keys", (batch * heads, queries, keys)
+                mask = _unflattened("an attn_mask", mask, axes, expected, scores.shape)
+            elif mask.ndim == 2 and (len(mask) not in (1, queries) or mask.shape[1] not in (1, keys)):
+                raise ValueError(
+                    "MultiheadAttention: expected an attn_mask of shape (queries, keys), here "
+                    f"{(queries, keys)}, got {mask.shape}; a mask for each sequence is a key_padding_mask"
+                )
+            scores = _masked(scores, mask, hides=True)
+        if padding is not None:
+            expected_padding, shape = (batch, keys), (batch, 1, 1, keys)
+            mask = _unflattened(
+                "a key_padding_mask", as_tensor(padding), "batch, keys", expected_padding, shape
+            )
+            scores = _masked(scores, mask, hides=True)
+        return scores
+
     def forward(
         self,
         query: TensorLike,
@@ -130,19 +169,27 @@ class MultiheadAttention(Module):
                 f"MultiheadAttention: expected three inputs of 2 or 3 axes, got {[x.shape for x in inputs]}"
             )
         batched = inputs[0].ndim == 3
-        inputs = [x[None] if not batched else x if self.batch_first else x.swapaxes(0, 1) for x in inputs]
+        if not batched:
+            inputs = [x[None] for x in inputs]
+        elif not self.batch_first:
+            inputs = [x.swapaxes(0, 1) for x in inputs]
+        batch = len(inputs[0])
+        if inputs[1].shape[1] != inputs[2].shape[1] or any(len(x) not in (1, batch) for x in inputs):
+            raise ValueError(
+                "MultiheadAttention: expected one batch size, and a key and a value of one length, got "
+                f"(batch, length) of {[x.shape[:2] for x in inputs]}; check batch_first"
+            )
         queries, keys, values = (self._heads(x, role) for role, x in enumerate(inputs))
         scores = queries @ keys.mT * queries.shape[-1] ** -0.5
-        if attn_mask is not None and np.ndim(attn_mask) == 3:
-            attn_mask = as_tensor(attn_mask).reshape(scores.shape)
-        if key_padding_mask is not None:
-            key_padding_mask = as_tensor(key_padding_mask).reshape(len(scores), 1, 1, scores.shape[-1])
-        scores = _masked(_masked(scores, attn_mask, hides=True), key_padding_mask, hides=True)
+        scores = self._with_masks(scores, attn_mask, key_padding_mask)
         weights = _weights(scores, is_causal, self.dropout if self.training else 0.0)
         output = self.out_proj(
             (weights @ values).swapaxes(1, 2).reshape((*inputs[0].shape[:2], self.embed_dim))
         )
-        output = output[0] if not batched else output if self.batch_first else output.swapaxes(0, 1)
+        if not batched:
+            output = output[0]
+        elif not self.batch_first:
+            output = output.swapaxes(0, 1)
         if not need_weights:
             return output, None
         weights = weights.mean(1) if average_attn_weights else weights

@@ -106,7 +106,12 @@ def conv_transpose2d(
             f"got {output_padding}, stride {stride} and an image of {size}"
         )
     y = bind(input_gradient_p, x, weight, size=size, window=window, groups=groups)
-    return y if bias is None else y + as_tensor(bias).reshape(y.shape[1], 1, 1)
+    if bias is None:
+        return y
+    bias, filters = as_tensor(bias), y.shape[1]
+    if bias.size != filters or max(bias.shape, default=1) < filters:
+        raise ValueError(f"{name}: expected a bias of shape ({filters},), got {bias.shape}")
+    return y + bias.reshape(filters, 1, 1)
 
 
 class Conv2d(Affine):
@@ -144,7 +149,8 @@ class Conv2d(Affine):
         given = [
             f"{key}={getattr(self, key)!r}" for key, usual in defaults.items() if getattr(self, key) != usual
         ]
-        given += ["bias=False"] if self.bias is None else []
+        if self.bias is None:
+            given.append("bias=False")
         return f"{self.in_channels}, {self.out_channels}, {', '.join(given)}"
 
 

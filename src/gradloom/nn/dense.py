@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 from gradloom import random
@@ -22,6 +23,8 @@ from gradloom.ops.gather import as_indices, check_range_p, take_p
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
     x, weight = promote(input, weight)
+    if weight.ndim not in (1, 2):
+        raise ValueError(f"linear: expected a weight of shape (outputs, inputs), got {weight.shape}")
     if x.shape[-1:] != weight.shape[-1:]:
         raise ValueError(
             f"linear: a weight of shape {weight.shape} expects an input whose last size is "
@@ -68,7 +71,14 @@ class Linear(Affine):
         return linear(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}" + ", bias=False" * (self.bias is None)
+        sizes = f"{self.in_features}, {self.out_features}"
+        return f"{sizes}, bias=False" if self.bias is None else sizes
+
+
+def _padding_row(name: str, padding_idx: int, rows: int) -> int:
+    if not -rows <= padding_idx < rows:
+        raise IndexError(f"{name}: expected a padding_idx from {-rows} to {rows - 1}, got {padding_idx}")
+    return operator.index(padding_idx) % rows
 
 
 @per_frame
@@ -80,7 +90,8 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     rows = bind(take_p, table, indices)
     if padding_idx is None:
         return rows
-    return where((indices == range(len(table))[padding_idx])[..., None], rows.detach(), rows)
+    is_padding = indices == _padding_row("embedding", padding_idx, len(table))
+    return where(is_padding.reshape((*indices.shape, *[1] * (table.ndim - 1))), rows.detach(), rows)
 
 
 class Embedding(Module):
@@ -98,7 +109,7 @@ class Embedding(Module):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype=dtype))
         if padding_idx is not None:
-            self.weight[padding_idx] = 0
+            self.weight[_padding_row("Embedding", padding_idx, num_embeddings)] = 0
         self._start_on(device)
 
     def forward(self, input: TensorLike) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradloom import random
+from gradloom.core.checks import check_probability
 from gradloom.core.convert import as_tensor
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
@@ -10,12 +11,6 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import deliver
 from gradloom.ops.creation import home, ones
 from gradloom.ops.elementwise import where
-
-
-def check_probability(name: str, what: str, p: float) -> None:
-    # A traced number is left alone, since looking at it would compile the function for each value.
-    if not isinstance(p, Tensor) and not 0 <= p <= 1:
-        raise ValueError(f"{name}: expected {what} from 0 to 1, got {p}")
 
 
 @per_frame
@@ -26,10 +21,10 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     if not training:
         return x
     dropped = random.bernoulli(x.shape, p, device=home(x))
-    # Unused, the draw costs nothing when compiled, and later ones still do not depend on `p`.
-    return deliver(
-        x / 1 if isinstance(p, int | float) and p == 0 else where(dropped, 0, x / (1 - p)), x, inplace
-    )
+    if isinstance(p, int | float) and p == 0:
+        # Unused, the draw costs nothing when compiled, and later ones still do not depend on `p`.
+        return deliver(x / 1, x, inplace)
+    return deliver(where(dropped, 0, x / (1 - p)), x, inplace)
 
 
 @per_frame

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gradloom.core.checks import check_not_negative, check_option
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
@@ -28,6 +29,10 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
             f"{list(_PAD_MODES)}, got {pad} and {mode!r}"
         )
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    if value is not None and mode != "constant":
+        check_option("pad", f"no value with the mode {mode!r}, which would ignore it", value == 0, value)
+    if any(size + before + after < 0 for size, (before, after) in zip(x.shape, pairs, strict=True)):
+        raise ValueError(f"pad: expected widths that crop no more than the shape {x.shape} has, got {pad}")
     grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
     kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
     if mode == "circular":  # as in PyTorch, it alone repeats what is left after cropping
@@ -55,9 +60,11 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
 @per_frame
 def normalize(input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Each vector along `dim` divided by its norm, or by `eps` if that is larger."""
+    check_not_negative("normalize", "eps", eps)
     return as_tensor(input) / clip(vector_norm(input, axis=dim, keepdims=True, ord=p), eps)
 
 
 def cosine_similarity(x1: TensorLike, x2: TensorLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    check_not_negative("cosine_similarity", "eps", eps)
     a, b = (normalize(x, 2, dim, eps) for x in broadcast_together("cosine_similarity", promote(x1, x2)))
     return (a * b).sum(dim)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from gradloom import random
+from gradloom.core.checks import check_not_negative
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.creation import home
 
@@ -45,6 +46,7 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    check_not_negative("normal_", "a std", std)
     return constant_(tensor, random.normal(tensor.shape, mean, std, tensor.dtype, device=home(tensor)))
 
 

@@ -61,8 +61,13 @@ def interpolate(
             f"interpolate: for shape {x.shape}, expected a mode among {modes} and either a size or a "
             f"scale_factor for {len(extents)} axes, got {mode!r}, {size} and {scale_factor}"
         )
-    for axis, (extent, amount) in enumerate(zip(extents, amounts, strict=True), 2):
-        count = math.floor(extent * amount) if size is None else amount
+    if align_corners and mode == "nearest":
+        raise ValueError("interpolate: expected a linear mode with align_corners=True, got 'nearest'")
+    # They decide the result's shape, so `jit` compiles for each value.
+    for axis, (extent, amount) in enumerate(zip(extents, map(float, amounts), strict=True), 2):
+        if size is not None and not amount.is_integer():
+            raise ValueError(f"interpolate: expected whole sizes, got {amount}; a ratio is a scale_factor")
+        count = math.floor(extent * amount) if size is None else int(amount)
         if min(count, extent) < 1:
             raise ValueError(f"interpolate: expected sizes of at least 1, got {extent} to resize to {count}")
         step = 1 / amount if size is None else extent / count

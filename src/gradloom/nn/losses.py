@@ -6,14 +6,17 @@ import math
 from collections.abc import Callable
 from typing import Any, cast
 
+from gradloom.core.checks import check_not_negative, check_positive, check_probability
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.tensor import Function, Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
-from gradloom.nn.dropouts import check_probability
+from gradloom.nn.counting import counted_mean
 from gradloom.nn.features import class_mask
+from gradloom.ops.arguments import common_shape
 from gradloom.ops.elementary import exp, log, log1p, sqrt
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_indices, refuse
+from gradloom.ops.logic import isfinite
 from gradloom.ops.manipulation import moveaxis
 from gradloom.sequence.packed import Packed, by_frame
 
@@ -67,6 +70,18 @@ def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
     return [prediction, target]
 
 
+def _weighted(name: str, what: str, terms: Tensor, weight: TensorLike | None) -> Tensor:
+    if weight is None:
+        return terms
+    weight = as_tensor(weight, terms.dtype)
+    if math.prod(common_shape(name, terms.shape, weight.shape)) > terms.size:
+        raise ValueError(
+            f"{name}: expected a {what} that broadcasts to the input's shape {terms.shape}, got "
+            f"{weight.shape}, which would count each loss several times; reshape it"
+        )
+    return terms * weight
+
+
 @_over_frames
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared difference."""
@@ -90,6 +105,7 @@ def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -
 @_over_frames
 def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared difference up to `delta`, and a straight line beyond."""
+    check_positive("huber_loss", "a delta", delta)
     prediction, target = _paired("huber_loss", input, target)
     error = prediction - target
     return _reduce(
@@ -102,6 +118,7 @@ def smooth_l1_loss(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
     """`huber_loss` divided by its `delta`, here `beta`."""
+    check_not_negative("smooth_l1_loss", "a beta", beta)
     prediction, target = _paired("smooth_l1_loss", input, target)
     error = abs(prediction - target)
     return _reduce("smooth_l1_loss", where(error < beta, error**2 / (2 * beta), error - beta / 2), reduction)
@@ -126,7 +143,7 @@ def binary_cross_entropy(
     p = where(edge, fixed, chance)
     losses = -(target * log(p).clip(-100) + (1 - target) * log1p(-p).clip(-100))
     losses = losses + where(edge, (chance - fixed) * (fixed - target) / _LEAST_SPREAD, 0)
-    return _reduce(name, losses if weight is None else losses * as_tensor(weight, losses.dtype), reduction)
+    return _reduce(name, _weighted(name, "weight", losses, weight), reduction)
 
 
 @_over_frames
@@ -141,9 +158,9 @@ def binary_cross_entropy_with_logits(
     """The cross-entropy of sigmoid(input) with probabilities. `pos_weight` scales the positive term."""
     name = "binary_cross_entropy_with_logits"
     logits, target = _paired(name, input, target)
-    positive = target if pos_weight is None else target * as_tensor(pos_weight, target.dtype)
+    positive = _weighted(name, "pos_weight", target, pos_weight)
     losses = -(positive * logsigmoid(logits) + (1 - target) * logsigmoid(-logits))
-    return _reduce(name, losses if weight is None else losses * as_tensor(weight, losses.dtype), reduction)
+    return _reduce(name, _weighted(name, "weight", losses, weight), reduction)
 
 
 @_over_frames
@@ -215,6 +232,11 @@ def _class_loss(
         raise ValueError(f"{name}: expected a weight for each of {classes} classes, got shape {scale.shape}")
 
     if target.dtype.kind == "f":
+        if ignore_index >= 0:
+            raise ValueError(
+                f"{name}: expected integer classes with ignore_index={ignore_index}, got probabilities, "
+                "which have no label to ignore; pass classes, or leave ignore_index out"
+            )
         shares = moveaxis(as_tensor(target, logits.dtype), class_axis, -1)
         # A class that has no share costs nothing, even where its logit is -inf.
         losses = (where((shares == 0) & (surprise == float("inf")), 0, surprise) * shares * scale).sum(-1)
@@ -228,5 +250,14 @@ def _class_loss(
     if isinstance(label_smoothing, Tensor) or label_smoothing:
         uniform = (surprise * scale).mean(-1)
         uniform = uniform if counted is None else where(counted, uniform, 0)
-        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    return _reduce(name, losses, reduction, count)
+        losses = _portion(1 - label_smoothing, losses) + _portion(label_smoothing, uniform)
+    if reduction == "mean" and count is not None:
+        return counted_mean(losses.sum(), count)
+    return _reduce(name, losses, reduction)
+
+
+def _portion(share: float | Tensor, losses: Tensor) -> Tensor:
+    """A share of zero adds nothing, even of an infinite loss."""
+    if isinstance(share, Tensor) or share == 0:
+        losses = where(isfinite(losses) | (share != 0), losses, 0)
+    return losses * share

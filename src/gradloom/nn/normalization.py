@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
@@ -66,6 +67,7 @@ def batch_norm(
 ) -> Any:
     """Standardise each channel. In training the batch's statistics serve, and move the running ones."""
     name, packed = "batch_norm", input if isinstance(input, Packed) else None
+    check_not_negative(name, "eps", eps)
     (x,) = promote(input.rows if isinstance(input, Packed) else input, floating=True)
     count: Any = math.prod(x.shape[:1] + x.shape[2:])
     if x.ndim < 2 or (training and count < 2):
@@ -102,6 +104,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Standardise over the last axes."""
+    check_not_negative("layer_norm", "eps", eps)
     (x,) = promote(input, floating=True)
     axes = _last_axes("layer_norm", x, normalized_shape)
     return _affine("layer_norm", _standardised(x, *_moments(x, axes), eps), weight, bias, x.shape[axes[0] :])
@@ -118,6 +121,7 @@ def rms_norm(
     (x,) = promote(input, floating=True)
     axes = _last_axes("rms_norm", x, normalized_shape)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    check_not_negative("rms_norm", "eps", eps)
     scaled = x * (1 / sqrt((x**2).mean(axes, keepdims=True) + eps))
     return _affine("rms_norm", scaled, weight, None, x.shape[axes[0] :])
 
@@ -131,6 +135,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Standardise each example over each group of its channels."""
+    check_not_negative("group_norm", "eps", eps)
     (x,) = promote(input, floating=True)
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(
@@ -255,6 +260,10 @@ class GroupNorm(_Scaled):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(
+                f"GroupNorm: expected num_groups that divides {num_channels} channels, got {num_groups}"
+            )
         super().__init__(num_channels, affine, True, device, dtype)
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.checks import check_option
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.frames import per_frame
@@ -37,18 +38,21 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window of (batch, channels, height, width)."""
+    if divisor_override is not None:
+        check_option("avg_pool2d", "a divisor_override other than zero", divisor_override != 0, 0)
     (x,) = promote(input, floating=True)
     window = pool_window("avg_pool2d", x.shape, kernel_size, stride, padding, 1, ceil_mode)
     images, channels = x if x.ndim == 4 else x[None], x.shape[-3]
     weight = ones((channels, 1, window[0].size, window[1].size), x.dtype, device=home(x))
     sums = bind(conv_p, images, weight, window=window, groups=channels)
+    sums = sums if x.ndim == 4 else sums[0]
+    if divisor_override is not None:
+        return sums / divisor_override
     rows, columns = [
-        _covered(slide, extent, slide.before * count_include_pad)
+        _covered(slide, extent, slide.before if count_include_pad else 0)
         for slide, extent in zip(window, x.shape[-2:], strict=True)
     ]
-    return (sums if x.ndim == 4 else sums[0]) / (
-        divisor_override or constant(np.outer(rows, columns).astype(x.dtype))
-    )
+    return sums / constant(np.outer(rows, columns).astype(x.dtype))
 
 
 def _as_row(name: str, input: TensorLike, *settings: tuple[int, Any]) -> list[Any]:

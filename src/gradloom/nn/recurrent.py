@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from gradloom import random
+from gradloom.core.checks import check_flag, check_probability
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
@@ -14,7 +15,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.nn.activations import relu
 from gradloom.nn.dense import linear
-from gradloom.nn.dropouts import check_probability, dropout
+from gradloom.nn.dropouts import dropout
 from gradloom.ops.creation import zeros
 from gradloom.ops.elementary import sigmoid, tanh
 from gradloom.ops.manipulation import concat, split, stack
@@ -53,9 +54,13 @@ class _Recurrent(Module):
     _update: Update
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool, proj_size: int = 0) -> None:
+        name = type(self).__name__
+        check_flag(name, "bias", bias)
+        if not all(hasattr(size, "__index__") for size in (input_size, hidden_size)):
+            raise TypeError(f"{name}: expected sizes as integers, got {input_size!r} and {hidden_size!r}")
         if hidden_size < 1 or input_size < 0 or not 0 <= proj_size < hidden_size:
             raise ValueError(
-                f"{type(self).__name__}: expected a hidden_size of at least 1 and a smaller proj_size, "
+                f"{name}: expected a hidden_size of at least 1 and a smaller proj_size, "
                 f"got {input_size} inputs, {hidden_size} and {proj_size}"
             )
         self.input_size, self.hidden_size, self.bias, self.proj_size = (
@@ -67,13 +72,17 @@ class _Recurrent(Module):
 
     @property
     def _widths(self) -> tuple[int, ...]:
-        return (self.proj_size or self.hidden_size, self.hidden_size)[: 2 if self._gates == 4 else 1]
+        if self._gates == 4:  # an LSTM also has a cell state
+            return self.proj_size or self.hidden_size, self.hidden_size
+        return (self.hidden_size,)
 
     def _add_weights(self, suffix: str, inputs: int, device: str | None, dtype: Any) -> None:
         rows, bound = self._gates * self.hidden_size, self.hidden_size**-0.5
         shapes: dict[str, Shape] = {"weight_ih": (rows, inputs), "weight_hh": (rows, self._widths[0])}
-        shapes |= dict.fromkeys(("bias_ih", "bias_hh") if self.bias else (), (rows,))
-        shapes |= {"weight_hr": (self.proj_size, self.hidden_size)} if self.proj_size else {}
+        if self.bias:
+            shapes["bias_ih"] = shapes["bias_hh"] = (rows,)
+        if self.proj_size:
+            shapes["weight_hr"] = (self.proj_size, self.hidden_size)
         for name, shape in shapes.items():
             setattr(self, name + suffix, Parameter(random.uniform(shape, -bound, bound, dtype)))
         self._start_on(device)
@@ -154,7 +163,11 @@ class _Layers(_Recurrent):
     ) -> None:
         name = type(self).__name__
         super().__init__(input_size, hidden_size, bias, proj_size)
+        check_flag(name, "batch_first", batch_first)
+        check_flag(name, "bidirectional", bidirectional)
         check_probability(name, "dropout", dropout)
+        if dropout is True:
+            raise ValueError(f"{name}: expected dropout as a probability, got True, which would drop all")
         if num_layers < 1 or (proj_size and len(self._widths) == 1):
             raise ValueError(
                 f"{name}: expected a layer or more, and proj_size only in an LSTM, "
@@ -165,36 +178,41 @@ class _Layers(_Recurrent):
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):
                 self._add_weights(
-                    suffix, self._widths[0] * (1 + bidirectional) if layer else input_size, device, dtype
+                    suffix, self._widths[0] * self._directions if layer else input_size, device, dtype
                 )
 
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
     def _suffixes(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        return [f"_l{layer}", f"_l{layer}_reverse"][: self._directions]
 
     def forward(self, input: TensorLike | Packed, state: Any = None, *, hx: Any = None) -> tuple[Any, Any]:
         """The last layer's outputs, and each sequence's last state in every layer and direction."""
-        given, count = hx if state is None else state, self.num_layers * (1 + self.bidirectional)
+        given, count = hx if state is None else state, self.num_layers * self._directions
         if isinstance(input, Packed):
             x = self._checked_input(input.data, (3,))
             initial = self._checked_state(given, (count, len(input)), x)
-            if (
-                given is None
-            ):  # a vector for all, so that `recur` can tell that no earlier window's state came
+            if given is None:
+                # A vector for all, so that `recur` can tell that no earlier window's state came.
                 initial = tuple(part[:, 0] for part in initial)
             output, final = self._run(Packed(x, input.placement), initial)
         else:
             x = self._checked_input(input, (2, 3))
-            turned = self.batch_first and x.ndim == 3
-            x = x.swapaxes(0, 1) if turned else x
+            transposed = self.batch_first and x.ndim == 3
+            x = x.swapaxes(0, 1) if transposed else x
             output, final = self._run(x, self._checked_state(given, (count, *x.shape[1:-1]), x))
-            output = output.swapaxes(0, 1) if turned else output
+            output = output.swapaxes(0, 1) if transposed else output
         return output, final if len(final) > 1 else final[0]
 
     def _run(self, x: Any, initial: State) -> tuple[Any, State]:
         loop: Any = recur if isinstance(x, Packed) else scan
         finals: list[State] = []
         for layer in range(self.num_layers):
-            x, outputs = dropout(x, self.dropout, self.training) if layer and self.dropout else x, []
+            if layer and self.dropout:
+                x = dropout(x, self.dropout, self.training)
+            outputs = []
             for backwards, suffix in enumerate(self._suffixes(layer)):
                 start = tuple(part[len(finals)] for part in initial)
                 final, output = loop(functools.partial(self._step, suffix), start, x, reverse=bool(backwards))

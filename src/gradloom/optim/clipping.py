@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from gradloom.core import tree
+from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Tensor
 from gradloom.ir.types import float64
@@ -14,8 +15,9 @@ from gradloom.ops.manipulation import stack
 
 def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple[Any, Tensor]:
     """The gradients scaled so that their joint norm is at most `max_norm`, and that norm before scaling."""
+    check_not_negative("clip_grad_norm", "a max_norm", max_norm)
     if not norm_type > 0:
-        raise ValueError(f"clip_grad_norm: expected a norm_type above zero, got {norm_type}")
+        raise ValueError(f"clip_grad_norm: expected a norm_type above zero, got {float(norm_type)}")
     leaves = [leaf for leaf in map(as_tensor, tree.leaves(grads)) if leaf.size]
     if not leaves:
         return grads, zeros(())
@@ -31,4 +33,5 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
 
 def clip_grad_value(grads: Any, clip_value: float) -> Any:
     """The gradients with each element held within ±`clip_value`."""
+    check_not_negative("clip_grad_value", "a clip_value", clip_value)
     return tree.map(lambda gradient: clip(gradient, -clip_value, clip_value), grads)

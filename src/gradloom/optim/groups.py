@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.core import tree
+from gradloom.core.checks import check_not_negative
 from gradloom.core.dispatch import write
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
@@ -51,8 +52,7 @@ class Group(Watched, Mapping[str, Any]):
         if callable(rate):
             self._schedule = rate
             return
-        if not isinstance(rate, Tensor) and not rate >= 0:
-            raise ValueError(f"expected a learning rate of zero or more, got {rate}")
+        check_not_negative("lr", "a learning rate", rate)
         write(self._rate, asarray(rate, float64).reshape(()))
         if self._schedule is not None:
             self._schedule = None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.checks import check_not_negative, check_positive
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.watched import Watched
 from gradloom.ir.types import float64
@@ -17,8 +18,7 @@ from gradloom.optim.groups import Schedule
 
 
 def _positive(owner: object, name: str, value: float) -> Any:
-    if not value > 0:
-        raise ValueError(f"{type(owner).__name__}: expected {name} above zero, got {value}")
+    check_positive(type(owner).__name__, name, value)
     return value
 
 
@@ -45,6 +45,7 @@ class CosineDecay(Watched):
     """Half a cosine from `lr` down to `min_lr` over `steps` steps, and `min_lr` after that."""
 
     def __init__(self, lr: float, steps: int, min_lr: float = 0.0) -> None:
+        check_not_negative("CosineDecay", "min_lr", min_lr)
         self.lr, self.steps, self.min_lr = _positive(self, "lr", lr), _positive(self, "steps", steps), min_lr
 
     def __call__(self, step: TensorLike) -> Tensor:
@@ -57,6 +58,8 @@ class Warmup(Watched):
     """A straight rise over `steps` steps, then `lr`: a number, or a schedule that starts at its step 0."""
 
     def __init__(self, lr: float | Schedule, steps: int) -> None:
+        if not callable(lr):
+            check_not_negative("Warmup", "lr", lr)
         self.lr, self.steps = lr, _positive(self, "steps", steps)
 
     def __call__(self, step: TensorLike) -> Tensor:
@@ -84,6 +87,8 @@ class Plateau(Watched):
             raise ValueError(
                 f"Plateau: expected the mode 'min' or 'max' and 0 < factor < 1, got {mode!r} and {factor}"
             )
+        for name, value in {"patience": patience, "threshold": threshold, "min_lr": min_lr}.items():
+            check_not_negative("Plateau", name, value)
         self.mode, self.factor, self.patience = mode, factor, patience
         self.threshold, self.min_lr = threshold, min_lr
         self._rate = Tensor.of_array(np.array(_positive(self, "lr", lr), float64))
