@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from gradloom.core.checks import check_flag
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
-from gradloom.core.parameter import Buffer, Parameter, assign, check_untraced, fitted
+from gradloom.core.loading import check_tied, converted
+from gradloom.core.modes import TrainingFlag, is_overridden
+from gradloom.core.parameter import Buffer, Parameter, assign, check_untraced
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import making_on, state
 from gradloom.core.watched import Watched, clock
@@ -36,11 +40,25 @@ class KeyMismatch(NamedTuple):
 class Module(Watched):
     """Subclass it, assign parameters and modules as attributes, and define `forward`."""
 
-    training: bool = True
+    if TYPE_CHECKING:
+        training: bool
 
-    if TYPE_CHECKING:  # members are assigned freely
+        def __getattr__(self, name: str) -> Any: ...  # members are assigned freely
+    else:
+        training = TrainingFlag(True)
 
-        def __getattr__(self, name: str) -> Any: ...
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(default := vars(cls).get("training"), bool):  # it would hide the descriptor
+            cls.training = TrainingFlag(default)  # type: ignore[assignment]
+
+    def __getstate__(self) -> Any:
+        """A copy starts in the mode that this thread sees."""
+        saved = super().__getstate__()
+        if not is_overridden(self):
+            return saved
+        attributes = {**vars(self), "training": self.training}
+        return (attributes, saved[1]) if isinstance(saved, tuple) else attributes
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method; define one to call it")
@@ -65,6 +83,8 @@ class Module(Watched):
             current.__assign__(value)  # a sparse parameter
         else:
             super().__setattr__(name, value)
+            if state.trace is None and isinstance(value, Parameter | Module | list | tuple | dict):
+                _record_names({name: value})
 
     def register_buffer(self, name: str, tensor: TensorLike | None) -> None:
         """Keep a copy of `tensor` as state that is saved but not trained."""
@@ -100,6 +120,10 @@ class Module(Watched):
         """What describes its structure. It is saved, and only `_reshaping` reads it."""
         return {}
 
+    def _optional_state(self) -> Collection[str]:
+        """Names that a state dict may lack, if it lacks them all."""
+        return ()
+
     def _reshaping(self, state: Mapping[str, Any]) -> Reshaping | None:
         """Check its own part of a state dict, and change nothing yet."""
         return None
@@ -122,14 +146,34 @@ class Module(Watched):
             if part._extra_state() and not prefix.startswith(covered):
                 own = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
                 if change := part._reshaping(own):
-                    covered += (prefix,) * change.covers_members
+                    if change.covers_members:
+                        covered += (prefix,)
                     yield change
+
+    def _excused(self, state: Mapping[str, Any]) -> set[str]:
+        excused = set()
+        for prefix, part in self._prefixed():
+            optional = {prefix + name for name in part._optional_state()}
+            if optional.isdisjoint(state):
+                excused |= optional
+        return excused
+
+    def _aliases(self) -> Iterable[list[str]]:
+        """For each tensor of the state dict, all of its names."""
+        names = defaultdict[Any, list[str]](list)
+        for name, tensor in self._state().items():
+            names[id(tensor)].append(name)
+        for prefix, part in self._prefixed():
+            for name in part._extra_state():
+                names[id(part), name].append(prefix + name)
+        return names.values()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> KeyMismatch:
         """Copy `state` into the parameters and buffers. On an error, nothing has changed."""
         own, structure = self._state(), self._structure()
         loaded = {id(tensor) for name, tensor in own.items() if name in state}
-        missing = [name for name, tensor in own.items() if id(tensor) not in loaded]
+        excused = self._excused(state)
+        missing = [name for name, tensor in own.items() if id(tensor) not in loaded and name not in excused]
         missing += [name for name in structure if name not in state]
         unexpected = [name for name in state if name not in own and name not in structure]
         if strict and (missing or unexpected):
@@ -139,23 +183,28 @@ class Module(Watched):
             )
         changes = list(self._reshapings(state))
         shapes = {id(tensor): shape for change in changes for tensor, shape in change.shapes.items()}
-        updates = [
-            (
-                x,
-                fitted(f"load_state_dict: {name}", Type(shapes.get(id(x), x.shape), x.dtype), state[name])
-                .to_device(x.device)
-                .copy(),
-            )
-            for name, x in own.items()
-            if name in state
-        ]
-        for tensor, update in updates:
-            (write if update.shape == tensor.shape else type(tensor).rearrange)(tensor, update)
+        values = {}
+        for name, x in {**own, **structure}.items():
+            if name in state:
+                shape = shapes.get(id(x), x.shape) if name in own else tuple(np.shape(state[name]))
+                value = converted(f"load_state_dict: {name}", Type(shape, x.dtype), state[name])
+                values[name] = value.to_device(x.device).copy()
+        for aliases in self._aliases():
+            if given := [name for name in aliases if name in state]:
+                check_tied(given, values)
+        for name, tensor in own.items():
+            if name not in state:
+                continue
+            if values[name].shape == tensor.shape:
+                write(tensor, values[name])
+            else:
+                tensor.rearrange(values[name])
         for assignment in (assignment for change in changes for assignment in change.attributes):
             setattr(*assignment)
         return KeyMismatch(missing, unexpected)
 
     def train(self, mode: bool = True) -> Self:
+        check_flag("train", "the mode", mode)
         for module in self.modules():
             module.training = mode
         return self
@@ -203,7 +252,17 @@ class Module(Watched):
             f"\n  ({name}): " + ("..." if self in child.modules() else repr(child).replace("\n", "\n  "))
             for name, child in children
         ]
-        return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)}{chr(10) * bool(lines)})"
+        if lines:
+            lines.append("\n")
+        return f"{type(self).__name__}({self.extra_repr()}{''.join(lines)})"
+
+
+def _record_names(attributes: dict[str, Any]) -> None:
+    for name, member in members_of(attributes):
+        below = member._members(f"{name}.") if isinstance(member, Module) else [(name, member)]
+        for dotted, tensor in below:
+            if isinstance(tensor, Parameter):
+                tensor.record_name(dotted)
 
 
 def _move_items(container: Any, device: str, done: dict[int, Any]) -> None:

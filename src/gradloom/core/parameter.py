@@ -39,7 +39,7 @@ class Buffer(Tensor):
 class Parameter(Buffer):
     """A tensor that is trained. It starts as a copy of `data`."""
 
-    __slots__ = ("_requires_grad", "followers", "gradient_keys")
+    __slots__ = ("_requires_grad", "followers", "gradient_keys", "name_in_model")
 
     def __new__(cls, data: Any = None, requires_grad: bool = True) -> Any:
         if hasattr(type(data), "__as_parameter__"):  # a sparse matrix gives a module around its values
@@ -56,6 +56,8 @@ class Parameter(Buffer):
         self._requires_grad = requires_grad
         # The keys that its gradient has had, the latest last, for optimisers to go by.
         self.gradient_keys: dict[str, None] = {}
+        # Its dotted name in the outermost module that it was put in, to find its saved optimiser state by.
+        self.name_in_model: str | None = None
         # Optimisers' state for it, which must move with its elements.
         self.followers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -76,6 +78,10 @@ class Parameter(Buffer):
     def record_gradient_key(self, key: str) -> None:
         self.gradient_keys = {**{known: None for known in self.gradient_keys if known != key}, key: None}
 
+    def record_name(self, name: str) -> None:
+        if self.name_in_model is None or name.count(".") > self.name_in_model.count("."):
+            self.name_in_model = name
+
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
         return self
@@ -84,7 +90,9 @@ class Parameter(Buffer):
         return type(self), (self._contents("pickling"), self.requires_grad), self.device
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(self, self.requires_grad)
+        twin = type(self)(self, self.requires_grad)
+        twin.name_in_model = self.name_in_model
+        return twin
 
 
 def assign(name: str, target: Buffer, value: Any) -> None:

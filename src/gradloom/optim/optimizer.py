@@ -1,12 +1,16 @@
 """What all optimisers share: finding each tensor's gradient, and keeping state."""
 
+import numbers
+import warnings
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.core import tree
+from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor
+from gradloom.core.loading import converted
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
@@ -15,6 +19,14 @@ from gradloom.core.watched import Watched
 from gradloom.ir import Array, Type, devices
 from gradloom.ir.types import int64
 from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
+from gradloom.optim.matching import Match, match, members
+
+
+class StateKeys(NamedTuple):
+    """What an optimiser remembers about each tensor that it has moved, and what only some settings add."""
+
+    always: Set[str]
+    optional: Set[str] = frozenset()
 
 
 class State(dict[str, Tensor]):
@@ -89,9 +101,9 @@ class Optimizer(Watched):
 
     def check(self, group: Group) -> None:
         """Raise if the group's settings are not valid. No number among them may be negative."""
-        for key in group.keys() - {"params", "lr"}:
-            if isinstance(group[key], int | float) and not group[key] >= 0:
-                raise ValueError(f"{type(self).__name__}: expected {key} of zero or more, got {group[key]}")
+        for key in group.keys() - {"params", "lr", "name"}:
+            if isinstance(group[key], numbers.Real | Tensor):
+                check_not_negative(type(self).__name__, key, group[key])
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
         """What to subtract from `parameter`. `state["step"]` counts earlier updates; `rate` is float64."""
@@ -154,7 +166,7 @@ class Optimizer(Watched):
                 tensor[...] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        """A snapshot of the state and of the groups' numeric settings, which `gl.save` can write."""
+        """A snapshot of the state and of the groups' members and settings, which `gl.save` can write."""
         return {
             "steps": self._steps.item(),
             "state": {
@@ -162,48 +174,83 @@ class Optimizer(Watched):
                 for name, state in self._states.items()
                 if state
             },
-            "param_groups": self._saved_settings(),
+            "param_groups": {
+                str(index): {**_saved_settings(group), "params": members(group)}
+                for index, group in enumerate(self.param_groups)
+            },
         }
 
-    def _saved_settings(self) -> dict[str, dict[str, Any]]:
-        return {
-            str(index): {key: value for key, value in group.settings().items() if not callable(value)}
-            for index, group in enumerate(self.param_groups)
-        }
+    def groups_as_saved(self, snapshot: Mapping[str, Any]) -> list[Group]:
+        """Its groups, in the order in which the snapshot has them."""
+        return self._matched(snapshot).groups
 
-    def load_state_dict(self, snapshot: Mapping[str, Any]) -> None:
-        """Restore a snapshot in place. On an error, nothing has changed."""
+    def _matched(self, snapshot: Mapping[str, Any]) -> Match:
         owner = f"{type(self).__name__}.load_state_dict"
-        own = self._saved_settings()
         if snapshot.keys() != {"steps", "state", "param_groups"}:
             raise ValueError(f"{owner}: expected 'steps', 'state' and 'param_groups', got {list(snapshot)}")
-        groups, kept = snapshot["param_groups"], {"lr", "name"}
-        if {i: set(g) - kept for i, g in groups.items()} != {i: set(g) - kept for i, g in own.items()}:
-            raise ValueError(f"{owner}: expected groups like {own}, got {groups}; it is another optimiser's")
-        if unknown := snapshot["state"].keys() - self._states.keys():
-            raise ValueError(f"{owner}: got state for {sorted(unknown)}, which this optimiser does not train")
-        loaded = {
-            (n, key): as_tensor(value)
-            for n, state in snapshot["state"].items()
-            for key, value in state.items()
-        }
-        for (name, key), value in loaded.items():
-            if value.shape != (shape := self._states[name].type_of(key).shape):
+        own = {str(index): _saved_settings(group) for index, group in enumerate(self.param_groups)}
+        saved = {index: _without_members(group) for index, group in snapshot["param_groups"].items()}
+        if _setting_names(saved) != _setting_names(own):
+            raise ValueError(f"{owner}: expected groups like {own}, got {saved}; it is another optimiser's")
+        return match(owner, self.param_groups, snapshot)
+
+    def _loaded_state(self, name: str, saved: Mapping[str, Any]) -> dict[str, Tensor]:
+        owner, state = f"{type(self).__name__}.load_state_dict", self._states[name]
+        # A subclass may keep other tensors than its base does, so it inherits no list of them.
+        keys = vars(type(self)).get("_state_keys")
+        if saved and keys and not keys.always <= saved.keys() <= keys.always | keys.optional:
+            raise ValueError(
+                f"{owner}: expected {sorted(keys.always)} for {name!r}, got {sorted(saved)}; "
+                "the state is incomplete, or another optimiser's"
+            )
+        loaded = {}
+        for key, value in saved.items():
+            if tuple(np.shape(value)) != (shape := state.type_of(key).shape):
                 raise ValueError(
-                    f"{owner}: expected shape {shape} for {name}.{key}, got {value.shape}; "
+                    f"{owner}: expected shape {shape} for {name}.{key}, got {tuple(np.shape(value))}; "
                     "load the model first, since a sparse one takes over the saved structure"
                 )
-        for settings in groups.values():
-            self.check(Group({}, settings))
+            tensor = converted(f"{owner}: {name}.{key}", state.type_of(key), value)
+            loaded[key] = tensor.to_device(state.device_of(key))
+        if "step" in loaded:
+            check_not_negative(owner, f"{name}.step", loaded["step"])
+        return loaded
 
-        self._steps[...] = snapshot["steps"]
+    def load_state_dict(self, snapshot: Mapping[str, Any]) -> None:
+        """Restore a snapshot in place, whatever the order of its groups. On an error, nothing has changed."""
+        owner = f"{type(self).__name__}.load_state_dict"
+        groups, names = self._matched(snapshot)
+        loaded = {names[n]: self._loaded_state(names[n], saved) for n, saved in snapshot["state"].items()}
+        steps = converted(f"{owner}: steps", self._steps.type, snapshot["steps"])
+        check_not_negative(owner, "steps", steps)
+        saved_groups = [snapshot["param_groups"][str(index)] for index in range(len(groups))]
+        for saved in saved_groups:
+            self.check(Group({}, _without_members(saved)))
+        if "params" in saved_groups[0] and (new := sorted(self._states.keys() - set(names.values()))):
+            warnings.warn(
+                f"{owner}: the saved optimiser did not train {new}, which start afresh", stacklevel=2
+            )
+
+        self._steps[...] = steps
         for state in self._states.values():
             state.follow_parameter()
         self.reset()
-        for (name, key), value in loaded.items():
-            self._states[name][key][...] = value.to_device(self._states[name].device_of(key))
-        for index, settings in groups.items():
-            group = self.param_groups[int(index)]
-            for key, value in settings.items():
+        for name, tensors in loaded.items():
+            for key, value in tensors.items():
+                self._states[name][key][...] = value
+        for group, saved in zip(groups, saved_groups, strict=True):
+            for key, value in _without_members(saved).items():
                 if not callable(getattr(group, key, None)):  # a schedule stays, and resumes from the count
                     setattr(group, key, value)
+
+
+def _saved_settings(group: Group) -> dict[str, Any]:
+    return {key: value for key, value in group.settings().items() if not callable(value)}
+
+
+def _without_members(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in saved.items() if key != "params"}
+
+
+def _setting_names(groups: Mapping[str, Mapping[str, Any]]) -> dict[str, set[str]]:
+    return {index: set(settings) - {"lr", "name"} for index, settings in groups.items()}

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.checks import check_probability
 from gradloom.core.tensor import Tensor
 from gradloom.ops.arithmetic import maximum
+from gradloom.ops.creation import zeros_like
 from gradloom.ops.elementary import sqrt
 from gradloom.ops.elementwise import where
 from gradloom.optim.groups import Schedule
-from gradloom.optim.optimizer import Optimizer, State
+from gradloom.optim.optimizer import Optimizer, State, StateKeys
 
 
 def _direction(parameter: Tensor, gradient: Tensor, group: Any, decays: bool = True) -> Tensor:
@@ -29,6 +31,8 @@ def _average_into(average: Tensor, sample: Tensor, keep: float) -> Tensor:
 
 class SGD(Optimizer):
     """Gradient descent. With momentum μ: u ← μu + g, and the step is u, or g + μu with `nesterov`."""
+
+    _state_keys = StateKeys({"step"}, {"momentum_buffer"})
 
     def __init__(
         self,
@@ -75,6 +79,8 @@ class Adam(Optimizer):
     With `constant_correction`, the divisors stay those of the first step, as in RayBNN.
     """
 
+    _state_keys = StateKeys({"step", "exp_avg", "exp_avg_sq"}, {"max_exp_avg_sq"})
+
     def __init__(
         self,
         params: Any,
@@ -109,7 +115,8 @@ class Adam(Optimizer):
         if group.amsgrad:
             state["max_exp_avg_sq"][...] = maximum(state["max_exp_avg_sq"], square)
             square = state["max_exp_avg_sq"]
-        step = (state["step"] * (not self.constant_correction) + 1).astype(rate.dtype)
+        earlier = zeros_like(state["step"]) if self.constant_correction else state["step"]
+        step = (earlier + 1).astype(rate.dtype)
         size = (rate / (1 - first**step)).astype(direction.dtype)
         correction = (1 / sqrt(1 - second**step)).astype(direction.dtype)
         change: Tensor = size * mean / (sqrt(square) * correction + group.eps)
@@ -118,6 +125,8 @@ class Adam(Optimizer):
 
 class AdamW(Adam):
     """Adam whose weight decay shrinks the parameter directly, and stays out of the running means."""
+
+    _state_keys = Adam._state_keys
 
     def __init__(
         self,
@@ -140,6 +149,8 @@ class AdamW(Adam):
 
 class RMSprop(Optimizer):
     """Steps by the gradient over its running root mean square or, if `centered`, standard deviation."""
+
+    _state_keys = StateKeys({"step", "square_avg"}, {"grad_avg", "momentum_buffer"})
 
     def __init__(
         self,
@@ -164,6 +175,10 @@ class RMSprop(Optimizer):
             maximize=maximize,
         )
 
+    def check(self, group: Any) -> None:
+        super().check(group)
+        check_probability("RMSprop", "alpha", group.alpha)
+
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
         direction = _direction(parameter, gradient, group)
         square = _average_into(state["square_avg"], direction * direction, group.alpha)
@@ -178,6 +193,8 @@ class RMSprop(Optimizer):
 
 class Adagrad(Optimizer):
     """Steps by the gradient over the root of the sum of all its squares so far."""
+
+    _state_keys = StateKeys({"step", "sum"})
 
     def __init__(
         self,
