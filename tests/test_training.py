@@ -1,11 +1,15 @@
 """`fit`, `evaluate` and `predict`."""
 
 import copy
+import functools
 import io
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -169,3 +173,102 @@ def test_validation_arrays_in_a_list_are_refused_before_any_step():
     with pytest.raises(TypeError, match="as a tuple, not as a list"):
         gl.fit(model, nn.mse_loss, optim.SGD(model, 0.1), (x, x * 9), validation=[x, x])
     assert model.weight.item() == before
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int64])
+def test_accuracy_takes_an_index_to_ignore(dtype, mode):
+    labels = np.array([0, 1, 3, 3], dtype)
+    assert mode(lambda y: gl.accuracy(gl.eye(4), y, ignore_index=0))(labels).item() == pytest.approx(2 / 3)
+    assert mode(lambda y: gl.accuracy(gl.eye(4), y, ignore_index=255))(labels).item() == 0.75
+    frames = gl.sequence.pack([np.eye(4)[:3], np.eye(4)[3:]]), gl.sequence.pack([labels[:3], labels[3:]])
+    assert gl.accuracy(*frames, ignore_index=3).item() == 1
+
+
+@pytest.fixture
+def partly_ignored(rng):
+    """In batches of 4, the first has only ignored labels, and the others have 1 and 4 that count."""
+    return rng.normal(size=(12, 3)).astype(np.float32), np.array([2, 2, 2, 2, 2, 0, 2, 2, 1, 0, 1, 1])
+
+
+@pytest.mark.parametrize("weight", [None, np.float32([1, 5, 2])])
+@pytest.mark.parametrize("factor", [None, 2])
+def test_ignored_labels_have_no_weight_in_the_mean(weight, factor, partly_ignored):
+    def loss(logits, target):
+        mean = nn.cross_entropy(logits, target, weight, ignore_index=2)
+        return mean if factor is None else factor * mean
+
+    (x, y), model = partly_ignored, nn.Linear(3, 3)
+    logits, weights = np.asarray(model(x)), None if weight is None else torch.tensor(weight)
+    whole = torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(y), weights, ignore_index=2)
+    expected = {"loss": whole.item() * (factor or 1), "accuracy": (logits.argmax(1) == y)[y != 2].mean()}
+    options = {"batch_size": 4, "metrics": [functools.partial(gl.accuracy, ignore_index=2)]}
+    assert gl.evaluate(model, loss, (x, y), **options) == pytest.approx(expected)
+    history = gl.fit(model, loss, optim.SGD(model, 0), (x, y), validation=(x, y), shuffle=False, **options)
+    for name, score in expected.items():
+        assert history[name] == history[f"val_{name}"] == [pytest.approx(score)]
+
+
+@pytest.mark.parametrize("options", [{}, {"debug": True}, {"strategy": gl.distributed.ParameterServer(1)}])
+def test_a_batch_of_only_ignored_labels_teaches_nothing(options, partly_ignored):
+    (x, y), model = partly_ignored, nn.Linear(3, 3)
+    twin, loss = copy.deepcopy(model), functools.partial(nn.cross_entropy, ignore_index=2)
+    plain = gl.fit(twin, loss, optim.SGD(twin, 0.5), (x[4:], y[4:]), batch_size=4, shuffle=False)
+    history = gl.fit(model, loss, optim.SGD(model, 0.5), (x, y), batch_size=4, shuffle=False, **options)
+    assert history["loss"] == pytest.approx(plain["loss"])
+    assert_close(model.weight, twin.weight)
+    with pytest.raises(FloatingPointError, match="only ignored labels"):
+        gl.fit(model, loss, optim.SGD(model), (x[:4], y[:4]), **options)
+
+
+def test_threads_predict_and_evaluate_with_one_model(data):
+    model, together = nn.Sequential(nn.Linear(3, 2), nn.Dropout()), threading.Barrier(4, timeout=60)
+    x, y = data[0].astype(np.float32), data[1]
+    expected = model[0](x)
+
+    def batches():
+        for start in (0, 35):
+            together.wait()
+            yield x[start : start + 35], y[start : start + 35]
+
+    def work(_):
+        return [(gl.predict(model, batches()), gl.evaluate(model, nn.cross_entropy, batches())) for _ in "ab"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for results in pool.map(work, range(4)):
+            for logits, scores in results:
+                assert_close(logits, expected)
+                assert scores["loss"] == pytest.approx(nn.cross_entropy(expected, y).item())
+    assert all(module.training for module in model.modules())
+
+
+def test_another_thread_goes_on_training_during_a_prediction():
+    dropout, x, seen = nn.Dropout(1.0), np.ones((2, 3), np.float32), []
+
+    def let_another_thread_in(batch):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: dropout(x).sum().item()).result())
+        return batch
+
+    assert gl.predict(nn.Sequential(let_another_thread_in, dropout), x).sum().item() == 6
+    assert seen == [0]
+
+
+def test_prediction_honours_a_models_own_train_and_reaches_copies_made_on_the_way():
+    class Ensemble(nn.Module):
+        training = True
+
+        def __init__(self):
+            self.members = nn.stack_modules([nn.Sequential(nn.PReLU(), nn.Dropout(1.0))] * 2)
+            self.always = nn.Dropout(1.0)
+
+        def train(self, mode=True):
+            super().train(mode)
+            self.always.train()
+            return self
+
+        def forward(self, x):
+            return gl.vmap(lambda member: member(x))(self.members).sum(0), self.always(x)
+
+    model = Ensemble()
+    assert [x.tolist() for x in gl.predict(model, np.ones(2))] == [[2, 2], [0, 0]]
+    assert all(module.training for module in model.modules())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradloom.core import tree
+from gradloom.core.modes import overriding
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.placement import gpu_of
@@ -28,16 +28,17 @@ def _float_dtype(model: Module) -> DType:
     return next((p.dtype for p in model._distinct(Parameter).values()), float32)
 
 
-@contextmanager
-def in_mode(model: Module, training: bool) -> Iterator[None]:
-    before = [(module, module.training) for module in model.modules()]
-    if not (training and model.training):  # else a part that is in evaluation mode was put there on purpose
-        model.train(training)
-    try:
-        yield
-    finally:
-        for module, was_training in before:
-            module.training = was_training
+def _in_evaluation_mode(model: Module, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Only `step` sees that mode, so other threads can use the model meanwhile, even to train it."""
+    modes = {id(module): module.training for module in model.modules()}
+    with overriding(modes):
+        model.train(False)
+
+    def evaluating(batch: Any) -> Any:
+        with overriding(modes):
+            return step(batch)
+
+    return evaluating
 
 
 def batches_for(
@@ -57,10 +58,9 @@ def batches_for(
 
 
 def mean_scores(model: Module, step: Callable[[Any], Any], batches: Iterable[Any]) -> dict[str, float]:
-    means = Means()
-    with in_mode(model, training=False):
-        for batch in filter(weight_of, batches):
-            means.add(step(batch), batch)
+    means, step = Means(), _in_evaluation_mode(model, step)
+    for batch in filter(weight_of, batches):
+        means.add(step(batch), batch)
     return means.scores()
 
 
@@ -99,11 +99,11 @@ def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:
         raise ValueError("predict: expected the examples in their order, got Batches with shuffle=True")
     is_batched = _is_batched(inputs)
     data = map(_inputs_only, inputs) if is_batched else (inputs,)
-    with in_mode(model, training=False):
-        outputs = [step(batch) for batch in batches_for(model, data, batch_size)]
-        if is_batched and not outputs:
-            raise ValueError("predict: got no batches; a generator is used up after one pass")
-        outputs = outputs or [step((inputs,))]
+    evaluating = _in_evaluation_mode(model, step)
+    outputs = [evaluating(batch) for batch in batches_for(model, data, batch_size)]
+    if is_batched and not outputs:
+        raise ValueError("predict: got no batches; a generator is used up after one pass")
+    outputs = outputs or [evaluating((inputs,))]
     columns = zip(*map(tree.parts, outputs), strict=True)
     return tree.with_parts(outputs[0], map(_joined, columns))
 

@@ -11,6 +11,7 @@ from gradloom.core import tree
 from gradloom.core.module import Module, state_of
 from gradloom.core.parameter import Parameter
 from gradloom.optim import Optimizer
+from gradloom.training.scoring import weighed
 from gradloom.training.states import differences, load_optimizer_state, optimizer_state
 from gradloom.transforms.grad import value_and_grad
 from gradloom.transforms.jit import jit
@@ -45,7 +46,9 @@ class Learner:
         state = random.get_state()
         buffers = {x: x.copy() for x in state_of(self.model).values() if not isinstance(x, Parameter)}
         scores, found = self.gradients(batch)
-        if not all(np.isfinite(np.asarray(x)).all() for x in tree.leaves([scores["loss"], found])):
+        loss, weight = weighed(scores["loss"], 1)
+        checked = [loss, found] if weight else found
+        if not all(np.isfinite(np.asarray(x)).all() for x in tree.leaves(checked)):
             random.set_state(state)
             for buffer, before in buffers.items():
                 buffer[...] = before

@@ -1,9 +1,11 @@
 """`fit`."""
 
 import dataclasses
+import math
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from gradloom import random
@@ -14,7 +16,7 @@ from gradloom.training.callbacks import Callback, Run, as_callbacks
 from gradloom.training.checkpoints import Checkpoint
 from gradloom.training.divergence import check_loss
 from gradloom.training.history import History
-from gradloom.training.inference import batches_for, in_mode, mean_scores
+from gradloom.training.inference import batches_for, mean_scores
 from gradloom.training.learner import Learner, check_optimizer
 from gradloom.training.progress import Progress
 from gradloom.training.scoring import Means, Metrics, Score, scorer
@@ -74,13 +76,25 @@ def fit(
     session = Session(
         run, learner, epochs, validate if validates else None, as_callbacks(callbacks), checkpoint, shown
     )
-    with in_mode(model, training=True), session.deferring_interrupts():
+    with _in_training_mode(model), session.deferring_interrupts():
         if strategy is None:
             _train(session, learner.careful_step if debug else learner.train_step, batches)
         else:
             strategy.fit(session, learner, batches, batch_size)
     session.end()
     return run.history
+
+
+@contextmanager
+def _in_training_mode(model: Module) -> Iterator[None]:
+    before = [(module, module.training) for module in model.modules()]
+    if not model.training:  # else a part that is in evaluation mode was put there on purpose
+        model.train(True)
+    try:
+        yield
+    finally:
+        for module, was_training in before:
+            module.training = was_training
 
 
 def _until_interrupted(batches: Batches, session: Session) -> Iterator[Any]:
@@ -144,13 +158,13 @@ class _Epoch:
         session, run = self._session, self._session.run
         where = f"at step {self._done} of epoch {run.epoch + 1}"
         try:
-            run.scores = {name: float(score) for name, score in step(batch).items()}
+            scores = step(batch)
         except FloatingPointError as error:
             raise FloatingPointError(f"training diverged {where}: {error}") from None
-        self._means.add(run.scores, batch)
-        loss = self._means.totals["loss"] / self._means.weight
-        check_loss(loss, where)
+        run.scores = self._means.add(scores, batch)
+        check_loss(self._means.totals["loss"], where)
+        loss = self._means.mean("loss")
         run.step += 1
-        session.progress.advance(self._done, self._means.rows, loss)
+        session.progress.advance(self._done, self._means.rows, None if math.isnan(loss) else loss)
         for callback in session.callbacks:
             callback.on_step(run)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.data.batching import weight_of
 from gradloom.data.rows import count_rows
+from gradloom.nn.counting import collecting_counts, counted_mean
+from gradloom.ops.arithmetic import minimum
 from gradloom.ops.elementwise import where
 from gradloom.sequence import Packed
 
@@ -20,8 +24,11 @@ Score: TypeAlias = Callable[[Any, Any], Tensor]
 Metrics: TypeAlias = Score | str | Sequence[Score | str] | Mapping[str, Score]
 
 
-def accuracy(logits: TensorLike | Packed, target: Any) -> Tensor:
-    """The share of examples or frames whose largest logit is the target's class, if that is not negative."""
+def accuracy(logits: TensorLike | Packed, target: Any, *, ignore_index: int = -100) -> Tensor:
+    """The share of examples or frames whose largest logit is the target's class.
+
+    Those whose class is `ignore_index`, or negative, are left out.
+    """
     if isinstance(logits, Packed):
         logits.check_alike("accuracy", target)
         classes = target.data.argmax(2) if target.data.shape == logits.data.shape else target.data.astype(int)
@@ -36,8 +43,37 @@ def accuracy(logits: TensorLike | Packed, target: Any) -> Tensor:
     classes = target.argmax(1) if target.shape == np.shape(logits) else target
     if classes.shape != predicted.shape:
         raise ValueError(f"accuracy: expected classes of shape {predicted.shape}, got {target.shape}")
-    share: Tensor = (predicted == classes).sum() / (classes >= 0).sum()
-    return share
+    if classes.dtype.kind != "f":
+        classes = classes.astype(int, copy=False)  # a narrow dtype may not hold `ignore_index`
+    counted = (classes >= 0) & (classes != ignore_index)
+    return counted_mean(((predicted == classes) & counted).sum(), counted.sum())
+
+
+class Counted(NamedTuple):
+    """A batch's score, and how many labels it is the mean over."""
+
+    mean: Tensor
+    labels: Tensor
+
+
+def _counted(score: Score, *args: Any) -> tuple[Tensor, Tensor | Counted]:
+    """The score, and the same with its count if it is made from means that can ignore labels."""
+    with collecting_counts() as counts:
+        value = score(*args)
+    if not counts:
+        return value, value
+    # One mean over nothing makes the whole score NaN.
+    return value, Counted(value, functools.reduce(minimum, counts))
+
+
+def weighed(score: Any, size: int) -> tuple[float, float]:
+    """A batch's score as a number, and its weight in the mean. `size` is the batch's rows or frames."""
+    if not isinstance(score, Counted):
+        return float(score), size
+    mean, count = float(score.mean), float(score.labels)
+    if count == 0 and math.isnan(mean):
+        return mean, 0
+    return mean, count if count > 0 else size
 
 
 def _named(metrics: Metrics) -> dict[str, Score]:
@@ -51,6 +87,8 @@ def _named(metrics: Metrics) -> dict[str, Score]:
                 f"expected metrics as functions of (prediction, target) or 'accuracy', got {metric!r}"
             )
         name = key or getattr(score, "__name__", type(score).__name__)
+        if key is None and isinstance(score, functools.partial) and score.func is accuracy:
+            name = "accuracy"
         named[f"{name}_{len(named) + 1}" if name in ("loss", *named) else name] = score
     return named
 
@@ -68,41 +106,60 @@ def scorer(loss: Score | None, objective: Score | None, metrics: Metrics) -> Cal
             f"metrics, or None and a function objective(model, batch); got the loss {loss!r}"
         )
 
-    def score(model: Module, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    def score(model: Module, batch: Any) -> tuple[Tensor, dict[str, Tensor | Counted]]:
         if objective is not None:
-            value = objective(model, batch)
-            return value, {"loss": value}
+            value, counted = _counted(objective, model, batch)
+            return value, {"loss": counted}
         if isinstance(batch, dict) or len(batch) != 2:
             raise ValueError("expected data as (inputs, targets); put several inputs in a tuple of their own")
         assert loss is not None
         prediction, target = forward(model, batch[0]), batch[1]
-        value = loss(prediction, target)
-        return value, {"loss": value, **{name: metric(prediction, target) for name, metric in named.items()}}
+        value, counted = _counted(loss, prediction, target)
+        scores = {"loss": counted}
+        for name, metric in named.items():
+            scores[name] = _counted(metric, prediction, target)[1]
+        return value, scores
 
     return score
 
 
 @dataclass
 class Means:
-    """The mean scores of the batches so far. Larger batches count for more."""
+    """The mean scores of the batches so far. Each batch counts by its labels that are not ignored."""
 
     totals: dict[str, float] = field(default_factory=dict)
-    weight: int = 0
+    weight: int = 0  # rows, or frames of packed targets
     rows: int = 0
+    # What each total is divided by. Earlier checkpoints have none, and mean `weight`.
+    divisors: dict[str, float] = field(default_factory=dict)
 
-    def add(self, scores: Mapping[str, Any], batch: Any) -> None:
-        weight = weight_of(batch)
-        self.merge(
-            Means({name: float(score) * weight for name, score in scores.items()}, weight, count_rows(batch))
-        )
+    def __post_init__(self) -> None:
+        self.divisors = {name: self.divisors.get(name, self.weight) for name in self.totals}
+
+    def add(self, scores: Mapping[str, Any], batch: Any) -> dict[str, float]:
+        """Count a batch's scores in, and give them as numbers."""
+        size, numbers = weight_of(batch), {}
+        for name, score in scores.items():
+            numbers[name], weight = weighed(score, size)
+            self._include(name, numbers[name] * weight if weight else 0.0, weight)
+        self.weight, self.rows = self.weight + size, self.rows + count_rows(batch)
+        return numbers
 
     def merge(self, other: Means) -> None:
-        self.totals |= {name: self.totals.get(name, 0.0) + total for name, total in other.totals.items()}
+        for name, total in other.totals.items():
+            self._include(name, total, other.divisors[name])
         self.weight, self.rows = self.weight + other.weight, self.rows + other.rows
+
+    def _include(self, name: str, total: float, divisor: float) -> None:
+        self.totals[name] = self.totals.get(name, 0.0) + total
+        self.divisors[name] = self.divisors.get(name, 0.0) + divisor
+
+    def mean(self, name: str) -> float:
+        return self.totals[name] / self.divisors[name] if self.divisors[name] else math.nan
 
     def scores(self) -> dict[str, float]:
         if not self.rows:
             raise ValueError(
                 "the data holds no examples; a generator is used up after one pass, so pass a list"
             )
-        return {name: total / self.weight for name, total in self.totals.items()}
+        return {name: self.mean(name) for name in self.totals}

@@ -145,6 +145,11 @@ class Session:
         run = self.run
         if math.isinf(scores.get("loss", 0)):  # a strategy's steps are not checked one by one here
             raise diverged(f"the loss is infinite in epoch {run.epoch + 1}")
+        if math.isnan(scores.get("loss", 0)) and not run.stopped:  # any other NaN has ended its step
+            raise FloatingPointError(
+                f"the loss is NaN in epoch {run.epoch + 1}, because it has only ignored labels; "
+                "check the targets and ignore_index"
+            )
         run.epoch, run.scores = run.epoch + 1, dict(scores)
         self.progress.summarise(scores)
         for name, score in scores.items():
@@ -157,7 +162,7 @@ class Session:
             self._has_warned_of_validation = True
             warnings.warn(
                 f"the validation loss is {scores['val_loss']} after epoch {run.epoch}; check the validation "
-                "data for NaN and infinity, or try a lower learning rate",
+                "data for NaN, infinity and labels that are all ignored, or try a lower learning rate",
                 stacklevel=2,
             )
 
