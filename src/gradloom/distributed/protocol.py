@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 SYNCS = ("bsp", "asp", "ssp", "backup")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """The next batch of a worker's share."""
 
     epoch: int
@@ -21,7 +21,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Push:
     worker: int
-    start: Place
+    start: Position
     batches: int
     issued: int  # the epochs that the server had ended when its worker took the model
     contents: Any = None
@@ -40,7 +40,7 @@ class Rules:
         self,
         sync: str,
         epochs: int,
-        places: Sequence[Place],
+        places: Sequence[Position],
         clocks: Sequence[int],
         staleness: int,
         backups: int,
@@ -48,7 +48,11 @@ class Rules:
         self._sync = sync
         self._epochs = epochs
         self._staleness = staleness
-        self._quorum = {"bsp": len(places), "backup": len(places) - backups}.get(sync, 1)
+        self._quorum = 1
+        if sync == "bsp":
+            self._quorum = len(places)
+        elif sync == "backup":
+            self._quorum = len(places) - backups
         self.places = list(places)
         self.clocks = list(clocks)  # a clock counts a worker's turns
         self.round = max(clocks)  # under "backup", each round is one turn of every worker
@@ -82,20 +86,20 @@ class Rules:
     def push(self, push: Push) -> Verdict:
         if push.start != self.places[push.worker] or push.worker in self._pending:
             return Verdict()  # a repeat, from a worker or from the one that it replaces
-        self.places[push.worker] = Place(push.start.epoch, push.start.batch + push.batches)
+        self.places[push.worker] = Position(push.start.epoch, push.start.batch + push.batches)
         self.clocks[push.worker] += push.turns
         if self._sync == "backup" and self.clocks[push.worker] <= self.round:
             return Verdict(late=[push])
         self._pending[push.worker] = push
-        return self._ripe()
+        return self._release_if_quorum()
 
-    def finish(self, worker: int, place: Place) -> Verdict:
+    def finish(self, worker: int, place: Position) -> Verdict:
         if place != self.places[worker] or worker in self._pending:
             return Verdict()
-        self.places[worker] = Place(place.epoch + 1)
-        return self._ripe()
+        self.places[worker] = Position(place.epoch + 1)
+        return self._release_if_quorum()
 
-    def _ripe(self) -> Verdict:
+    def _release_if_quorum(self) -> Verdict:
         if not self._pending or len(self._pending) < min(self._quorum, len(self.active)):
             return Verdict()
         pushes = [self._pending[worker] for worker in sorted(self._pending)]
@@ -108,7 +112,7 @@ class Rules:
         self.places, self.clocks = self.settled()
         self._pending = {}
 
-    def settled(self) -> tuple[list[Place], list[int]]:
+    def settled(self) -> tuple[list[Position], list[int]]:
         """The places and clocks as if the pushes that wait had never come. A run can go on from these."""
         places, clocks = list(self.places), list(self.clocks)
         for worker, push in self._pending.items():

@@ -10,9 +10,9 @@ import numpy as np
 from gradloom import random
 from gradloom.data.batching import weight_of
 from gradloom.distributed.combining import weighted_sum
-from gradloom.distributed.protocol import Place, Push
+from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.replicas import Replica
-from gradloom.distributed.server import Order, Parcel, Plan, Work
+from gradloom.distributed.server import Order, PackedReplica, RunPlan, Work
 from gradloom.distributed.shares import Share, writable
 from gradloom.training.scoring import Means
 
@@ -24,19 +24,19 @@ class Link(Protocol):
 
     def join(self, worker: int) -> Order | None: ...
 
-    def latest(self) -> tuple[int, Parcel]: ...
+    def latest(self) -> tuple[int, PackedReplica]: ...
 
     def push(self, push: Push) -> Order | None: ...
 
-    def finish(self, worker: int, place: Place) -> Order | None: ...
+    def finish(self, worker: int, place: Position) -> Order | None: ...
 
 
 class Worker:
-    def __init__(self, number: int, plan: Plan, replica: Replica, share: Share) -> None:
+    def __init__(self, number: int, plan: RunPlan, replica: Replica, share: Share) -> None:
         self._number = number
         self._plan = plan
         self._replica = replica
-        self._edition = 0
+        self._version = 0
         self._share = share
 
     def _seed(self, *purpose: int) -> int:
@@ -53,16 +53,16 @@ class Worker:
             had_batches = False
             order = server.join(self._number)
             while order is not None:
-                if order.edition != self._edition:
-                    self._edition, parcel = server.latest()
-                    self._replica = parcel()
+                if order.version != self._version:
+                    self._version, packed = server.latest()
+                    self._replica = packed()
                     order = server.join(self._number)
                     continue
                 if order.place != reached:
                     random.seed(self._seed(order.place.epoch))
                     batches = source.epoch(*order.place)
                 push = self._next_push(order, batches, server)
-                reached = Place(order.place.epoch, order.place.batch + push.batches)
+                reached = Position(order.place.epoch, order.place.batch + push.batches)
                 if had_batches and not reached.batch:
                     raise ValueError(
                         f"ParameterServer: worker {self._number}'s loader is used up in epoch "
@@ -83,13 +83,15 @@ class Worker:
                 break
             skipped += count
             turns += 1
-        start = Place(order.place.epoch, order.place.batch + skipped)
+        start = Position(order.place.epoch, order.place.batch + skipped)
         count, work = self._computed(start, order.weights, batches, server)
         if count:
             turns += 1
         return Push(self._number, order.place, skipped + count, order.issued, work, turns)
 
-    def _computed(self, start: Place, weights: Any, batches: Iterator[Any], server: Link) -> tuple[int, Work]:
+    def _computed(
+        self, start: Position, weights: Any, batches: Iterator[Any], server: Link
+    ) -> tuple[int, Work]:
         """One group of batches. Between them, it steps its own copy of the model."""
         plan = self._plan
         replica = self._replica

@@ -18,9 +18,10 @@ _unused: list[Any] = []
 
 
 def compile_object(source: str, target: Target) -> bytes:
-    # Windows' linker aborts on a 32-bit relative address with a negative addend. The large model has none.
-    model = "large" if "windows" in target.triple else "small"
-    architecture = llvm.Architecture(target.triple, target.cpu, target.features, "pic", model)
+    # Windows' linker aborts on a 32-bit relative address that has a negative addend or is out of reach.
+    # Static code of the large model has absolute addresses alone, even in its jump tables.
+    relocation, model = ("static", "large") if "windows" in target.triple else ("pic", "small")
+    architecture = llvm.Architecture(target.triple, target.cpu, target.features, relocation, model)
     return llvm.compile_module(source, architecture, level=1, as_object=True)
 
 
