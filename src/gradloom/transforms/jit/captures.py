@@ -11,6 +11,7 @@ from gradloom.core.tracing import Storage
 from gradloom.ir import Array
 from gradloom.ir.devices import CUDA
 from gradloom.transforms.jit.guards import Guard, Read
+from gradloom.transforms.jit.sites import expression_at, expression_using
 from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Capture
 
@@ -36,7 +37,8 @@ def _storage(value: Any) -> Any:
 
 
 def _digest(array: Array) -> bytes:
-    return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
+    contents = array.tobytes() if array.dtype.hasobject else np.ravel(array, "K").view(np.uint8).data
+    return hashlib.sha1(contents, usedforsecurity=False).digest()
 
 
 class Captures:
@@ -46,6 +48,7 @@ class Captures:
         self._trace = trace
         self.guards: list[Guard] = []
         self.fetched: dict[Storage, Read] = {}
+        self.hashed: dict[str, int] = {}  # the bytes of each array whose contents are guarded
         arrays = [capture.value for capture in captures if isinstance(capture.value, np.ndarray)]
         # NumPy arrays that nothing outside names. Python would make them anew, so writes must not last.
         self.temporary = {
@@ -70,6 +73,7 @@ class Captures:
             self.guards += identical if borrowed else []
         elif isinstance(value, np.ndarray) and self._fed_numpy(capture):
             self.guards += [*identical, source.guard(_kind), source._replace(announced=False).guard(_digest)]
+            self.hashed[source.name] = value.nbytes
         elif self._is_tied_to_its_memory(value, storage):
             self.guards += [
                 *identical,
@@ -95,7 +99,16 @@ class Captures:
         views = self._views(capture.value)
         if not capture.uses or any(map(self._is_written, views)):
             return False
+        if self._is_only_an_operand(capture, views):
+            return False
         return self._numpy_computed or sum(self._trace.adoptions[id(s.array)] for s in views) < capture.uses
+
+    def _is_only_an_operand(self, capture: Capture, views: Collection[Storage]) -> bool:
+        """Whether each use of it goes straight into an expression of its own, which applied an op to it."""
+        sites = [site for view in views for site in self._trace.operand_sites[id(view.array)]]
+        applied = {expression_at(site) for site in sites if site is not None}
+        using = [None if site is None else expression_using(site) for site in capture.sites]
+        return len(set(using)) == len(using) and applied.issuperset(using)
 
     def _is_tied_to_its_memory(self, value: Any, storage: Storage | None) -> bool:
         """Whether code reaches it through a view, or writes it, so that no other can take its place."""

@@ -23,6 +23,7 @@ from gradloom.transforms.jit.variant import Variant
 # Training and evaluation, each with a short last batch, need four. Twice that suggests a mistake.
 _COMPILATIONS_BEFORE_WARNING = 8
 _WITH_PACKED_SEQUENCES = 24  # whose rounded sizes come to several shapes
+_MOST_HASHED_BYTES = 2**20  # about a millisecond
 
 
 class RecompileWarning(UserWarning):
@@ -77,9 +78,18 @@ class Jitted:
             limit = _WITH_PACKED_SEQUENCES if packed else _COMPILATIONS_BEFORE_WARNING
             warns = self.compilations >= limit and not self._warned
             self._warned |= warns
+        name = getattr(self, "__name__", "a jitted function")
+        if (nbytes := sum(variant.hashed.values())) > _MOST_HASHED_BYTES:
+            warnings.warn(
+                f"{name} reads {nbytes / 2**20:,.0f} MiB at each call to see whether "
+                f"{max(variant.hashed, key=variant.hashed.__getitem__)} has changed, since it uses a value "
+                "that NumPy may have computed from that array. Capture a tensor instead, with gl.asarray, "
+                "or compute with gl or math in place of NumPy.",
+                stacklevel=3,
+            )
         if warns:
             warnings.warn(
-                f"{getattr(self, '__name__', 'a jitted function')} has been compiled {self.compilations} "
+                f"{name} has been compiled {self.compilations} "
                 f"times, most recently for a change in {found or arguments.difference(latest)}. "
                 "Pass what changes as a float or a tensor argument, and keep shapes few.",
                 RecompileWarning,

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+from gradloom.transforms.jit.sites import Site
+
 _SCOPES = {"LOAD_GLOBAL": "global", "LOAD_NAME": "global", "LOAD_DEREF": "cell"}
 
 
@@ -23,6 +25,7 @@ class Mention(NamedTuple):
     scope: str  # "global", "cell" or "local"
     name: str
     lookups: tuple[Lookup, ...]
+    site: Site
 
 
 @functools.lru_cache(maxsize=1024)
@@ -39,7 +42,8 @@ def mentions(code: CodeType) -> list[Mention]:
         lookups = tuple(_lookups(instructions, position + 1))
         if _is_measured(instructions, position):
             lookups = (LENGTH,)
-        found += [*(Mention(scope, other, ()) for other in others), Mention(scope, name, lookups)]
+        site = Site(code, instruction.offset)
+        found += [*(Mention(scope, other, (), site) for other in others), Mention(scope, name, lookups, site)]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             found += [mention for mention in mentions(constant) if mention.scope != "local"]

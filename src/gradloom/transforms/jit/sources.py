@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gradloom.transforms.jit.guards import Guard, Read
+from gradloom.transforms.jit.sites import Site
 
 MISSING = object()
 
@@ -16,6 +17,7 @@ class Source(NamedTuple):
     read: Read
     announced: bool = False
     containers: tuple[int, ...] = ()  # the ids of those passed on the way
+    site: Site | None = None  # where the user's code loads it, or what holds it
 
     def guard(self, aspect: Any = None) -> Guard:
         """A guard on the value as it is now, or on `aspect(value)`."""

@@ -1,6 +1,6 @@
 """The trace that `jit` records on. It also learns how the function uses Python and NumPy state."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from gradloom.core.tracing import Storage, Trace
 from gradloom.ir import Array, Node, Value
 from gradloom.ir.devices import on_gpu
+from gradloom.transforms.jit.sites import Site, user_site
 from gradloom.transforms.jit.watcher import Watcher
 
 
@@ -16,9 +17,10 @@ class JitTrace(Trace):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher: Watcher | None = watcher
-        # The NumPy arrays that were operands, and how often, both by id; and the NumPy scalars that were.
+        # By id, the NumPy arrays that were operands, how often and where; and the NumPy scalars that were.
         self.adopted: dict[int, Storage] = {}
         self.adoptions: Counter[int] = Counter()
+        self.operand_sites: dict[int, set[Site | None]] = defaultdict(set)
         self.numpy_scalars: list[np.generic] = []
         self.frozen: list[Storage] = []
         self._residuals: dict[Value, Storage] = {}
@@ -48,6 +50,7 @@ class JitTrace(Trace):
     def adopt(self, array: Array) -> Storage:
         key = id(array)
         self.adoptions[key] += 1
+        self.operand_sites[key].add(user_site())
         self._freeze_if_changed(key)
         if key not in self.adopted:
             self.adopted[key] = super().adopt(array)

@@ -20,6 +20,7 @@ from gradloom.compiler import Lowered, Plan, lower, make_plan
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
+from gradloom.core.errors import TracingError
 from gradloom.core.memory import is_native
 from gradloom.core.module import Module, state_of, with_state
 from gradloom.core.parameter import Buffer
@@ -30,6 +31,7 @@ from gradloom.ir.devices import CPU, dense_copy, device_of, fill, is_writable, o
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
+from gradloom.transforms.jit.packages import package_of, packages_in
 from gradloom.transforms.jit.sharing import Sharing
 from gradloom.transforms.jit.sources import Source
 from gradloom.transforms.jit.trace import JitTrace
@@ -56,6 +58,19 @@ def _backend(device: str) -> Backend:
     return GpuBackend()
 
 
+def _traced_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], libraries: set[str]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (AttributeError, TypeError) as error:
+        callers = [package for package in packages_in(error.__traceback__) if package in libraries]
+        if not callers or isinstance(error, TracingError):
+            raise
+        raise TypeError(
+            f"jit: expected a function of Gradloom's ops, got one that runs code of {callers[0]} "
+            f"({error}); write it with gl and gl.nn, or export it to ONNX and load that with gl.onnx.load"
+        ) from error
+
+
 def _next_tensor(outputs: Iterator[Array]) -> Tensor:
     return Tensor.of_array(next(outputs))
 
@@ -76,12 +91,13 @@ class Variant:
     """Its inputs are the arguments' arrays, then captures fetched at each call, then fixed captures."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
-        watcher = Watcher(function, arguments.statics())
+        watcher = Watcher()
+        watcher.watch(function, arguments.statics())
         trace = JitTrace(watcher)
         with trace.active():
             args, kwargs = arguments.traced(trace)
             passed = list(trace.borrowed)
-            results = self._describe_results(function(*args, **kwargs))
+            results = self._describe_results(_traced_call(function, args, kwargs, watcher.libraries))
         trace.finish()
         self.device = trace.device or CPU
 
@@ -93,6 +109,7 @@ class Variant:
             Source("target", partial(getattr, cpu.settings, "target")).guard(),
         ]
         self._guards = Guards([*guards, *captures.guards, *setup])
+        self.hashed = captures.hashed
         self._fetchers = list(captures.fetched.values())
         storages = list(dict.fromkeys([*passed, *captures.fetched, *trace.borrowed]))
         inputs = [trace.borrowed[storage] for storage in storages]
@@ -118,6 +135,12 @@ class Variant:
                 values.append((leaf if isinstance(leaf, Tensor) else as_tensor(leaf))._value())
                 self._builders.append(_next_float if isinstance(leaf, Number) else _next_tensor)
                 continue
+            if hasattr(type(leaf), "__dlpack__"):
+                raise TypeError(
+                    f"jit: expected Gradloom's tensors as results, got a {type(leaf).__name__} of "
+                    f"{package_of(type(leaf))}, which compiled code would never compute again; "
+                    "convert the inputs with gl.from_dlpack before the call, and compute with gl"
+                )
             traced = (
                 [x for x in state_of(leaf).values() if x._storage.array is None]
                 if isinstance(leaf, Module)

@@ -1,14 +1,20 @@
 """Finding the Python state that a traced function depends on, and guarding it.
 
 Attributes of modules and optimisers are guarded as the trace reads them. Globals and closure cells cannot
-report reads, so they are found in the bytecode, of the function and of the user's functions that it reaches.
+report reads, so they are found in the bytecode, of the function and of the functions that it reaches.
+
+The walk enters all code of a package that imports Gradloom. It enters other code too, unless a trial walk
+import contextlib
+from collections.abc import Iterator
+from there does not soon end: that makes its package a library, whose globals are not followed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -22,7 +28,8 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.watched import Watched
 from gradloom.transforms.jit.guards import PLAIN, Guard
 from gradloom.transforms.jit.names import LENGTH, Lookup, mentions
-from gradloom.transforms.jit.packages import OwnCode
+from gradloom.transforms.jit.packages import holds_no_settings, imports_gradloom, package_of
+from gradloom.transforms.jit.sites import Site, user_site
 from gradloom.transforms.jit.sources import MISSING, Source, attribute, fixed, item_of, unchanged
 
 _METADATA = {"shape", "ndim", "size", "dtype", LENGTH.key}
@@ -30,6 +37,11 @@ _NAMESPACES = {"SimpleNamespace", "Namespace"}
 _CONSTRUCTORS, _OPERATORS = {"__init__", "__post_init__", "__call__"}, {"__call__", "__getitem__", "__iter__"}
 _MOST_SEPARATE_ITEMS = 32  # a longer table of numbers or strings is compared in one go
 _DEEPEST = 32  # containers within containers; it also ends a cycle
+_MOST_STEPS, _MOST_TRIAL_STEPS = 200_000, 1_000
+
+
+class _TooFar(Exception):
+    pass
 
 
 @dataclass
@@ -39,6 +51,7 @@ class Capture:
     value: Any
     sources: dict[str, Source] = field(default_factory=dict)
     uses: int = 0  # mentions of more than its shape
+    sites: set[Site | None] = field(default_factory=set)  # of those
 
 
 def _outline(container: Any) -> tuple[Any, ...]:
@@ -70,14 +83,65 @@ def _names_own_attribute(container: Any, lookups: Sequence[Lookup]) -> bool:
 
 
 class Watcher:
-    def __init__(self, function: Any, arguments: Mapping[str, Any]) -> None:
-        """`arguments` are those that the function receives as they are, by position or keyword."""
+    def __init__(self, is_trial: bool = False) -> None:
         self.captures: dict[int, Capture] = {}
+        self.libraries: set[str] = set()
         self._guards: dict[Any, tuple[Guard, tuple[int, ...]]] = {}
         self._lengths: list[tuple[int, Guard]] = []
         self._visited: dict[Any, Any] = {}  # holds what it names, so that no id is reused
-        self._own = OwnCode()
-        self._own.include_package_of(inspect.unwrap(function))
+        self._is_trial, self._steps_left = is_trial, _MOST_TRIAL_STEPS
+        self._own_packages: set[str] = set()
+        self._small: dict[int, Any] = {}  # all that the trial walks which ended have asked about
+
+    @contextlib.contextmanager
+    def _walking(self, name: str) -> Iterator[None]:
+        self._steps_left = _MOST_STEPS
+        try:
+            yield
+        except (_TooFar, RecursionError):
+            raise ValueError(
+                f"jit: {name} reaches more than {_MOST_STEPS:,} Python objects, or nests them too deeply, "
+                "to be checked at each call; keep its data in arrays, or pass what it needs as arguments"
+            ) from None
+
+    def _step(self, count: int = 1) -> None:
+        self._steps_left -= count
+        if self._steps_left < 0:
+            raise _TooFar
+
+    def _enters(self, thing: Any) -> bool:
+        """Whether the walk goes into a function, a class or a module."""
+        package = package_of(thing)
+        if holds_no_settings(package) or package in self.libraries:
+            return False
+        if package in self._own_packages or id(thing) in self._small:
+            return True
+        if self._is_trial:
+            self._small[id(thing)] = thing
+            return True
+        if imports_gradloom(thing):
+            self._own_packages.add(package)
+            return True
+        if not self._is_small(thing):
+            self.libraries.add(package)
+        return package not in self.libraries
+
+    def _is_small(self, thing: Any) -> bool:
+        trial = Watcher(is_trial=True)
+        try:
+            trial.enter(thing, "a trial")
+        except Exception:  # a library's objects may also raise anything when they are looked at
+            return False
+        self._small |= trial._small | {id(thing): thing}
+        return True
+
+    def watch(self, function: Any, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are those that the function receives as they are, by position or keyword."""
+        with self._walking(getattr(function, "__name__", type(function).__name__)):
+            self._enters(function if isinstance(function, FunctionType) else type(function))
+            self._watch(function, arguments)
+
+    def _watch(self, function: Any, arguments: Mapping[str, Any]) -> None:
         bound = {}
         if isinstance(function, FunctionType):
             names = function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -118,14 +182,22 @@ class Watcher:
     def notice(self, holder: Watched, name: str, assigned: bool) -> None:
         kind, attributes = type(holder), object.__getattribute__(holder, "__dict__")
         # What the trace assigns before it reads does not depend on the state outside.
-        if not self._first_visit(holder, name) or assigned or name in kind._unguarded:
-            return
-        self._own.include_package_of(kind)
+        if self._first_visit(holder, name) and not assigned and name not in kind._unguarded:
+            with self._walking(f"{kind.__name__}.{name}"):
+                self._watch_attribute(holder, attributes, name)
+        elif isinstance(array := attributes.get(name), np.ndarray) and id(array) in self.captures:
+            self.captures[id(array)].sites.add(user_site())
+
+    def _watch_attribute(self, holder: Watched, attributes: dict[str, Any], name: str) -> None:
+        kind = type(holder)
         label, inherited = f"{kind.__name__}.{name}", inspect.getattr_static(kind, name, MISSING)
         if name == "__dict__":
             self._watch_members(holder, attributes)
         elif name in attributes or inherited is MISSING or name == "training":
-            self._follow((id(holder), name), Source(label, partial(attributes.get, name, MISSING), True))
+            site = user_site() if isinstance(attributes.get(name), np.ndarray) else None
+            self._follow(
+                (id(holder), name), Source(label, partial(attributes.get, name, MISSING), True, site=site)
+            )
         elif isinstance(method := _function_behind(inherited), FunctionType):
             self._enter_method(method, holder)
         elif hasattr(inherited, "__get__"):
@@ -143,19 +215,22 @@ class Watcher:
 
     def _follow(self, key: Any, source: Source, lookups: Sequence[Lookup] = ()) -> None:
         """Guard what `source` gives, then go on along `lookups` or, past their end, into all of it."""
+        self._step()
         value = source.read()
         if isinstance(value, Tensor | np.ndarray) and not isinstance(value, Buffer):
             capture = self.captures.setdefault(id(value), Capture(value))
             capture.sources.setdefault(repr(key), source)
-            capture.uses += not (lookups and lookups[0].is_attribute and lookups[0].key in _METADATA)
+            if not (lookups and lookups[0].is_attribute and lookups[0].key in _METADATA):
+                capture.uses += 1
+                capture.sites.add(source.site)
         elif _is_container(value) and not _names_own_attribute(value, lookups):
             self._follow_items(key, source, value, lookups)
         elif lookups and lookups[0] == LENGTH and _has_own_length(value):
             self._add(key, source, len)
-        elif not isinstance(value, ModuleType) or value in self._own:
+        elif not isinstance(value, ModuleType) or not holds_no_settings(package_of(value)):
             self._add(key, source)
             if lookups and lookups[0].is_attribute and not isinstance(value, (Watched, Buffer, *PLAIN)):
-                self._follow_attribute(value, source.name, lookups)
+                self._follow_attribute(value, source.name, lookups, source.site)
             else:
                 self.enter(value, source.name)
 
@@ -173,22 +248,29 @@ class Watcher:
             self._add(key, inside, len)
         elif len(container) > _MOST_SEPARATE_ITEMS and _holds_plain_values(container):
             items = ()
+            self._step(len(container) // _MOST_SEPARATE_ITEMS if self._is_trial else 0)
             if self._first_visit(container, key):
                 self._add((key, "contents"), inside._replace(read=unchanged(source.read)))
         else:
             outline = self._add(key, inside, _outline)
-            self._lengths += [(id(container), outline)] * isinstance(container, Sequence)
+            if isinstance(container, Sequence):
+                self._lengths.append((id(container), outline))
             lookups = ()
         for item in items:
             read = partial(item_of, source.read, item)
             self._follow((key, item), inside._replace(name=f"{source.name}[{item!r}]", read=read), lookups)
 
-    def _follow_attribute(self, holder: Any, name: str, lookups: Sequence[Lookup]) -> None:
+    def _follow_attribute(self, holder: Any, name: str, lookups: Sequence[Lookup], site: Site | None) -> None:
         key = lookups[0].key
         found = inspect.getattr_static(holder, key, MISSING)
         computed = hasattr(found, "__get__") and not isinstance(found, MemberDescriptorType)
+        # In a library's module, __getattr__ may import more or warn, for a line that never runs.
+        if found is MISSING and (
+            self._is_trial or (isinstance(holder, ModuleType) and not self._enters(holder))
+        ):
+            return
         if not computed or isinstance(holder, ModuleType | type) or key in getattr(holder, "__dict__", ()):
-            source = attribute(holder, key, name)
+            source = attribute(holder, key, name)._replace(site=site)
             if found is not MISSING or source.guard().holds():  # __getattr__ may make a new object each time
                 self._follow((id(holder), key), source, lookups[1:])
         elif isinstance(method := _function_behind(found), FunctionType):
@@ -217,18 +299,23 @@ class Watcher:
             self._add(id(thing), Source(name, unchanged(lambda: thing)))
         elif inspect.getattr_static(thing, "__wrapped__", None) is not None:
             self.enter(thing.__wrapped__, name)
-        elif (
-            type(thing).__name__ in _NAMESPACES
-            or (thing if isinstance(thing, type | ModuleType) else type(thing)) in self._own
+        elif type(thing).__name__ in _NAMESPACES or self._enters(
+            thing if isinstance(thing, type | ModuleType) else type(thing)
         ):
             self._enter_object(thing, name)
 
     def _enter_object(self, thing: Any, name: str) -> None:
         is_class = isinstance(thing, type)
-        classes = [kind for kind in (thing if is_class else type(thing)).__mro__ if kind in self._own]
-        for key in [*getattr(thing, "__dict__", ()), *(key for kind in classes for key in vars(kind))]:
+        classes = [kind for kind in (thing if is_class else type(thing)).__mro__ if self._enters(kind)]
+        keys = [*getattr(thing, "__dict__", ()), *(key for kind in classes for key in vars(kind))]
+        is_foreign = (
+            not self._is_trial and bool(classes) and package_of(type(thing)) not in self._own_packages
+        )
+        if is_foreign and not is_class and id(thing) not in self._small and not self._is_small(thing):
+            keys = [key for key in keys if key in _OPERATORS]  # and so only what these name
+        for key in keys:
             if not key.startswith("__") or key in (_CONSTRUCTORS if is_class else _OPERATORS):
-                self._follow_attribute(thing, name, [Lookup(key, is_attribute=True)])
+                self._follow_attribute(thing, name, [Lookup(key, is_attribute=True)], None)
 
     def _enter_method(self, method: FunctionType, owner: Any) -> None:
         code = method.__code__
@@ -236,7 +323,7 @@ class Watcher:
             return
         if hasattr(method, "__wrapped__"):  # a decorator passes the instance on in ways that cannot be read
             self.enter(owner, type(owner).__name__)
-        elif method not in self._own:
+        elif not self._enters(method):
             return
         self._enter_function(method, dict.fromkeys(code.co_varnames[: min(1, code.co_argcount)], owner))
         if "super" in code.co_names:
@@ -247,15 +334,17 @@ class Watcher:
     def _enter_function(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
         """A library's function may close over the user's, so its cells are followed, but not its globals."""
         self._first_visit(function)
-        code, is_own = function.__code__, function in self._own
+        code, is_own = function.__code__, self._enters(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for scope, name, lookups in mentions(code):
+        for scope, name, lookups, site in mentions(code):
             if scope == "global" and is_own and name in function.__globals__:
-                source = Source(name, partial(function.__globals__.get, name, MISSING))
+                source = Source(name, partial(function.__globals__.get, name, MISSING), site=site)
                 self._follow((id(function.__globals__), name), source, lookups)
             elif scope == "cell" and name in cells and _is_filled(cells[name]):
                 self._follow(
-                    id(cells[name]), Source(name, partial(getattr, cells[name], "cell_contents")), lookups
+                    id(cells[name]),
+                    Source(name, partial(getattr, cells[name], "cell_contents"), site=site),
+                    lookups,
                 )
             elif scope != "global" and name in arguments:
                 self._follow(id(arguments[name]), fixed(name, arguments[name]), lookups)
