@@ -244,3 +244,56 @@ def test_wrong_arguments(tmp_path):
         saved(graph, tmp_path, dynamic_batch=True)
     with pytest.raises(ValueError, match=r"x: float32\[2, 3\]"):
         saved(graph, tmp_path, dynamic_axes={"y": {0: "n"}})
+
+
+def _extremes(dtype):
+    """All pairs of the numbers at which a sign, a width or float64's precision gives out."""
+    if dtype == "bool":
+        numbers = [False, True]
+    else:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        wide = [-(2**53) - 1, -(2**31) - 1, 2**24 + 1, 2**31, 2**32 + 2**31, 2**53 + 1]
+        ends = [low, low + 1, high // 2, high // 2 + 1, high - 1, high]
+        numbers = sorted(
+            {n for n in [*ends, *wide, -3, -2, -1, 0, 1, 2, 3, 7, 31, 32, 64] if low <= n <= high}
+        )
+    return [x.ravel() for x in np.meshgrid(np.array(numbers, dtype), np.array(numbers, dtype))]
+
+
+def _integer_results(xp, a, b):
+    pair = xp.stack([a, b])
+    binary = "add multiply maximum minimum equal less less_equal bitwise_and bitwise_or bitwise_xor"
+    results = {name: getattr(xp, name)(a, b) for name in binary.split()}
+    for name in ("sum", "prod", "max", "min", "argmax", "argmin", "any", "all", "count_nonzero"):
+        results[name] = getattr(xp, name)(pair, axis=0)
+        results[f"whole {name}"] = getattr(xp, name)(pair)
+    for name in ("cumsum", "cumprod", "sort"):
+        results[name] = getattr(xp, name)(pair, axis=0)
+    results |= {"argsort": xp.argsort(a, stable=True), "where": xp.where(a < b, b, a), "invert": ~a}
+    results |= {f"as {dtype}": a.astype(dtype) for dtype in ("bool", "int8", "uint32", "int64", "uint64")}
+    if a.dtype == bool:
+        return results
+    results |= {"-": a - b, "negative": -a, "abs": abs(a), "sign": xp.sign(a), "<<": a << b, ">>": a >> b}
+    results |= {"//": a // b, "%": a % b, "// 3": a // 3, "**": a ** xp.maximum(b, 0), "@": pair @ pair.T}
+    return results | {"narrow sum": xp.sum(pair, axis=1, dtype=a.dtype), "odd prod": xp.prod(pair | 1)}
+
+
+@pytest.mark.parametrize("dtype", ["bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))])
+def test_integers_give_what_numpy_does_at_their_extremes(dtype, tmp_path):
+    a, b = _extremes(dtype)
+    with np.errstate(all="ignore"):
+        expected = _integer_results(np, a, b)
+    path = saved(gl.trace(lambda a, b: list(_integer_results(gl, a, b).values()), a, b), tmp_path)
+    for found in (runtime(path, a, b), gl.onnx.load(path)(a, b)):
+        for (name, wanted), result in zip(expected.items(), found, strict=True):
+            np.testing.assert_array_equal(np.asarray(result), wanted, name, strict=True)
+
+
+def test_integer_sums_and_powers_hold_for_any_batch(tmp_path):
+    def function(x):
+        return x.sum(0), x.sum(), x.prod(0), x ** x[:, ::-1]
+
+    path = saved(gl.trace(function, np.ones((2, 2), np.int64)), tmp_path, dynamic_batch=True)
+    total, whole, product, powers = runtime(path, np.array([[2**53, 1], [1, -3], [-1, -3], [1, 0]]))
+    assert (total.tolist(), whole, product.tolist()) == ([2**53 + 1, -5], 2**53 - 4, [-(2**53), 0])
+    assert powers.tolist() == [[2**53, 1], [1, -3], [-1, 0], [1, 0]]

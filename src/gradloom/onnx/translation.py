@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.dispatch import bind_all
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
-from gradloom.ir import DType, Graph, Kind, Node, Type, Value, live_nodes
+from gradloom.ir import DType, Graph, Node, Type, Value, live_nodes
 from gradloom.ir.types import bool_, float32, int64, uint64
+from gradloom.onnx import integers
 from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
 from gradloom.onnx.emitting import Block, Emitter
 from gradloom.ops.contract import Labels
@@ -39,9 +39,6 @@ _PLAIN = {
     "negative": "Neg",
     "subtract": "Sub",
 }
-_UNCHANGED = ("alias", "arrange", "copy", "stop_gradient")
-_ANY_INTEGERS = ("cast", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert", *_UNCHANGED)
-_ARITHMETIC = (Kind.POINTWISE, Kind.REDUCE, Kind.CONTRACT, Kind.SCATTER)
 
 
 class Translator(Emitter):
@@ -74,8 +71,9 @@ class Translator(Emitter):
             return [self.name(name) for _ in node.outputs]
         if not any(value.type.size for value in node.outputs):
             return [self.constant(np.empty(*value.type)) for value in node.outputs]
-        if _needs_widening(node):
-            return self.decomposed(functools.partial(_widened, node), node, inputs)
+        is_count = name == "sum" and inputs[0] in self.flags and node.output.type.dtype == int64
+        if not is_count and (replacement := integers.replacement(node)):  # a count is exact as it is
+            return self.decomposed(replacement, node, inputs)
         if name in rules:
             return rules[name](self, node, *inputs, **node.settings)
         assert rule is not None
@@ -97,23 +95,6 @@ class Translator(Emitter):
         ]
 
 
-def _is_narrow(dtype: Any) -> bool:
-    return bool(dtype.kind in "biu" and dtype.name not in ("int32", "int64", "uint64"))
-
-
-def _needs_widening(node: Node) -> bool:
-    """Runtimes have few kernels for bools and narrow integers."""
-    name = node.primitive.name
-    computes = node.primitive.kind in _ARITHMETIC or name in ("argsort", "cumulative_sum")
-    return computes and name not in _ANY_INTEGERS and _is_narrow(node.inputs[-1].type.dtype)
-
-
-def _widened(node: Node, *operands: Tensor, **settings: Any) -> list[Tensor]:
-    condition = operands[: node.primitive.name == "where"]
-    wide = [x.astype(int64) for x in operands[len(condition) :]]
-    return bind_all(node.primitive, *condition, *wide, **settings)
-
-
 def rule(*names: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         rules.update(dict.fromkeys(names, function))
@@ -122,7 +103,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-rule(*_UNCHANGED)(lambda t, node, x, **_: x)
+rule(*integers.UNCHANGED)(lambda t, node, x, **_: x)
 rule(*_PLAIN)(lambda t, node, *inputs: t.op(_PLAIN[node.primitive.name], *t.lean(inputs)))
 rule("concat")(lambda t, node, *parts, axis: t.op("Concat", *parts, axis=axis))
 rule("cumulative_sum")(lambda t, node, x, axis: t.op("CumSum", x, t.number(axis)))
@@ -196,9 +177,19 @@ def _divide_down(t: Translator, node: Node, a: str, b: str) -> str:
         truncated = t.op("Round", t.op("Div", t.op("Sub", a, rest), b))
         floored = t.op("Sub", truncated, t.cast(opposed, dtype))
         return t.op("Where", t.op("Equal", b, zero), t.op("Div", a, b), floored)
-    by_zero = t.cast(t.op("Equal", b, zero), dtype)  # which gives 0 here, and would trap there
-    rest = t.op("Mod", a, b := t.op("Add", b, by_zero))
-    return rest if wants_rest else t.op("Sub", t.op("Div", t.op("Sub", a, rest), b), t.op("Mul", a, by_zero))
+    # A runtime traps on dividing by 0, and the lowest number by -1. So divide by 1 there, and multiply after.
+    traps = t.op("Equal", b, zero)
+    if dtype.kind == "i":
+        traps = t.op("Or", traps, t.op("Equal", b, t.number(-1, dtype)))
+    one = t.number(1, dtype)
+    change = t.op("Mul", t.op("Sub", one, b), t.cast(traps, dtype))
+    divisor = t.op("Add", b, change)
+    if wants_rest:
+        return t.op("Mod", a, divisor)
+    truncated = t.op("Div", a, divisor)
+    inexact = t.op("Not", t.op("Equal", t.op("Mul", truncated, divisor), a))
+    rounded_up = t.op("And", inexact, t.op("Xor", t.op("Less", a, zero), t.op("Less", divisor, zero)))
+    return t.op("Mul", t.op("Sub", truncated, t.cast(rounded_up, dtype)), t.op("Sub", one, change))
 
 
 @rule("threefry")
@@ -219,7 +210,6 @@ def _reduce(t: Translator, node: Node, x: str, *, axes: Sequence[int]) -> str:
 
 @rule("argsort")
 def _argsort(t: Translator, node: Node, x: str, *, count: int, descending: bool) -> str:
-    x = t.cast(x, np.dtype("float64")) if node.inputs[0].type.dtype == uint64 else x
     return t.several(2, "TopK", x, t.number([count]), largest=int(descending))[1]
 
 
