@@ -86,6 +86,10 @@ class Graph(Module):
         own = id(self._tensors)
         yield from super()._members(prefix, (*path, own))  # such as a head that was assigned to it
 
+    def _running_program(self) -> Program:
+        """The steps for its present mode. They make the same names in every mode."""
+        return self._program
+
     def _name_of(self, key: Hashable) -> Hashable:
         return key
 
@@ -104,7 +108,8 @@ class Graph(Module):
         if not isinstance(feeds, Mapping | None):
             raise TypeError(f"Graph.run: expected a dict of names and values, got {type(feeds).__name__}")
         given = dict(zip(self._resolved(feeds or {}), (feeds or {}).values(), strict=True))
-        part = self._program.part(self.outputs if outputs is None else self._resolved(outputs), given)
+        wanted = self.outputs if outputs is None else self._resolved(outputs)
+        part = self._running_program().part(wanted, given)
         if missing := [name for name in part.inputs if name not in given]:
             described = ", ".join(f"{name}: {part.types.get(name, Declared())}" for name in missing)
             raise ValueError(
@@ -200,9 +205,9 @@ def _is_inside(program: Program, name: str) -> bool:
 
 def _detached(result: Any) -> Any:
     """A result that is an input or a variable must not share its memory."""
-    return (
-        [x.copy() for x in result] if isinstance(result, list) else None if result is None else result.copy()
-    )
+    if isinstance(result, list):
+        return [x.copy() for x in result]
+    return None if result is None else result.copy()
 
 
 def _converted(name: str, feed: Any, dtype: DType | None) -> Tensor:

@@ -176,10 +176,10 @@ def ordered(steps: Sequence[Step], defined: Iterable[str]) -> tuple[Step, ...]:
 
 def unsupported(missing: Mapping[str, Sequence[str]]) -> UnsupportedError:
     """One error for all the ops that an importer lacks, given the names of the nodes that use each."""
-    lines = [
-        f"{op} (node {nodes[0]!r}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
-        for op, nodes in missing.items()
-    ]
+    lines = []
+    for op, (first, *others) in missing.items():
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"{op} (node {first!r}{more})")
     return UnsupportedError(
         f"Gradloom does not support {'; '.join(lines)}. docs/operators.md lists the ops that it does"
     )

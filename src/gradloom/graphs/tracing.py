@@ -208,7 +208,8 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
     steps = [*first, *namer.steps(nodes)]
     for value, name in last:
         source = namer.read(value, steps)
-        steps += [Step(name, "copy", (source,), (name,), Tensor.copy)] * (source != name)
+        if source != name:
+            steps.append(Step(name, "copy", (source,), (name,), Tensor.copy))
     # Each new value is copied before any is written, since one may be another variable.
     for target, source in [(old, namer.copy(new, steps)) for old, new in writes]:
         if target is generator:

@@ -13,7 +13,7 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 from gradloom.graphs.program import Declared
 from gradloom.ir import Array, DType
 from gradloom.ir.types import int64
-from gradloom.onnx.tensors import code_of
+from gradloom.onnx.tensors import NOT_TRAINED, code_of
 
 OPSET, IR_VERSION = 18, 8
 
@@ -109,7 +109,10 @@ def prune(block: Block) -> set[str]:
 def comparable(value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    return tuple(value) if isinstance(value, list) else id(value) if isinstance(value, Block) else value
+    if isinstance(value, list):
+        return tuple(value)
+    key: Hashable = id(value) if isinstance(value, Block) else value
+    return key
 
 
 def tidy(block: Block) -> None:
@@ -157,14 +160,16 @@ def message_of(block: Block, name: str) -> GraphProto:
 
 
 def _node_of(op: Op) -> NodeProto:
-    attributes = {
-        key: message_of(x, f"{key} of {op.outputs[0]}")
-        if isinstance(x, Block)
-        else numpy_helper.from_array(x)
-        if isinstance(x, np.ndarray)
-        else x
-        for key, x in op.attributes.items()
-    }
-    return helper.make_node(
+    attributes = {key: _attribute_of(x, f"{key} of {op.outputs[0]}") for key, x in op.attributes.items()}
+    node = helper.make_node(
         op.type, op.inputs, op.outputs, f"{op.label} {op.outputs[0]}".strip(), **attributes
     )
+    if op.type == "Constant" and (value := op.attributes["value"]).ndim and value.dtype.kind == "f":
+        node.doc_string = NOT_TRAINED  # else loading could take it for a weight
+    return node
+
+
+def _attribute_of(value: Any, name: str) -> Any:
+    if isinstance(value, Block):
+        return message_of(value, name)
+    return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value

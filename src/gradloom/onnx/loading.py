@@ -6,14 +6,15 @@ import itertools
 import math
 import os
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from gradloom.core.parameter import Buffer
 from gradloom.formats.files import read_whole
@@ -21,10 +22,12 @@ from gradloom.graphs.graph import Graph, as_variables
 from gradloom.graphs.program import Declared, Program, UnsupportedError
 from gradloom.ir import Array
 from gradloom.onnx.building import Builder, Context, declared, opsets_of
-from gradloom.onnx.tensors import array_of, take_in
+from gradloom.onnx.constants import promote_constant_weights
+from gradloom.onnx.modes import for_evaluation, nested_graphs
+from gradloom.onnx.tensors import NOT_TRAINED, array_of, take_in
 
 LARGEST_MESSAGE = 2**31 - 1  # bytes, in a protocol buffer
-NOT_TRAINED = "not trained"  # the doc string of a saved buffer, such as a running mean
+TRACED_IN_TRAINING = "traced in training mode"  # the doc string of such a graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,9 @@ class Source:
     """The model that a graph came from, without the contents of its initializers."""
 
     model: ModelProto
+    promoted: frozenset[str]  # the initializers that were Constant nodes in the file
+    # Only if it was exported in training mode: the model and its steps for evaluation.
+    evaluation: tuple[ModelProto, Program] | None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -44,9 +50,29 @@ class OnnxGraph(Graph):
         super().__init__(program, variables)
         self._source = source
 
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if self._source.model.graph.doc_string == TRACED_IN_TRAINING and not self.training:
+            warnings.warn(
+                "this graph was traced in training mode, which its eval() cannot undo; "
+                "call eval() on the module, and trace and save it again",
+                stacklevel=3,
+            )
+        return super().forward(*inputs, **named)
+
+    def _in_mode(self) -> tuple[ModelProto, Program]:
+        if self._source.evaluation is None or self.training:
+            return self._source.model, self._program
+        return self._source.evaluation
+
+    def _running_program(self) -> Program:
+        return self._in_mode()[1]
+
+    def _optional_state(self) -> Collection[str]:
+        return self._source.promoted  # earlier releases kept them out of the state dict
+
 
 def load(path: str | os.PathLike[str] | ModelProto) -> Graph:
-    """The graph in an ONNX file, or in a `ModelProto`. Its initializers become its variables."""
+    """The graph in an ONNX file, or in a `ModelProto`. Its initializers and weights become its variables."""
     model = ModelProto()
     if isinstance(path, ModelProto):
         model.CopyFrom(path)
@@ -70,6 +96,12 @@ def _graph_of(model: ModelProto) -> OnnxGraph:
     _hoist_initializers(graph)
     if model.producer_name == "pytorch":
         _untie_equal_weights(graph)
+    initializers = {tensor.name for tensor in graph.initializer}
+    promote_constant_weights([graph, *nested_graphs(graph.node)], model.producer_name)
+    _hoist_initializers(graph)
+    promoted = frozenset(tensor.name for tensor in graph.initializer) - initializers
+    if promoted:
+        model.ir_version = max(model.ir_version, 4)  # before it, each initializer had to be an input
     arrays: dict[str, Array] = {}
     stored = [tensor.name for tensor in graph.initializer]
     defaults = frozenset(stored)  # an input that has one is a variable, which a feed may replace
@@ -96,24 +128,17 @@ def _graph_of(model: ModelProto) -> OnnxGraph:
     del graph.initializer[:]
     graph.initializer.extend(shells)
     # Parsed afresh, because a message frees its memory only as a whole.
-    return OnnxGraph(
-        program,
-        as_variables(program, arrays, buffers),
-        Source(ModelProto.FromString(model.SerializeToString())),
-    )
-
-
-def _nested(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield attribute.g
-                yield from _nested(attribute.g.node)
+    model, evaluation = ModelProto.FromString(model.SerializeToString()), None
+    if (other := for_evaluation(model, names)) is not None:
+        context = Context(opsets_of(other), {})
+        steps = Builder(other.functions).program([*names, *stored], other.graph.node, outputs, context).steps
+        evaluation = other, replace(program, steps=steps)
+    return OnnxGraph(program, as_variables(program, arrays, buffers), Source(model, promoted, evaluation))
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
     own = [node for function in model.functions for node in function.node]
-    graphs = [model.graph, *_nested([*model.graph.node, *own])]
+    graphs = [model.graph, *nested_graphs([*model.graph.node, *own])]
     yield from (tensor for graph in graphs for tensor in graph.initializer)
     for node in itertools.chain(own, *(graph.node for graph in graphs)):
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
@@ -121,7 +146,7 @@ def _tensors(model: ModelProto) -> Iterator[TensorProto]:
 
 def _hoist_initializers(graph: GraphProto) -> None:
     """The weights of branches and loops become the whole graph's, so that they can be trained."""
-    scopes = list(_nested(graph.node))
+    scopes = list(nested_graphs(graph.node))
     definitions = Counter(
         name
         for scope in (graph, *scopes)

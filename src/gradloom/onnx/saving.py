@@ -15,12 +15,12 @@ from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
 from gradloom.graphs.graph import Graph
 from gradloom.graphs.program import Declared, UnsupportedError
-from gradloom.graphs.tracing import Recording
+from gradloom.graphs.tracing import Recording, TracedGraph
 from gradloom.ir import Array, Type, Value
 from gradloom.onnx import loading
 from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, Op, message_of, prune, tidy
 from gradloom.onnx.symbolic import are_equal, generalised
-from gradloom.onnx.tensors import code_of, stored_dtype
+from gradloom.onnx.tensors import NOT_TRAINED, code_of, stored_dtype
 from gradloom.onnx.translation import Translator
 from gradloom.version import __version__
 
@@ -92,12 +92,15 @@ def _is_as_free(own: Declared, wanted: Declared) -> bool:
 
 
 def _from_source(graph: loading.OnnxGraph) -> tuple[ModelProto, dict[str, Array]]:
-    model, source, variables = ModelProto(), graph._source.model.graph, graph.variables
-    model.CopyFrom(graph._source.model)
+    original, program = graph._in_mode()
+    if program is not graph._program:
+        program = program.part(graph.outputs)
+    model, source, variables = ModelProto(), original.graph, graph.variables
+    model.CopyFrom(original)
     for field in ("node", "input", "output", "initializer"):
         model.graph.ClearField(field)
     nodes = {tuple(node.output): node for node in source.node}
-    model.graph.node.extend(nodes[step.outputs] for step in graph._program.steps)
+    model.graph.node.extend(nodes[step.outputs] for step in program.steps)
     model.graph.input.extend(x for x in source.input if x.name in variables or x.name in graph.inputs)
     arrays = {
         x.name: np.asarray(variables[x.name]).astype(stored_dtype(x.data_type), copy=False)
@@ -170,6 +173,8 @@ def _translated(
         producer_name="gradloom",
         producer_version=__version__,
     )
+    if isinstance(graph, TracedGraph) and graph._call.trains:
+        model.graph.doc_string = loading.TRACED_IN_TRAINING
     return model, arrays
 
 
@@ -216,7 +221,7 @@ def _write(model: ModelProto, arrays: Mapping[str, Array], buffers: set[str], pa
     for name, array in arrays.items():
         tensor = model.graph.initializer.add(name=name, data_type=code_of(array.dtype), dims=array.shape)
         if name in buffers:
-            tensor.doc_string = loading.NOT_TRAINED
+            tensor.doc_string = NOT_TRAINED
         contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         if apart and array.nbytes >= _LEAST_EXTERNAL_BYTES:
             tensor.data_location = TensorProto.EXTERNAL

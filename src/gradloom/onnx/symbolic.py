@@ -157,18 +157,14 @@ class _Fit:
 
 def _outline(op: Op) -> tuple[object, ...]:
     """All of an op that may not change with the size."""
-    settings = [
-        (
-            key,
-            (x.dtype, x.shape)
-            if isinstance(x, np.ndarray)
-            else None
-            if isinstance(x, Block)
-            else comparable(x),
-        )
-        for key, x in op.attributes.items()
-    ]
+    settings = [(key, _attribute_outline(x)) for key, x in op.attributes.items()]
     return op.type, *op.inputs, *op.outputs, *settings
+
+
+def _attribute_outline(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape
+    return None if isinstance(value, Block) else comparable(value)
 
 
 def are_equal(first: Block, second: Block) -> bool:

@@ -11,6 +11,9 @@ from gradloom.graphs.program import UnsupportedError
 from gradloom.ir import Array, DType
 from gradloom.ir.types import DTYPES, check_fits, float32
 
+NOT_TRAINED = "not trained"  # the doc string of a saved buffer, such as a running mean, or of a constant
+FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
 # Half precision is a way of storing here: it is computed with as float32.
 _DTYPES: dict[int, DType] = {
     **{helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES if dtype.kind != "c"},

@@ -71,7 +71,9 @@ def _scan(
         return _loop(
             t, t.number(length), "", state, body.outputs, lambda _, *x: t.graph(body, [*x, *constants])
         )
-    types = _types(body.inputs[: carried + sliced]) + [_INDEX] * (not rows)
+    types = _types(body.inputs[: carried + sliced])
+    if not rows:
+        types.append(_INDEX)
     block = t.nested(
         types, _types(body.outputs), lambda *x: t.graph(body, [*x[: carried + sliced], *constants])
     )
