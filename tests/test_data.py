@@ -202,8 +202,9 @@ def test_a_table_as_people_save_it_gives_the_clean_one(variant, expect, tmp_path
 
 REFUSED = {
     "row 3, column 'a': 'about 5' is not a plain number": "a,y\n1,x\nabout 5,x\n2,x",
-    "row 2, column 'a': '12%' is not a plain number": "a,y\n12%,x\n5%,x",
-    "row 2, column 'a': '2024-01-02' is not a plain number": "a,y\n2024-01-02,x\n2024-01-03,x",
+    "row 2, column 'a': '12%' is not a plain number": "a,y\n" + "".join(f"{n}%,x\n" for n in range(12, 33)),
+    "row 2, column 'a': '2024-01-02' is not a plain number": "a,y\n"
+    + "".join(f"2024-01-{n:02},x\n" for n in range(2, 23)),
     "row 3, column 'a': '#DIV/0!'": "a,y\n1,x\n#DIV/0!,x",
     "row 2, column 'a': '1,234' could be 1234 or 1.234": "a;y\n1,234;x\n7;x",
     "row 2, column 'a': '1.234' could be 1.234 or 1234": "a;y\n1.234;x\n7;x",

@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from gradloom.cli import pixels
-from gradloom.cli.examples import TEST_NAMES, Examples, by_position
 from gradloom.cli.pixels import Scale
-from gradloom.cli.terminal import listed, note
+from gradloom.cli.terminal import note
 from gradloom.data import Rows, read_arrays
+from gradloom.data.examples import Examples, by_position
 from gradloom.data.rows import lazily
+from gradloom.data.wording import listed
 from gradloom.ir import Array
 
+TEST_NAMES = ("test", "validation", "valid", "val")  # a longer name comes before one that it contains
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
 
 

@@ -1,109 +1,78 @@
 """The folder that holds a run's settings, checkpoint and results."""
 
-import dataclasses
-import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gradloom.cli.encoding import Encoding, Pipeline
-from gradloom.cli.settings import Model, Settings, build
+import msgspec
+
+from gradloom import nn
+from gradloom.cli.records import METRICS, SETTINGS, Results, Saved, load_results, read_own, record_in
+from gradloom.cli.settings import build
 from gradloom.cli.terminal import note
-from gradloom.formats.files import write_atomically
+from gradloom.data import Pipeline
 from gradloom.formats.weights import load
 from gradloom.training import checkpoints
 
-FORMAT_VERSION = 1
-SETTINGS, METRICS, WEIGHTS = "settings.json", "metrics.json", "weights.safetensors"
+WEIGHTS = "weights.safetensors"
 CURVES, CONFUSION, PREDICTIONS = "curves.png", "confusion.png", "predictions.png"
 FILES = (checkpoints.FILE_NAME, METRICS, WEIGHTS, CURVES, CONFUSION, PREDICTIONS, SETTINGS)
 
 
-@dataclass
-class Saved:
-    settings: Settings
-    encoding: Encoding
-    fingerprint: str | None  # of the data
+class TrainingState(msgspec.Struct):
+    """The part of a checkpoint that commands read."""
+
+    model: dict[str, Any]
+    epoch: int
+    step: int
+    stopped: bool
+    place: Any
+
+    @property
+    def epochs_begun(self) -> int:
+        return self.epoch if self.place is None else self.epoch + 1
 
 
-def write_json(path: Path, contents: Any) -> None:
-    write_atomically(path, json.dumps(contents, indent=2).encode() + b"\n")
-
-
-def save_settings(folder: Path, saved: Saved) -> None:
-    write_json(folder / SETTINGS, {"version": FORMAT_VERSION, **dataclasses.asdict(saved)})
-
-
-def _record(folder: Path) -> Path:
-    return folder / (SETTINGS if (folder / SETTINGS).exists() else METRICS)
-
-
-def _read_own(path: Path, remedy: str) -> dict[str, Any]:
-    """Other programs write files of the same names."""
+def read_checkpoint(folder: Path) -> TrainingState | None:
     try:
-        contents: dict[str, Any] = json.loads(path.read_bytes())
-        is_own = isinstance(contents["settings"], dict) and "model" in contents | contents["settings"]
-    except (ValueError, LookupError, TypeError):
-        is_own = False
-    if not is_own:
-        raise ValueError(f"{path}: was not written by gradloom train, or is damaged; {remedy}")
-    return contents
+        return msgspec.convert(checkpoints.Checkpoint(folder).read(), TrainingState | None)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{folder / checkpoints.FILE_NAME}: is damaged ({error}); restore it") from None
 
 
-def load_settings(folder: Path) -> Saved:
-    path = _record(folder)
-    remedy = "pass the --out folder of gradloom train"
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder}: holds no run; {remedy}")
-    contents = _read_own(path, remedy)
-    try:
-        if path.name == METRICS:  # a run with no settings.json is of MNIST's kind
-            return Saved(
-                Settings(Model(contents["model"]), **contents["settings"]), Encoding.of_mnist(), None
-            )
-        if contents["version"] == FORMAT_VERSION:
-            settings = Settings(**contents["settings"])
-            encoding = Encoding(**contents["encoding"])
-            encoding.decimal = encoding.decimal or settings.decimal
-            return Saved(settings, encoding, contents["fingerprint"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{path}: is damaged ({error!r})") from None
-    raise ValueError(f"{path}: has version {contents['version']}; upgrade Gradloom to read it")
+def checksum(path: Path) -> str:
+    return f"{zlib.crc32(path.read_bytes()):08x}"
 
 
-def _unfinished(folder: Path, saved: Saved) -> dict[str, Any] | None:
+def _unfinished(folder: Path, saved: Saved, results: Results) -> TrainingState | None:
     """The checkpoint, if it has come further than the weights, as when an extended run was interrupted."""
-    checkpoint = checkpoints.Checkpoint(folder)
     if not (folder / WEIGHTS).exists():
-        return checkpoint.read()
-    if not (checkpoint.path.exists() and (folder / METRICS).exists()):
+        return read_checkpoint(folder)
+    if results.history is None or len(results.history.loss) == saved.settings.epochs:
         return None
-    finished = len(_read_own(folder / METRICS, "remove it")["history"]["loss"])
-    state = None if finished == saved.settings.epochs else checkpoint.read()
-    return state if state and epochs_begun(state) > finished else None
-
-
-def epochs_begun(state: dict[str, Any]) -> int:
-    return int(state["epoch"]) + (state["place"] is not None)
+    state = read_checkpoint(folder)
+    return state if state and state.epochs_begun > len(results.history.loss) else None
 
 
 def load_pipeline(folder: Path, saved: Saved) -> Pipeline:
-    pipeline = build(saved.settings, saved.encoding, blank=True)[0].eval()
-    if state := _unfinished(folder, saved):
+    try:
+        pipeline = build(saved.settings, saved.encoding, blank=True)[0].eval()
+    except ValueError as error:
+        raise ValueError(f"{record_in(folder)}: describes no network ({error})") from None
+    results, weights = load_results(folder), folder / WEIGHTS
+    if state := _unfinished(folder, saved, results):
         note(
             [
-                f"The run is unfinished, so these are its weights after step {state['step']:,}; train it "
+                f"The run is unfinished, so these are its weights after step {state.step:,}; train it "
                 "on with --resume"
             ]
         )
-        pipeline.load_state_dict(state["model"])
-    elif (folder / WEIGHTS).exists():
-        pipeline.network.load_state_dict(load(folder / WEIGHTS))
+        _load_into(pipeline, state.model, folder / checkpoints.FILE_NAME)
+    elif weights.exists():
+        _load_into(pipeline.network, load(weights), weights)
+        if results.weights_checksum not in (None, checksum(weights)):
+            note([f"{weights} is not the file that this run saved, so its classes and scaling may not fit"])
     else:
         raise FileNotFoundError(
             f"{folder}: holds no weights yet; finish the run with gradloom train --resume"
@@ -111,34 +80,24 @@ def load_pipeline(folder: Path, saved: Saved) -> Pipeline:
     return pipeline
 
 
+def _load_into(module: nn.Module, state: Mapping[str, Any], path: Path) -> None:
+    try:
+        module.load_state_dict(state)
+    except (ValueError, TypeError, LookupError) as error:
+        reason = str(error).removeprefix("load_state_dict: ").partition("; ")[0]
+        raise ValueError(
+            f"{path}: does not fit the network that {record_in(path.parent)} describes ({reason}); if they "
+            "are of different runs, put this run's own file back"
+        ) from None
+
+
 def check_folder(folder: Path, may_hold_run: bool) -> None:
     """Find out now, and not after the training, whether the results can be kept."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder}: is a file; --out expects a folder")
-    if _record(folder).exists():
-        _read_own(_record(folder), "move it away, or choose another --out")
+    if record_in(folder).exists():
+        read_own(record_in(folder), "move it away, or choose another --out")
     if not may_hold_run and any((folder / name).exists() for name in FILES):
         raise FileExistsError(
             f"{folder}: holds an earlier run; choose another --out, or pass --resume or --overwrite"
         )
-    if folder.exists() and not os.access(folder, os.W_OK):
-        raise PermissionError(f"{folder}: cannot be written; choose another --out")
-
-
-@contextmanager
-def starting_afresh(folder: Path) -> Iterator[None]:
-    """An earlier run is set aside, and comes back if the new one ends before its first checkpoint."""
-    folder.mkdir(parents=True, exist_ok=True)
-    earlier = [name for name in FILES if (folder / name).exists()]
-    aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder)) if earlier else folder
-    for name in earlier:
-        (folder / name).rename(aside / name)
-    try:
-        yield
-    finally:
-        if not (folder / checkpoints.FILE_NAME).exists():
-            (folder / SETTINGS).unlink(missing_ok=True)
-            for name in earlier:
-                (aside / name).replace(folder / name)
-        if earlier:
-            shutil.rmtree(aside)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradloom.cli.encoding import Encoding
 from gradloom.cli.terminal import note
+from gradloom.data import Encoding
 from gradloom.data.rows import lazily
 from gradloom.ir import Array
 

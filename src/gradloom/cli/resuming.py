@@ -7,10 +7,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from gradloom.cli.folders import epochs_begun
+from gradloom.cli.folders import TrainingState, read_checkpoint
 from gradloom.cli.settings import Settings
 from gradloom.cli.terminal import note
-from gradloom.training import Checkpoint
 
 # The data may move, since its contents are checked.
 _FREE = ("epochs", "patience", "threads", "device", "backend", "address", "data")
@@ -25,7 +24,7 @@ def resumed(folder: Path, earlier: Settings, given: dict[str, Any]) -> Settings:
             )
     settings = dataclasses.replace(earlier, **given)
     is_changed = settings.epochs != earlier.epochs or settings.patience != earlier.patience
-    if is_changed and (state := Checkpoint(folder).read()):
+    if is_changed and (state := read_checkpoint(folder)):
         _check_length(settings, earlier, state)
     return settings
 
@@ -35,22 +34,20 @@ def _shown(setting: Any) -> str:
     return " and ".join(str(value) for value in values if value is not None) or "unset"
 
 
-def _check_length(settings: Settings, earlier: Settings, state: dict[str, Any]) -> None:
-    begun = epochs_begun(state)
+def _check_length(settings: Settings, earlier: Settings, state: TrainingState) -> None:
+    begun = state.epochs_begun
     if settings.epochs is not None and settings.epochs < begun:
         raise ValueError(
             f"--resume: the run has reached epoch {begun}, so --epochs cannot be {settings.epochs}; raise "
             "it, or start another run"
         )
-    if state["stopped"] and (settings.patience or 0) <= (earlier.patience or 0):
+    if state.stopped and (settings.patience or 0) <= (earlier.patience or 0):
         raise ValueError(
             f"--resume: the run stopped early, after epoch {begun}, with --patience {earlier.patience}; "
             "pass a larger --patience to go on"
         )
     if settings.patience and not earlier.patience:
-        note(
-            [f"--patience counts only the epochs after {state['epoch']}, since no earlier weights were kept"]
-        )
+        note([f"--patience counts only the epochs after {state.epoch}, since no earlier weights were kept"])
 
 
 def command_to_resume(model: str, folder: Path) -> str:

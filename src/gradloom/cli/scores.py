@@ -1,24 +1,38 @@
 """How well a run's model does on some examples."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from gradloom import nn
 from gradloom.cli import folders
-from gradloom.cli.encoding import Encoding, Pipeline
 from gradloom.cli.sources import Pair
 from gradloom.cli.terminal import show_table
+from gradloom.core.tensor import Tensor
+from gradloom.data import Encoding, Pipeline
 from gradloom.ir import Array
-from gradloom.training import plotting, predict
+from gradloom.training import accuracy, plotting, predict
 
 _MOST_CLASSES_SHOWN, _MOST_CLASSES_DRAWN = 30, 1000
+
+
+def scoring(pipeline: Pipeline) -> dict[str, Any]:
+    """The loss and the metrics. For numbers, the loss is in units of the targets' variance."""
+    if not pipeline.target_mean.size:
+        return {"loss": nn.cross_entropy, "metrics": [accuracy]}
+
+    def loss(prediction: Tensor, target: Tensor) -> Tensor:
+        return nn.mse_loss(prediction / pipeline.target_scale, target / pipeline.target_scale)
+
+    return {"loss": loss, "metrics": {"mean_error": nn.l1_loss}}
 
 
 class Scores:
     def __init__(self, pipeline: Pipeline, encoding: Encoding, examples: Pair) -> None:
         self._encoding, self._true = encoding, examples[1]
         outputs = predict(pipeline, examples[0])
-        self.figures = {"loss": float(pipeline.scoring()["loss"](outputs, self._true))}
+        self.figures = {"loss": float(scoring(pipeline)["loss"](outputs, self._true))}
         self._predicted: Array = np.asarray(outputs.argmax(1) if encoding.classes else outputs)
         if encoding.classes:
             self.figures["accuracy"] = float(np.mean(self._predicted == self._true))
@@ -26,7 +40,8 @@ class Scores:
             errors = self._predicted.astype(float) - self._true
             variance = self._true.astype(float).var(0).mean()
             self.figures |= {"mean_error": abs(errors).mean(), "rms_error": np.sqrt((errors**2).mean())}
-            self.figures |= {"r2": 1 - (errors**2).mean() / variance} if variance else {}
+            if variance:
+                self.figures["r2"] = 1 - (errors**2).mean() / variance
 
     def __str__(self) -> str:
         figures = self.figures

@@ -3,14 +3,21 @@
 import dataclasses
 import itertools
 import math
+import sys
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
 
 from gradloom import nn, optim
-from gradloom.cli.encoding import Encoding, Pipeline
+from gradloom.data import Encoding, Pipeline
+from gradloom.data.targets import Task
 from gradloom.distributed import ParameterServer
 from gradloom.models import LeNet
 from gradloom.spatial import Network
+
+Count = Annotated[int, Meta(ge=1)]
 
 
 class Model(StrEnum):
@@ -19,34 +26,29 @@ class Model(StrEnum):
     statespace = "statespace"
 
 
-class Task(StrEnum):
-    classes = "classes"
-    numbers = "numbers"
-
-
 @dataclass
 class Settings:
-    """The options of `gradloom train` that decide a run's results."""
+    """The options of `gradloom train` that decide a run's results. A file of them is held to these types."""
 
-    model: str
+    model: Model
     data: str | None = None
     target: str | None = None
-    task: str | None = None
+    task: Task | None = None
     ignore: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     decimal: str | None = None
-    size: int | None = None
-    held_out: float = 0.2
-    epochs: int | None = None
-    batch_size: int = 64
-    lr: float | None = None
-    patience: int | None = None
+    size: Count | None = None
+    held_out: Annotated[float, Meta(gt=0, lt=1)] = 0.2
+    epochs: Count | None = None
+    batch_size: Count = 64
+    lr: Annotated[float, Meta(ge=0, le=sys.float_info.max)] | None = None
+    patience: Count | None = None
     seed: int = 0
-    threads: int | None = None
+    threads: Count | None = None
     device: str = "cpu"
-    cells: int = 2000
-    hidden: list[int] = field(default_factory=lambda: [128, 128])
-    workers: int | None = None
+    cells: Annotated[int, Meta(ge=2)] = 2000
+    hidden: list[Count] = field(default_factory=lambda: [128, 128])
+    workers: Count | None = None
     sync: str | None = None
     every: str | None = None
     partition: str | None = None
@@ -57,13 +59,15 @@ class Settings:
     model_averaging: bool | None = None
     address: str | None = None
     verbatim: list[str] = field(default_factory=list)
+    header: bool | None = None
 
     def strategy(self) -> ParameterServer | None:
         names = [field.name for field in dataclasses.fields(ParameterServer)]
         given = {name: value for name in names if (value := getattr(self, name, None)) is not None}
         if given and self.workers is None:
             raise ValueError(f"--{next(iter(given)).replace('_', '-')}: expected --workers too")
-        given |= {"every": int(self.every)} if self.every and self.every.isdecimal() else {}
+        if self.every and self.every.isdecimal():
+            given["every"] = int(self.every)
         return ParameterServer(**given) if given else None
 
 

@@ -1,29 +1,37 @@
 """Reading what `--data` names, be it a table, arrays, IDX files or folders of images."""
 
 import functools
-import math
 import re
-import zlib
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradloom.cli import arrays, columns
-from gradloom.cli.encoding import Encoding, moments
-from gradloom.cli.examples import TEST_NAMES, Examples, by_position
+from gradloom.cli import arrays
 from gradloom.cli.pixels import Scale, scale_of_run
 from gradloom.cli.settings import Settings
-from gradloom.cli.targets import are_classes, choose_task, targets_of
-from gradloom.cli.terminal import counted, listed, note
-from gradloom.data import Rows, Table, cells, images, read_images, read_table, split
+from gradloom.cli.terminal import note
+from gradloom.data import (
+    Encoding,
+    Table,
+    cells,
+    images,
+    read_images,
+    read_table,
+    read_table_like,
+    split,
+)
+from gradloom.data.columns import input_encoding, table_examples
+from gradloom.data.examples import Examples, by_position
+from gradloom.data.targets import are_classes, choose_task, targets_of
+from gradloom.data.wording import counted, listed
 from gradloom.datasets import load_mnist
 from gradloom.ir import Array
 
 Pair: TypeAlias = tuple[Any, Array]  # inputs, as an array or Rows, and targets
 
-_MOST_BYTES_HELD, _MOST_BYTES_SAMPLED = 2**29, 2**24
+_MOST_BYTES_HELD = 2**29
 
 
 class Source(StrEnum):
@@ -59,14 +67,6 @@ def _holds_idx(folder: Path) -> bool:
     )
 
 
-def _table(path: Path, table: Table, encoding: Encoding, labelled: bool) -> Examples:
-    def place(chosen: Array) -> str:
-        return f"{path}: {table.place(encoding.target, chosen)}"
-
-    labels = table[encoding.target] if labelled else None
-    return Examples(columns.matrix_of(table, encoding), labels, place, table.row_numbers.tolist(), "row")
-
-
 def _training_table(path: Path, settings: Settings, earlier: Encoding | None) -> tuple[Encoding, Examples]:
     if settings.target is None:
         raise ValueError(f"{path}: name the column to predict with --target")
@@ -79,35 +79,26 @@ def _training_table(path: Path, settings: Settings, earlier: Encoding | None) ->
         verbatim=settings.verbatim,
         ignore=settings.ignore,
         decimal=settings.decimal,
+        header=settings.header,
     )
     table = read(text=settings.text)
-    names = {cells.key(name): name for name in table}
-    target = names[cells.key(settings.target)]
+    target = table.spelling(settings.target)
     may_be_text = earlier is None or earlier.text_labels
     if may_be_text and target in table.zero_padded and are_classes(table[target], settings.task):
         table = read(text=[*settings.text, target])  # so that 007 stays 007
-    note(table.notes)
-    inputs = columns.input_columns(table, target, [*settings.text, *settings.verbatim])
-    verbatim = [name for key, name in names.items() if key in map(cells.key, settings.verbatim)]
-    encoding = Encoding([len(inputs)], target, columns=inputs, verbatim=verbatim, decimal=table.decimal)
-    return encoding, _table(path, table, encoding, labelled=True)
+    encoding = input_encoding(table, target)
+    return encoding, _table_examples(table, encoding, labelled=True)
 
 
 def _new_table(path: Path, encoding: Encoding, labelled: bool, decimal: str | None) -> Examples:
-    is_text = {name: bool(categories) for name, categories in encoding.columns.items()}
-    if labelled:
-        is_text[encoding.target] = encoding.text_labels
-    table = read_table(
-        path,
-        text=[name for name in is_text if is_text[name]],
-        numbers=[name for name in is_text if not is_text[name]],
-        verbatim=[name for name in is_text if name in encoding.verbatim],
-        others=False,
-        decimal=decimal,
-        usual_decimal=encoding.decimal,
-    )
+    table = read_table_like(path, encoding, labelled=labelled, decimal=decimal)
+    return _table_examples(table, encoding, labelled)
+
+
+def _table_examples(table: Table, encoding: Encoding, labelled: bool) -> Examples:
+    examples = table_examples(table, encoding, labelled)
     note(table.notes)
-    return _table(path, table, encoding, labelled)
+    return examples
 
 
 def _note_left_out(folder: Path, used: list[Path]) -> None:
@@ -117,7 +108,7 @@ def _note_left_out(folder: Path, used: list[Path]) -> None:
 
 def _image_folders(folder: Path) -> list[Path]:
     inside = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
-    tests = [inside[name] for name in TEST_NAMES if name in inside]
+    tests = [inside[name] for name in arrays.TEST_NAMES if name in inside]
     return [inside["train"], *tests[:1]] if "train" in inside and tests else [folder]
 
 
@@ -160,7 +151,7 @@ def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[
         encoding = Encoding(list(sets[0].inputs[0].shape), "target")
         encoding.verbatim = [encoding.target] if settings.verbatim else []
     if encoding.classes is None:
-        choose_task(encoding, sets, settings.task, set(known_classes))
+        note(choose_task(encoding, sets, settings.task, set(known_classes)))
     if earlier:
         encoding.target_offset = earlier.target_offset
     pairs = [(_held(_checked(own, encoding, path)), targets_of(own, encoding)) for own in sets]
@@ -168,19 +159,9 @@ def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[
         raise ValueError(f"{path}: has one example, and training needs at least two")
     training, test = pairs if len(pairs) == 2 else split(pairs[0], settings.held_out, seed=settings.seed)
     if not is_scaled:
-        _choose_scaling(encoding, training[0])
-    if encoding.classes is None:
-        encoding.target_mean, encoding.target_scale = moments(training[1])
+        encoding.scale_inputs_by(training[0])
+    encoding.scale_targets_by(training[1])
     return encoding, training, test
-
-
-def _choose_scaling(encoding: Encoding, inputs: Any) -> None:
-    """From a sample, if the examples are many."""
-    step = max(1, 4 * len(inputs) * math.prod(encoding.shape) // _MOST_BYTES_SAMPLED)
-    encoding.mean, encoding.scale = moments(inputs[::step], 0 if len(encoding.shape) == 1 else None)
-    for place, categories in enumerate(encoding.columns.values()):
-        if categories:
-            encoding.mean[place], encoding.scale[place] = 0, 1
 
 
 def _held(inputs: Any) -> Any:
@@ -194,12 +175,6 @@ def _checked(examples: Examples, encoding: Encoding, path: Path | None) -> Any:
             f"{path}: expected examples of shape {tuple(encoding.shape)}, as in training, got {shape}"
         )
     return examples.inputs
-
-
-def fingerprint(*pairs: Pair) -> str:
-    """Of all targets, and of all inputs that are in memory."""
-    parts = [np.ascontiguousarray(x[:1] if isinstance(x, Rows) else x).data for pair in pairs for x in pair]
-    return f"{functools.reduce(lambda total, part: zlib.crc32(part, total), parts, 0):08x}"
 
 
 def new_data(

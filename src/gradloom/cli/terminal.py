@@ -19,16 +19,6 @@ def note(lines: Iterable[str]) -> None:
         print(printable(f"note: {line}"), file=sys.stderr, flush=True)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{('es' if noun.endswith('s') else 's') * (number != 1)}"
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(name[:40] for name in names[:most]) + f" and {len(names) - most:,} more" * (
-        len(names) > most
-    )
-
-
 def show_table(rows: Sequence[Sequence[str]]) -> None:
     """The first column is set left, and the others right."""
     shown = [list(map(printable, row)) for row in rows]
@@ -43,7 +33,9 @@ def show_table(rows: Sequence[Sequence[str]]) -> None:
 def for_spreadsheet(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
     text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) and cells.number(text, ".") is None else text
+    if text.lstrip().startswith(tuple("=+-@")) and text != "-" and not cells.is_number(text, "."):
+        return f"'{text}"
+    return text
 
 
 def check_free(path: Path, overwrite: bool) -> None:

@@ -12,17 +12,20 @@ from typer import Argument, Option
 
 from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
-from gradloom.cli import folders
+from gradloom.cli import folders, records
 from gradloom.cli.arrays import settled_target
-from gradloom.cli.encoding import Encoding
-from gradloom.cli.folders import Saved
+from gradloom.cli.changes import check_unchanged, fingerprint
 from gradloom.cli.options import DecimalMark
+from gradloom.cli.records import Saved
+from gradloom.cli.replacing import claimed, starting_afresh
 from gradloom.cli.resuming import command_to_resume, resumed
-from gradloom.cli.scores import Scores
-from gradloom.cli.settings import Model, Settings, Task, build
-from gradloom.cli.sources import Pair, Source, fingerprint, source_of, training_data
-from gradloom.cli.terminal import counted, listed, note, say
-from gradloom.data import Batches, Rows
+from gradloom.cli.scores import Scores, scoring
+from gradloom.cli.settings import Model, Settings, build
+from gradloom.cli.sources import Pair, Source, source_of, training_data
+from gradloom.cli.terminal import note, say
+from gradloom.data import Batches, Encoding, Rows
+from gradloom.data.targets import Task
+from gradloom.data.wording import counted, listed
 from gradloom.formats.weights import save
 from gradloom.ir.devices import CPU, as_device
 from gradloom.training import Checkpoint, EarlyStopping, History, Run, fit
@@ -37,7 +40,7 @@ _USED_BY: dict[str, tuple[Model | Source, ...]] = {
     "verbatim": (Source.table, Source.arrays),
     "task": (Source.table, Source.arrays, Source.images),
     "size": (Source.images,),
-    **dict.fromkeys(("ignore", "text", "decimal"), (Source.table,)),
+    **dict.fromkeys(("ignore", "text", "decimal", "header"), (Source.table,)),
 }
 
 
@@ -136,6 +139,15 @@ def train(
             "Data", "A text column in which case matters, and NA is a label. Repeatable.", metavar="COLUMN"
         ),
     ] = None,
+    header: Annotated[
+        bool | None,
+        Option(
+            "--header/--no-header",
+            help="Whether a row of the table names its columns. Without one, they are called 1, 2 and so on.",
+            show_default=False,
+            rich_help_panel="Data",
+        ),
+    ] = None,
 ) -> None:
     """Train a network, and report how it does on held-out examples."""
     given = {
@@ -148,24 +160,38 @@ def train(
     if resume and (out is None or overwrite):
         raise ValueError("--resume: expected the run's folder as --out, and no --overwrite")
     path = data.expanduser().absolute() if data else None
-    given |= {"data": str(path)} if path else {}
+    if path:
+        given["data"] = str(path)
     if target and path and source_of(path) is Source.arrays:
         given["target"] = settled_target(path, target)
-    earlier = None
-    if out is not None:
-        out = out.expanduser()
-        earlier = folders.load_settings(out) if resume and (out / folders.SETTINGS).exists() else None
-        folders.check_folder(out, may_hold_run=overwrite or earlier is not None)
-        if earlier and (out / folders.WEIGHTS).exists() and not Checkpoint(out).path.exists():
-            raise FileNotFoundError(f"{Checkpoint(out).path}: is missing, so the run cannot go on")
+    with contextlib.ExitStack() as held:
+        earlier, is_claimed = None, False
+        if out is not None:
+            out = out.expanduser()
+            if is_claimed := out.is_dir():
+                held.enter_context(claimed(out))
+            earlier = _earlier_run(out, resume, overwrite)
+        settings = resumed(out, earlier.settings, given) if out and earlier else Settings(**given)
+        _note_unused(settings, given)
+        saved, training, test = _prepared(settings, earlier)
+        if out is not None and not is_claimed:  # made only now, so that a mistake leaves no folder behind
+            held.enter_context(claimed(out))
+            folders.check_folder(out, may_hold_run=overwrite)
+        try:
+            _run(saved, training, test, out, is_new=earlier is None)
+        except FloatingPointError as error:
+            raise ValueError(f"{str(error).partition(';')[0]}; try a lower --lr") from None
+
+
+def _earlier_run(out: Path, resume: bool, overwrite: bool) -> Saved | None:
+    """The one to go on with."""
+    earlier = records.load_settings(out) if resume and (out / records.SETTINGS).exists() else None
+    folders.check_folder(out, may_hold_run=overwrite or earlier is not None)
+    if earlier and (out / folders.WEIGHTS).exists() and not Checkpoint(out).path.exists():
+        raise FileNotFoundError(f"{Checkpoint(out).path}: is missing, so the run cannot go on")
     if resume and not earlier:
         note([f"{out} holds no run to resume, so a new one starts"])
-    settings = resumed(out, earlier.settings, given) if out and earlier else Settings(**given)
-    _note_unused(settings, given)
-    try:
-        _run(settings, out, earlier)
-    except FloatingPointError as error:
-        raise ValueError(f"{str(error).partition(';')[0]}; try a lower --lr") from None
+    return earlier
 
 
 def _note_unused(settings: Settings, given: Collection[str]) -> None:
@@ -184,8 +210,8 @@ def _check_held_out_loss(run: Run) -> None:
 
 @contextlib.contextmanager
 def _kept_in(out: Path, saved: Saved, is_new: bool) -> Iterator[None]:
-    with folders.starting_afresh(out) if is_new else contextlib.nullcontext():
-        folders.save_settings(out, saved)
+    with starting_afresh(out) if is_new else contextlib.nullcontext():
+        records.save_settings(out, saved)
         try:
             yield
         except KeyboardInterrupt:
@@ -194,41 +220,49 @@ def _kept_in(out: Path, saved: Saved, is_new: bool) -> Iterator[None]:
             raise
 
 
-def _run(settings: Settings, out: Path | None, earlier: Saved | None) -> None:
-    device = as_device(settings.device)
-    set_num_threads(threads := settings.threads or get_num_threads())
+def _prepared(settings: Settings, earlier: Saved | None) -> tuple[Saved, Pair, Pair]:
+    """The run's record, and its parts to train and to test on. Bad options are refused before the data."""
+    as_device(settings.device)
+    set_num_threads(settings.threads or get_num_threads())
     if settings.workers:  # a file's rows may be sorted by class
         settings.partition = settings.partition or "random"
-    strategy = settings.strategy()
+    settings.strategy()
     encoding, training, test = training_data(settings, earlier.encoding if earlier else None)
-    saved = Saved(settings, earlier.encoding if earlier else encoding, fingerprint(training, test))
-    if earlier and earlier.fingerprint != saved.fingerprint:
-        raise ValueError(
-            f"{settings.data}: has changed since the run began; restore it, or start another run"
-        )
+    saved = Saved(settings, encoding, fingerprint(training, test))
+    if earlier:
+        check_unchanged(saved, earlier, "restore it, or start another run")
+        saved.encoding = earlier.encoding
+    return saved, training, test
+
+
+def _run(saved: Saved, training: Pair, test: Pair, out: Path | None, is_new: bool) -> None:
+    settings = saved.settings
+    device, strategy = as_device(settings.device), settings.strategy()
+    threads = settings.threads or get_num_threads()
     _describe(saved.encoding, training, test)
     random.seed(settings.seed)
     pipeline, optimizer = build(settings, saved.encoding)
     pipeline.to_device(device)
-    lazy = isinstance(training[0], Rows)
-    batches = Batches(training, settings.batch_size, shuffle=True, prefetch=2 * lazy)
+    prefetch = 2 if isinstance(training[0], Rows) else 0
+    batches = Batches(training, settings.batch_size, shuffle=True, prefetch=prefetch)
     enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / (batches.count or 1))), _MOST_EPOCHS)
     settings.epochs, settings.lr, settings.threads = settings.epochs or enough, optimizer.lr, threads
     size = sum(parameter.size for parameter in pipeline.parameters().values())
-    team = (
-        f" on {counted(strategy.workers, 'worker')}"
-        if strategy
-        else f", compiled for {counted(threads, 'thread') if device == CPU else 'the GPU'}"
-    )
-    say(f"Training {settings.model} ({size:,} parameters){team}")
+    if strategy:
+        where = f" on {counted(strategy.workers, 'worker')}"
+    elif device == CPU:
+        where = f", compiled for {counted(threads, 'thread')}"
+    else:
+        where = ", compiled for the GPU"
+    say(f"Training {settings.model} ({size:,} parameters){where}")
     started = time.perf_counter()
     stopping = EarlyStopping(patience=settings.patience or 0, restore_best_weights=True)
-    with _kept_in(out, saved, is_new=earlier is None) if out else contextlib.nullcontext():
+    with _kept_in(out, saved, is_new) if out else contextlib.nullcontext():
         history = fit(
             pipeline,
             optimizer=optimizer,
             data=batches,
-            **pipeline.scoring(),
+            **scoring(pipeline),
             epochs=settings.epochs,
             batch_size=settings.batch_size,
             validation=test,
@@ -269,22 +303,18 @@ def _describe(encoding: Encoding, training: Pair, test: Pair) -> None:
 
 
 def _save_results(out: Path, settings: Settings, scores: Scores, history: History, seconds: float) -> None:
-    shown = [
-        "epochs",
-        "batch_size",
-        "lr",
-        "seed",
-        "threads",
-        *["cells"] * (settings.model == Model.statespace),
-    ]
+    shown = ["epochs", "batch_size", "lr", "seed", "threads"]
+    if settings.model == Model.statespace:
+        shown.append("cells")
     metrics = {
         "model": settings.model,
         **{f"test_{name}": score for name, score in scores.figures.items()},
         "seconds": round(seconds, 2),
         "settings": {name: getattr(settings, name) for name in shown},
         "history": history,
+        "weights_checksum": folders.checksum(out / folders.WEIGHTS),
     }
-    folders.write_json(out / folders.METRICS, metrics)
+    records.write_json(out / records.METRICS, metrics)
     if find_spec("matplotlib"):
         history.plot(out / folders.CURVES)
         scores.draw(out)

@@ -14,18 +14,27 @@ from typer import Argument, Option
 
 from gradloom import nn, training
 from gradloom.cli.arrays import settled_target
-from gradloom.cli.folders import load_pipeline, load_settings
+from gradloom.cli.changes import check_unchanged, fingerprint
+from gradloom.cli.folders import load_pipeline
 from gradloom.cli.options import DecimalMark, Device, Overwrite
+from gradloom.cli.records import Saved, load_settings
+from gradloom.cli.replacing import recover_if_idle
 from gradloom.cli.scores import Scores
-from gradloom.cli.sources import Source, fingerprint, new_data, source_of, training_data
-from gradloom.cli.targets import targets_of
-from gradloom.cli.terminal import check_free, counted, for_spreadsheet, listed, say
+from gradloom.cli.sources import Source, new_data, source_of, training_data
+from gradloom.cli.terminal import check_free, for_spreadsheet, say
 from gradloom.core.tensor import Tensor
+from gradloom.data.targets import targets_of
+from gradloom.data.wording import counted, listed
 from gradloom.formats.files import write_atomically
 from gradloom.graphs import trace
 from gradloom.ir.types import float64
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="The --out folder of gradloom train.")]
+
+
+def _open(folder: Path) -> Saved:
+    recover_if_idle(folder)
+    return load_settings(folder)
 
 
 def evaluate(
@@ -41,7 +50,7 @@ def evaluate(
     device: Device = "cpu",
 ) -> None:
     """Show how well a trained model does."""
-    saved = load_settings(folder)
+    saved = _open(folder)
     pipeline, encoding = load_pipeline(folder, saved).to_device(device), saved.encoding
     if data is not None:
         if target and source_of(data) is Source.arrays:
@@ -52,11 +61,9 @@ def evaluate(
     elif saved.fingerprint is None:
         raise ValueError(f"{folder}: does not say what it was trained on; pass that as --data")
     else:
-        _, trained_on, examples = training_data(saved.settings, encoding)
-        if fingerprint(trained_on, examples) != saved.fingerprint:
-            raise ValueError(
-                f"{saved.settings.data}: has changed since the training; pass new examples as --data"
-            )
+        present, trained_on, examples = training_data(saved.settings, encoding)
+        now = Saved(saved.settings, present, fingerprint(trained_on, examples))
+        check_unchanged(now, saved, "pass new examples as --data")
     scores = Scores(pipeline, encoding, examples)
     say(f"Test {scores} on {counted(len(examples[1]), 'example' if data else 'held-out example')}")
     scores.show_classes()
@@ -77,7 +84,7 @@ def predict(
         if out.exists() and out.samefile(file):
             raise ValueError(f"{out}: is the file to predict from; choose another --out")
         check_free(out, overwrite)
-    saved = load_settings(folder)
+    saved = _open(folder)
     encoding = saved.encoding
     examples = new_data(file, encoding, False, saved.settings.target, decimal)
     outputs = training.predict(load_pipeline(folder, saved).to_device(device), examples.inputs)
@@ -85,9 +92,9 @@ def predict(
         chances, headings = np.asarray(nn.softmax(outputs)), [encoding.target, "probability"]
         rows = [[encoding.classes[own.argmax()], f"{own.max():.4f}"] for own in chances]
     else:
-        headings = [
-            encoding.target + f"_{place}" * (encoding.outputs > 1) for place in range(encoding.outputs)
-        ]
+        headings = [encoding.target]
+        if encoding.outputs > 1:
+            headings = [f"{encoding.target}_{place}" for place in range(encoding.outputs)]
         digits = 15 if encoding.target_offset else 7
         rows = [
             [f"{number:.{digits}g}" for number in own] for own in encoding.with_offset(np.asarray(outputs))
@@ -112,7 +119,7 @@ def export(
 ) -> None:
     """Write a trained model, with its scaling, as ONNX."""
     check_free(out, overwrite)
-    saved, onnx = load_settings(folder), import_module("gradloom.onnx")
+    saved, onnx = _open(folder), import_module("gradloom.onnx")
     pipeline, encoding = load_pipeline(folder, saved), saved.encoding
 
     def model(inputs: Tensor) -> dict[str, Tensor]:
@@ -127,7 +134,12 @@ def export(
     onnx.save(graph, out, dynamic_batch=True, metadata={"encoding": json.dumps(dataclasses.asdict(encoding))})
     say(f"Saved {out}")
     names = [f"{name} (0 for {own[0]!r}, ...)" if own else name for name, own in encoding.columns.items()]
-    meaning = listed(names, 16) if names else "unscaled" if encoding.mean else "pixels from 0 to 1"
+    if names:
+        meaning = listed(names, 16)
+    elif encoding.mean:
+        meaning = "unscaled"
+    else:
+        meaning = "pixels from 0 to 1"
     say(f"  inputs: float32[batch, {', '.join(map(str, encoding.shape))}], {meaning}")
     say(
         f"  {graph.outputs[0]}: float{64 if encoding.target_offset else 32}[batch, {encoding.outputs}], "

@@ -59,10 +59,10 @@ def _unzipped(path: Path) -> dict[str, Array]:
 
 def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     with archive.open(member) as file:
-        is_first = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (
-            np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-        )(file)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
         if math.prod(shape) * dtype.itemsize > member.file_size and not dtype.hasobject:
             raise ValueError(f"{member.filename} is too short for the shape {shape}")
         file.seek(0)

@@ -96,8 +96,11 @@ class Batches:
             next(itertools.islice(ready, start, start), None)
             batches: Iterator[Any] = map(_checked, ready)
         else:
-            seed = self.shuffle and ((new_seed(),) if self.seed is None else (self.seed, number))
-            batches = self._cut(self.rows, Shuffle(self.rows, *seed) if seed else None, start)
+            order = None
+            if self.shuffle:
+                seed = (new_seed(),) if self.seed is None else (self.seed, number)
+                order = Shuffle(self.rows, *seed)
+            batches = self._cut(self.rows, order, start)
         converted = map(functools.partial(tree.map, self._converted), batches)
         if self.device is not None:
             converted = map(self._moved, converted)

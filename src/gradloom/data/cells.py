@@ -1,8 +1,8 @@
 """What a cell of a table means: a number, a text, or nothing."""
 
-import math
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _NEVER_LABELS = {"", "?", "#n/a", "n/a", "na", "nan", "null"}
 _MISSING = _NEVER_LABELS | {"-", "none"}
@@ -13,12 +13,8 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
-_PLAIN = {
-    mark: str.maketrans({**dict.fromkeys(other + _SPACES), mark: ".", "\u2212": "-"})
-    for mark, other in (".,", ",.")
-}
 # A number with a currency, a unit or an accountant's sign; or a date or a time.
-_DRESSED = re.compile(r"[^\w]{0,3}\d[\d.,\s]*([^\w]{0,2}[^\W\d]{0,4}[^\w]?\d?)|\d+([-/.:]\d+){2}.*", re.ASCII)
+_AMOUNT = re.compile(r"[^\w]{0,3}\d[\d.,\s]*([^\w]{0,2}[^\W\d]{0,4}[^\w]?\d?)|\d+([-/.:]\d+){2}.*", re.ASCII)
 
 MARKS = tuple(_NUMBERS)
 
@@ -26,6 +22,22 @@ MARKS = tuple(_NUMBERS)
 def key(text: str) -> str:
     """What two spellings of one name or label have in common."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
+def keys(texts: Sequence[str]) -> list[str]:
+    """The `key` of each, all at once."""
+    joined = _tidied(unicodedata.normalize("NFKC", "\0".join(texts)).casefold())
+    return f"{joined}\0".replace(".\0", "\0").split("\0")[: len(texts)]
+
+
+def spellings(texts: Sequence[str]) -> list[str]:
+    """With composed accents and single spaces."""
+    return _tidied(unicodedata.normalize("NFC", "\0".join(texts))).split("\0")[: len(texts)]
+
+
+def _tidied(joined: str) -> str:
+    """Cells are joined by NUL, which none of them holds."""
+    return " ".join(joined.split()).replace(" \0", "\0").replace("\0 ", "\0")
 
 
 def is_missing(cell: str) -> bool:
@@ -41,12 +53,12 @@ def is_zero_padded(cell: str) -> bool:
     return len(cell) > 1 and cell.startswith("0") and cell.isdecimal()
 
 
-def number(cell: str, mark: str) -> float | None:
-    """Its value if `mark` is the decimal mark, NaN if it is missing, or None if it is no number then."""
-    if _NUMBERS[mark].fullmatch(cell):
-        return float(cell.translate(_PLAIN[mark]))
-    return math.nan if is_missing(cell) else None
+def is_number(cell: str, mark: str | None = None) -> bool:
+    """With that decimal mark, or else with either."""
+    if mark is None:
+        return any(pattern.fullmatch(cell) for pattern in _NUMBERS.values())
+    return bool(_NUMBERS[mark].fullmatch(cell))
 
 
 def resembles_number(cell: str) -> bool:
-    return bool(_DRESSED.fullmatch(cell))
+    return bool(_AMOUNT.fullmatch(cell))

@@ -1,165 +1,152 @@
-"""Finding the table in a CSV or TSV file: its encoding, its separator and its header."""
+"""A CSV or TSV file as a sheet of cells. chardet finds its encoding, and Arrow splits it."""
 
-import codecs
 import csv
-import itertools
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
-from gradloom.data import cells
-from gradloom.ir import Array
+from gradloom.data.headers import Outline, cells_of, outline_of, rows_of, width_of
+from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, matches
+from gradloom.data.wording import counted, quoted
 
-Row: TypeAlias = tuple[int, list[str]]  # its number, as a spreadsheet counts, and its cells
-
-_SEPARATORS = "\t;|,"  # a comma is the likeliest to be something else, so it loses a tie
-_ROWS_SAMPLED, _ROWS_AT_ONCE = 200, 1024
-
-
-class Cells(NamedTuple):
-    """A column: its distinct texts in the order of their first rows, and which of them each row has."""
-
-    name: str
-    texts: list[str]
-    codes: Array
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+_QUOTED = '"[^"]*(?:""[^"]*)*"'
+_BLOCK_BYTES = 2**23  # no row can be longer
 
 
-@dataclass
-class Sheet:
-    columns: list[Cells]
-    row_numbers: Array
-    separator: str
-    notes: list[str]
-
-
-def read_sheet(path: Path, names: Collection[str], encoding: str | None) -> Sheet:
-    """The header is the row that has most of the `names`."""
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError("is a workbook or an archive; save or unpack the table as CSV")
-    for option in [encoding] if encoding else _encodings(start):
-        try:
-            return _parsed(path, {cells.key(name): name for name in names}, option)
-        except UnicodeError:
-            continue
-        except LookupError:
-            raise ValueError(f"expected the name of a text encoding, got {option!r}") from None
-    raise ValueError(f"is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; save it as UTF-8")
-
-
-def _encodings(start: bytes) -> list[str]:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ["utf-16"]
-    if start.count(0) > len(start) / 4:
-        return ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    return ["utf-8-sig", "cp1252"]
-
-
-def _rows(path: Path, encoding: str, separator: str, strict: bool = True) -> Iterator[Row]:
-    """Those that are not empty."""
-    with open(path, encoding=encoding, newline="") as file:
-        lines = (line.replace("\0", "") for line in file)
-        number = 0
-        try:
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-            for number, row in enumerate(reader, 1):
-                if any(map(str.strip, row)):
-                    yield number, row
-        except csv.Error as error:
-            if strict:
-                raise ValueError(
-                    f"row {number + 1}: {error}; look for a quote that is never closed"
-                ) from None
-
-
-def _width(row: Sequence[str]) -> int:
-    return max(place for place, cell in enumerate(row, 1) if cell.strip())
-
-
-def _below_titles(rows: Sequence[Sequence[str]]) -> int:
-    """The first row that is too wide for a title. The widest will not do: it may be a faulty row of data."""
-    lengths = Counter(len(row) for row in rows if _width(row) > 1)
-    if not lengths:
-        return 0
-    usual = min(lengths.most_common(1)[0][0], max(map(_width, rows)))
-    return next(place for place, row in enumerate(rows) if _width(row) > usual / 2)
-
-
-def _header(sample: Sequence[Row], wanted: Collection[str]) -> tuple[tuple[float, ...], int]:
-    """How well the sample reads as a table, and the place of its header."""
-
-    def merit(row: Sequence[str]) -> tuple[int, int]:
-        return len(set(map(cells.key, row)).intersection(wanted)), _width(row)
-
-    merits = [merit(row) for _, row in sample]
-    place = merits.index(max(merits)) if wanted else _below_titles([row for _, row in sample])
-    found, width = merits[place]
-    fitting = [_width(row) <= width <= len(row) for _, row in sample[place + 1 :]]
-    return (found, width > 1, sum(fitting) / max(len(fitting), 1), -place), place
-
-
-def _parsed(path: Path, wanted: dict[str, str], encoding: str) -> Sheet:
-    samples = {s: list(itertools.islice(_rows(path, encoding, s, False), _ROWS_SAMPLED)) for s in _SEPARATORS}
-    options = {separator: _header(sample, wanted) for separator, sample in samples.items() if sample}
-    if not options:
-        raise ValueError("is empty")
-    separator = max(options, key=lambda separator: options[separator][0])
-    (found, *_), place = options[separator]
-    number, header = samples[separator][place]
-    names = [" ".join(cell.split()) for cell in header[: _width(header)]]
-    if wanted and not found:
-        raise ValueError(
-            f"has no column {next(iter(wanted.values()))!r}; its header seems to be {_listed(names)}"
-        )
-    if not wanted and all(cells.number(name, ".") is not None for name in names):
-        raise ValueError(f"row {number} has numbers where the columns' names should be; add a header")
-    if not wanted and place and any(cells.number(name, ".") is not None for name in names if name):
-        raise ValueError(
-            f"row {number} could be the header or data: {_listed(names)}; name a column with expect=, or "
-            "remove the rows above the header"
-        )
-    notes = [f"Skipped {place} row{'s' * (place > 1)} above the header, which is row {number}"] * bool(place)
-    columns, numbers = _collected(itertools.islice(_rows(path, encoding, separator), place + 1, None), names)
-    return Sheet(columns, numbers, separator, notes)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:12]) + ", ..." * (len(names) > 12)
-
-
-def _ragged(number: int, row: Sequence[str], names: Sequence[str], is_first: bool) -> ValueError:
-    remedy = "mend or remove it, and put quotes around a cell that holds the separator"
-    if is_first and len(row) == len(names) + 1:
-        remedy += ". If the first cells are R's row names, write the table with row.names=FALSE"
-    return ValueError(
-        f"row {number} has {len(row)} cell{'s' * (len(row) > 1)}, but the header has {len(names)}: "
-        f"{_listed(row)}; {remedy}"
-    )
-
-
-def _collected(rows: Iterator[Row], names: Sequence[str]) -> tuple[list[Cells], Array]:
-    """Each distinct text is kept once, so a table takes little more memory than its numbers will."""
-    known = [defaultdict[str, int](itertools.count().__next__) for _ in names]
-    codes, numbers = [array("i") for _ in names], array("q")
-    while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        for number, row in chunk:
-            if len(row) < len(names) or any(map(str.strip, row[len(names) :])):
-                raise _ragged(number, row, names, is_first=not numbers)
-            numbers.append(number)
-        for own, table, column in zip(
-            codes, known, zip(*(row for _, row in chunk), strict=False), strict=False
-        ):
-            own.extend(map(table.__getitem__, column))
-    if not numbers:
-        raise ValueError("has a header, but no rows below it")
-    columns = [
-        Cells(name, [text.strip() for text in table], np.asarray(own))
-        for name, table, own in zip(names, known, codes, strict=True)
+def read_sheet(path: Path, expected: Collection[str], header: bool | None, encoding: str | None) -> Sheet:
+    """The header is the row that has most of the `expected` names."""
+    data = _as_utf8(path.read_bytes(), encoding)
+    outline = outline_of(data, expected, header)
+    body = memoryview(data)[outline.bytes_above :]
+    if b'"' in data:
+        _check_quotes(data, outline.separator)
+        body = _without_spaces_before_quotes(body, outline.separator)
+    sheet, odd_rows = _split(body, outline)
+    odd_rows |= _first_overfull_row(sheet, len(outline.names))
+    sheet.columns = [
+        Column(name, column.strings) for name, column in zip(outline.names, sheet.columns, strict=False)
     ]
-    return columns, np.asarray(numbers)
+    _insert(sheet, odd_rows, outline)
+    _drop_empty_rows(sheet)
+    return sheet
+
+
+def _as_utf8(data: bytes, encoding: str | None) -> bytes:
+    if data.startswith(_ARCHIVES):
+        raise ValueError("is a workbook or an archive; save or unpack the table as CSV")
+    if encoding is None and data.isascii() and b"\0" not in data:  # nothing to decode
+        return data
+    import chardet
+
+    found = encoding or chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return data.decode(found or "utf-8").removeprefix("\ufeff").encode().replace(b"\0", b"")
+    except UnicodeError:
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise ValueError(f"is not text in {tried}; save it as UTF-8") from None
+    except LookupError:
+        raise ValueError(f"expected the name of a text encoding, got {encoding!r}") from None
+
+
+def _check_quotes(data: bytes, separator: str) -> None:
+    """Arrow would take all the rows up to the next quote for one cell, and say nothing."""
+    ends = f"{separator}\r\n"
+    cell = f' *(?:{_QUOTED}|[^ "{ends}][^{ends}]*)?'
+    if matches(data, f"^{cell}(?:[{ends}]{cell})*$"):
+        return
+    number = 0
+    try:
+        for row in rows_of(data, separator, strict=True):
+            number = row.number
+    except csv.Error as error:
+        raise ValueError(f"row {number + 1}: {error}; look for a quote that is never closed") from None
+
+
+def _without_spaces_before_quotes(body: memoryview, separator: str) -> memoryview:
+    """People type `1, "a, b"`, but for Arrow only a cell's first character can open a quote."""
+    ends = f"{separator}\r\n"
+    if not matches(body, f'(?:^|[{ends}]) +"'):
+        return body
+    return memoryview(re.sub(f"(?<![^{ends}]) *({_QUOTED})".encode(), rb"\1", bytes(body)))
+
+
+def _split(body: memoryview, outline: Outline) -> tuple[Sheet, dict[int, list[str]]]:
+    """The rows of the usual length, and the cells of the others by their numbers."""
+    texts: dict[int, str] = {}
+
+    def set_aside(row: Any) -> str:
+        texts[outline.rows_above + row.number] = row.text
+        return "skip"
+
+    places = list(map(str, range(outline.usual_length)))
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(body),
+        # Threads would lose count of the rows.
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=places),
+        pyarrow.csv.ParseOptions(
+            delimiter=outline.separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), check_utf8=False),
+        memory_pool=POOL,
+    )
+    odd_rows = {number: cells_of(text, outline.separator) for number, text in texts.items()}
+    first = outline.rows_above + 1
+    numbers = np.arange(first, first + len(table) + len(odd_rows))
+    numbers = np.delete(numbers, np.array(list(odd_rows), np.int64) - first)
+    columns = list(map(Column, places, table.columns))
+    return Sheet(columns, numbers, outline.separator, outline.notes), odd_rows
+
+
+def _first_overfull_row(sheet: Sheet, width: int) -> dict[int, list[str]]:
+    is_sound = np.all([is_blank(column.strings) for column in sheet.columns[width:]], axis=0)
+    if is_sound.all():
+        return {}
+    row = int(np.argmin(is_sound))
+    return {int(sheet.row_numbers[row]): [column.cell(row) for column in sheet.columns]}
+
+
+def _insert(sheet: Sheet, odd_rows: dict[int, list[str]], outline: Outline) -> None:
+    """Those that differ from the others only by empty cells at their ends."""
+    length, rows = len(sheet.columns), {}
+    for number, row in sorted(odd_rows.items()):
+        if not width_of(row):
+            continue
+        if not width_of(row) <= len(outline.names) <= len(row):
+            raise _ragged(number, row, outline)
+        rows[number] = row[:length]
+    if rows:
+        numbers = np.concat([sheet.row_numbers, list(rows)])
+        order = np.argsort(numbers)
+        sheet.row_numbers = numbers[order]
+        for column, added in zip(sheet.columns, zip(*rows.values(), strict=True), strict=True):
+            column.strings = pa.chunked_array([*column.strings.chunks, added], pa.string()).take(order)
+
+
+def _drop_empty_rows(sheet: Sheet) -> None:
+    is_empty = is_blank(sheet.columns[0].strings)
+    for column in sheet.columns[1:]:
+        if is_empty.any():
+            is_empty[is_empty.copy()] = is_blank(filtered(column.strings, is_empty))
+    if is_empty.any():
+        sheet.keep_rows(~is_empty)
+
+
+def _ragged(number: int, row: Sequence[str], outline: Outline) -> ValueError:
+    width = len(outline.names)
+    remedy = "mend or remove it, and put quotes around a cell that holds the separator"
+    if number == outline.rows_above + 1 and len(row) == width + 1:
+        remedy += ". If the first cells are R's row names, write the table with row.names=FALSE"
+    expected = f"the header has {width}" if outline.has_header else f"most rows have {width}"
+    return ValueError(
+        f"row {number} has {counted(len(row), 'cell')}, but {expected}: {quoted(row)}; {remedy}"
+    )

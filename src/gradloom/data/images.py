@@ -73,17 +73,17 @@ def read_images(
         for path in _visible(folder)
         if path.is_dir()
     }
-    if empty := [name for name, paths in by_class.items() if not paths] or ([""] * (not by_class)):
-        raise ValueError(
-            f"{folder / empty[0]}: expected a folder for each class, with images such as PNG or JPEG in it"
-        )
+    empty = [folder / name for name, paths in by_class.items() if not paths]
+    if empty or not by_class:
+        place = empty[0] if empty else folder
+        raise ValueError(f"{place}: expected a folder for each class, with images such as PNG or JPEG in it")
     classes = sorted(by_class)
     paths = [path for name in classes for path in by_class[name]]
     sizes, modes = set(), set()
     for path in paths:
         with _opened(path) as image:
-            on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) if "exif" in image.info else False
-            sizes.add(image.size if on_its_side else image.size[::-1])
+            is_transposed = "exif" in image.info and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+            sizes.add(image.size if is_transposed else image.size[::-1])
             modes.add(image.mode)
     if size is None:
         size = sizes.pop() if len(sizes) == 1 and max(map(max, sizes)) <= _LARGEST_KEPT else _USUAL_SIDE

@@ -8,8 +8,6 @@ import numpy as np
 
 from gradloom.ir import Array
 
-TEST_NAMES = ("test", "validation", "valid", "val")  # a longer name comes before one that it contains
-
 
 @dataclass
 class Examples:

@@ -1,0 +1,138 @@
+"""A table's cells as the file spells them, held in Arrow's arrays.
+
+Arrays pass between Arrow and NumPy as buffers, since PyArrow's own conversions import pandas if it is there.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gradloom.data import cells
+from gradloom.ir import Array
+
+Strings: TypeAlias = Any  # Arrow's, in chunks that stay in the cache while they are worked on
+
+POOL = pa.system_memory_pool()  # NumPy can reuse what this frees; Arrow's own would keep it
+
+
+class Distinct(NamedTuple):
+    """A column's different texts in the order of their first rows, and which of them each row has."""
+
+    texts: list[str]
+    codes: Array
+
+    def first_row(self, code: int) -> int:
+        return int(np.argmax(self.codes == code))
+
+
+@dataclass
+class Column:
+    name: str
+    strings: Strings
+    _patterns: Distinct | None = None
+
+    def cell(self, row: int) -> str:
+        text: str = self.strings[row].as_py()
+        return text.strip()
+
+    def distinct(self) -> Distinct:
+        return _distinct(self.strings)
+
+    def patterns(self) -> Distinct:
+        """The cells with a 9 for each digit but a leading zero: 0.99 for 0.25.
+
+        A million numbers have a few dozen patterns, and those tell how each of them is written.
+        """
+        if self._patterns is None:
+            self._patterns = _distinct(_rewritten(self.strings, _with_nines))
+        return self._patterns
+
+    def numbers(self, mark: str) -> Array:
+        """The values if `mark` is the decimal mark, with NaN for each cell that is no number then."""
+        patterns, codes = self.patterns()
+        is_number = np.array([cells.is_number(pattern.strip(), mark) for pattern in patterns])
+        characters = set("".join(np.array(patterns, object)[is_number]))
+        if is_number.all():
+            return _parsed(self.strings, mark, characters)
+        rows = is_number[codes]
+        values = np.full(len(codes), np.nan)
+        values[rows] = _parsed(filtered(self.strings, rows), mark, characters)
+        return values
+
+
+@dataclass
+class Sheet:
+    columns: list[Column]
+    row_numbers: Array
+    separator: str
+    notes: list[str]
+
+    def keep_rows(self, is_kept: Array) -> None:
+        self.row_numbers = self.row_numbers[is_kept]
+        for place, column in enumerate(self.columns):
+            self.columns[place] = Column(column.name, filtered(column.strings, is_kept))
+
+
+def filtered(strings: Strings, is_kept: Array) -> Strings:
+    bits = pa.py_buffer(np.packbits(is_kept, bitorder="little"))
+    return strings.filter(pa.Array.from_buffers(pa.bool_(), len(is_kept), [None, bits]))
+
+
+def is_blank(strings: Strings) -> Array:
+    lengths = pc.binary_length(pc.utf8_trim_whitespace(strings))
+    return np.asarray(_joined(lengths.chunks, np.int32) == 0)
+
+
+def matches(data: bytes | memoryview, pattern: str) -> bool:
+    """Arrow's regular expressions take no memory and little time, however long the text."""
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(whole, pattern)[0].as_py())
+
+
+def _joined(chunks: Iterable[Any], dtype: Any) -> Array:
+    return np.concat([np.empty(0, dtype), *map(np.from_dlpack, chunks)], dtype=dtype, casting="unsafe")
+
+
+def _distinct(strings: Strings) -> Distinct:
+    chunks = pc.dictionary_encode(strings, memory_pool=POOL).chunks  # they share one dictionary
+    texts = chunks[-1].dictionary.to_pylist()
+    return Distinct(texts, _joined((chunk.indices for chunk in chunks), np.min_scalar_type(len(texts))))
+
+
+def _rewritten(strings: Strings, rewrite: Callable[[Array, Array], Array]) -> Strings:
+    """Byte for byte. `rewrite` is given a chunk's bytes, and where its cells start."""
+    chunks = []
+    for chunk in strings.chunks:
+        _, offsets, data = chunk.buffers()
+        starts = np.frombuffer(offsets, np.int32, len(chunk) + 1, 4 * chunk.offset)
+        changed = rewrite(np.frombuffer(data or b"", np.uint8, starts[-1]), starts)
+        chunks.append(pa.StringArray.from_buffers(len(chunk), pa.py_buffer(starts), pa.py_buffer(changed)))
+    return pa.chunked_array(chunks, pa.string())
+
+
+def _with_nines(data: Array, starts: Array) -> Array:
+    is_digit = data - np.uint8(ord("0")) < 10
+    follows_digit = np.concat([[False], is_digit])
+    follows_digit[starts] = False
+    is_masked = is_digit & (follows_digit[:-1] | (data != ord("0")))
+    return np.asarray(np.maximum(data, is_masked.view(np.uint8) * np.uint8(ord("9"))))
+
+
+def _with_points(data: Array, starts: Array) -> Array:
+    return np.asarray(data + (data == ord(",")).view(np.uint8) * np.uint8(ord(".") - ord(",")))
+
+
+def _parsed(strings: Strings, mark: str, characters: set[str]) -> Array:
+    """Arrow parses the numbers, once those of their `characters` that it does not know are replaced."""
+    for character in characters - set(f"0123456789+-eE{mark}"):
+        plain = "-" if character == "\u2212" else str(unicodedata.decimal(character, ""))
+        strings = pc.replace_substring(strings, character, plain)
+    if mark == ",":  # many times as fast as `replace_substring`
+        strings = _rewritten(strings, _with_points)
+    return _joined(pc.cast(strings, pa.float64(), memory_pool=POOL).chunks, np.float64)
