@@ -31,6 +31,21 @@ def _same_start(monkeypatch):
 
 
 @pytest.fixture
+def tune(monkeypatch, tmp_path):
+    """Sets a constant of a pass. No key covers that, so the test gets a cache of its own."""
+    monkeypatch.setenv("GRADLOOM_CACHE_DIR", str(tmp_path / "tuned"))
+    return monkeypatch.setattr
+
+
+@pytest.fixture
+def own_registry():
+    before = dict(gl.ops.registry)
+    yield
+    gl.ops.registry.clear()
+    gl.ops.registry.update(before)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -18,6 +18,8 @@ from gradloom.backends.cpu.target import host_target
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.variant import Variant
 
+# For a longer hunt among random programs, set this to a multiple of the usual number.
+LENGTH = int(os.environ.get("GRADLOOM_TEST_LENGTH", "1"))
 TOLERANCES = {np.float32: 2e-5, np.float64: 1e-11}
 
 

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gradloom as gl
-from gradloom.backends.cpu import llvm
-from gradloom.backends.cpu.cache import DiskCache
+from gradloom.backends import driver, store
+from gradloom.backends.cache import DiskCache
+from gradloom.backends.cpu import CpuBackend, linker
 from gradloom.backends.cpu.target import host_target
 from harness import run_python
 
@@ -27,14 +28,14 @@ def directory(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Runs one kernel as a new process would, checks its result, and says how often LLVM was needed."""
-    sources, real = [], llvm.compile_object
+    sources, real = [], linker.compile_object
     monkeypatch.setattr(
-        llvm, "compile_object", lambda source, target: sources.append(source) or real(source, target)
+        linker, "compile_object", lambda source, target: sources.append(source) or real(source, target)
     )
 
     def run():
         sources.clear()
-        llvm._loaded.clear()
+        driver.routines.clear()
         assert gl.jit(lambda x: x * 3 + 1)(gl.arange(3)).tolist() == [1, 4, 7]
         return len(sources)
 
@@ -58,13 +59,13 @@ def test_repeated_layers_share_their_code(directory):
 def test_code_is_unloaded_with_the_last_function_that_uses_it():
     gl.jit(gl.negative)(gl.ones(1))
     gc.collect()
-    before = len(llvm._loaded)
+    before = len(driver.routines)
     function = gl.jit(lambda x: x * 0.987654)
     function(gl.ones(3))
-    assert len(llvm._loaded) == before + 1
+    assert len(driver.routines) == before + 1
     del function
     gc.collect()
-    assert len(llvm._loaded) == before
+    assert len(driver.routines) == before
 
 
 def test_a_damaged_entry_is_replaced(directory, compiles, rng):
@@ -79,7 +80,10 @@ def test_a_damaged_entry_is_replaced(directory, compiles, rng):
 
 def test_an_entry_that_does_not_link_is_replaced(directory, compiles):
     compiles()
-    DiskCache(directory).put(next(directory.iterdir()).stem, b"checksummed, but no object")
+    key = next(directory.iterdir()).stem
+    store.write_code(key, store.read_code(key)._replace(binary=b"checksummed, but no object"))
+    assert (compiles(), compiles()) == (1, 0)
+    DiskCache(directory).put(key, b"checksummed, but no entry")
     assert (compiles(), compiles()) == (1, 0)
 
 
@@ -149,11 +153,13 @@ def test_it_stays_within_its_limit_and_keeps_what_is_used(tmp_path):
 def test_the_key_depends_on_processor_and_versions(monkeypatch):
     host = host_target()
     others = [dataclasses.replace(host, **{field: "other"}) for field in ("triple", "cpu", "features")]
-    keys = [llvm.cache_key("code", target) for target in (host, *others)]
-    for version in ("gradloom.backends.cpu.llvm.__version__", "llvmlite.__version__"):
+    backends = [CpuBackend(host, 2), CpuBackend(host, 3), *(CpuBackend(target, 2) for target in others)]
+    keys = [store.key(backend.identity, "code") for backend in backends]
+    monkeypatch.setattr(store, "_compiler", store._compiler.__wrapped__)
+    for version in ("gradloom.backends.store.__version__", "llvmlite.__version__", "numpy.__version__"):
         monkeypatch.setattr(version, "99")
-        keys.append(llvm.cache_key("code", host))
-    assert len(set(keys)) == 6
+        keys.append(store.key(backends[0].identity, "code"))
+    assert len(set(keys)) == 8
 
 
 def test_a_tilde_in_the_caches_folder_is_the_home(monkeypatch, tmp_path):

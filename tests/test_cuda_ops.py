@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gradloom as gl
-from harness import check_op, slow
+from harness import LENGTH, check_op, slow
+from random_loops import SmallLoop
 from random_programs import Program
 from test_primitives import CASES
 
@@ -16,9 +17,9 @@ def test_op(case, cuda):
     check_op(*CASES[case], device=cuda)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 60 * LENGTH))])
 def test_a_random_program(seed, cuda):
-    program, outcomes = Program(seed), []
+    program, outcomes = (SmallLoop if seed % 7 == 3 else Program)(seed), []
     for run, device in ((program, "cpu"), (gl.jit(program), cuda)):
         gl.seed(seed)
         inputs = [x.to_device(device) for x in program.inputs()]

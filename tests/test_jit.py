@@ -629,10 +629,9 @@ def test_a_profile_counts_each_kernels_runs_and_work_and_writes_nothing():
         y = gl.scan(lambda y, _: (gl.tanh(y @ weight), None), x, length=7)[0]
         weight[...] += gl.random.normal(()) * y.sum()
 
-    found = gl.profile(step, gl.ones((4, 16)))
+    found = gl.profile(step, gl.ones((40, 16)))
     (product,) = (kernel for kernel in found.kernels if kernel.flops)
-    assert (product.runs, product.flops) == (7, 7 * 2 * 4 * 16 * 16) and product.nbytes == 7 * 4 * (
-        64 + 256 + 64
-    )
+    assert (product.runs, product.flops) == (7, 7 * 2 * 40 * 16 * 16)
+    assert product.nbytes == 7 * 4 * (640 + 256 + 640)
     assert product.description in repr(found) and min(product.seconds, found.peak_flops, found.peak_bytes) > 0
     assert (weight == 1).all() and (gl.random.get_state() == state).all()

@@ -258,6 +258,11 @@ CASES = {
         partial(np.cumprod, axis=0),
         (real(5, 19),),
     ),
+    "while with invariant work": (
+        lambda x, w: gl.while_loop(lambda y: y.max() > 0.1, lambda y: y * (x @ w), x),
+        lambda x, w: x * (x @ w) * (x @ w),
+        (np.array([1.0, 0.5]), np.array([[0.2, 0.1], [0.1, 0.2]])),
+    ),
     "while": (
         lambda x: gl.while_loop(lambda y: y.max() > 0.1, lambda y: y * x, x),
         lambda x: x ** np.ceil(np.log(0.1) / np.log(x.max())),
@@ -363,14 +368,6 @@ def test_threefry_gives_the_published_answers():
         0x1CB996FCBB002BE7,
         0xC4923A9C483DF7A0,
     ]
-
-
-@pytest.fixture
-def own_registry():
-    before = dict(gl.ops.registry)
-    yield
-    gl.ops.registry.clear()
-    gl.ops.registry.update(before)
 
 
 def test_an_op_without_a_kernel_calls_back_into_numpy(own_registry):

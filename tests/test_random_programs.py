@@ -1,19 +1,15 @@
 """Random programs give the same results and make the same writes, eager and compiled."""
 
-import os
-
 import numpy as np
 import pytest
-from random_recurrences import Recurrence
 
 import gradloom as gl
-from gradloom.compiler import planning, splitting
-from harness import run_python
+from gradloom.compiler import motion, planning, splitting
+from harness import LENGTH, run_python
 from numpy_backend import interpret
+from random_loops import SmallLoop
 from random_programs import Program
-
-# For a longer hunt, set this to a multiple of the usual number.
-LENGTH = int(os.environ.get("GRADLOOM_TEST_LENGTH", "1"))
+from random_recurrences import Recurrence
 
 
 def check(seed, kind=Program):
@@ -49,16 +45,35 @@ def test_the_passes_alone_on_many_more(first, monkeypatch):
 
 
 @pytest.mark.parametrize("first", range(0, 20 * LENGTH, 20))
-def test_recurrences_that_are_cut_wherever_they_can_be(first, monkeypatch):
-    monkeypatch.setattr(splitting, "_LEAST_LOOP_WORK", 0)
-    monkeypatch.setattr(splitting, "_LEAST_ROWS", 1)
-    monkeypatch.setattr(planning, "MOST_LOCAL_BYTES", 0)
+def test_recurrences_that_are_cut_wherever_they_can_be(first, tune, monkeypatch):
+    tune(splitting, "_LEAST_LOOP_WORK", 0)
+    tune(splitting, "_LEAST_ROWS", 1)
+    tune(planning, "MOST_LOCAL_BYTES", 0)
     for seed in range(first, first + 20):
         gl.set_num_threads(2 + seed // 2 % 2)
         with monkeypatch.context() as patch:
             if seed % 5:
                 interpret(patch)
             check(seed, Recurrence)
+
+
+def _small_loops(seeds, tune):
+    tune(motion, "_LEAST_TRIPS", 2)
+    for seed in seeds:
+        check(seed, SmallLoop)
+
+
+@pytest.mark.parametrize("first", range(0, 12, 6))
+def test_a_few_small_loops_on_each_target(first, target, tune):
+    _small_loops(range(first + target.vector_bytes, first + target.vector_bytes + 6), tune)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(1000, 1000 + 40 * LENGTH, 20))
+def test_many_small_loops_on_each_target(first, target, tune):
+    _small_loops(
+        range(first + 100_000 * target.vector_bytes, first + 100_000 * target.vector_bytes + 20), tune
+    )
 
 
 OTHER_MACHINES = {
@@ -77,6 +92,7 @@ CROSS_COMPILE = """
     from gradloom.backends.cpu import CpuBackend, Target, linker, runtime
     from gradloom.compiler import lower
     from harness import plan_of
+    from random_loops import SmallLoop
     from random_programs import Program
 
     target = Target(*{fields})
@@ -84,6 +100,7 @@ CROSS_COMPILE = """
     lenet = gl.grad(lambda model, x, y: nn.cross_entropy(model(x), y))
     calls = [(lenet, (model, gl.zeros((3, 1, 28, 28)), gl.zeros(3, gl.int64)))]
     calls += [(Program(seed), tuple(Program(seed).inputs())) for seed in range({programs})]
+    calls += [(SmallLoop(seed), tuple(SmallLoop(seed).inputs())) for seed in range({programs})]
     if {every_op}:
         from test_primitives import CASES
         calls += [(function, tuple(arrays)) for function, _, arrays in CASES.values()]

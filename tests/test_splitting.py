@@ -7,15 +7,16 @@ import pytest
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.compiler import splitting
+from gradloom.compiler import planning, splitting
 from harness import assert_close, run_python
 
 ROWS, WIDTH, STEPS = 24, 24, 5
 
 
 @pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr(splitting, "_LEAST_LOOP_WORK", 0)
+def any_size(tune):
+    tune(splitting, "_LEAST_LOOP_WORK", 0)
+    tune(planning, "MOST_LOCAL_BYTES", 0)
     gl.set_num_threads(3)
 
 

@@ -14,6 +14,7 @@ def bind_all(primitive: Primitive, *operands: Tensor, **settings: Any) -> list[T
     if state.trace is not None:
         values = state.trace.apply(primitive, [operand._value() for operand in operands], settings)
         return [Tensor.of_value(value) for value in values]
+    settings = primitive.typed(settings)
     primitive.check_memory(primitive.result_types([operand.type for operand in operands], settings))
     arrays = [native(operand._array()) for operand in operands]
     homes = {operand._storage.home for operand in operands}

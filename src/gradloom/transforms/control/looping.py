@@ -24,6 +24,7 @@ from gradloom.ir.types import bool_, int64
 from gradloom.ops.creation import zeros
 from gradloom.ops.gather import check_range_p
 from gradloom.ops.manipulation import stack
+from gradloom.transforms.control.guarding import inline_guarded
 from gradloom.transforms.control.loop_rules import by_role
 from gradloom.transforms.control.nesting import UNKNOWN, Nesting, rehearse, runs_in_python, scalar_flag
 from gradloom.transforms.control.scan_rules import scan_p
@@ -214,8 +215,13 @@ def _record(
     inputs = list(dict.fromkeys([*carried, *sliced, *graph.inputs]))
     body = Graph(inputs, graph.nodes, [*(updates[value] for value in carried), *results])
     # Taken out now, such work is differentiated once too, and not on every trip.
-    fixed, body = split_invariants(body, len(carried) + len(rows))
-    operands |= zip(fixed.outputs, inline(fixed, [operands[value] for value in fixed.inputs]), strict=True)
+    if primitive is while_p or settings["length"]:
+        fixed, body = split_invariants(body, len(carried) + len(rows))
+        constants = [operands[value] for value in fixed.inputs]
+        hoisted = (
+            inline_guarded(fixed, constants, initial[0]) if primitive is while_p else inline(fixed, constants)
+        )
+        operands |= zip(fixed.outputs, hoisted, strict=True)
     settings |= {"body": body, "carried": len(carried), "sliced": len(rows), "lineage": Lineage()}
     found = bind_all(primitive, *(operands[value] for value in body.inputs), **settings)
     final = operands | dict(zip(carried, found, strict=False))

@@ -67,7 +67,7 @@ _KERNEL = re.compile(r"define ptx_kernel void @(\w+)\((.*?)\)")
 
 class Module:
     def load(self, cubin):
-        source = bytes.fromhex(cubin.partition(_MARK)[2].decode())
+        source = bytes.fromhex(cubin.partition(_MARK)[2].decode()).decode()
         sources.add(source)
         self._parameters = dict(_KERNEL.findall(source))
         source = _KERNEL.sub(r"define internal void @\1(i32 %ctaid, i32 %tid, \2)", source)
