@@ -385,3 +385,142 @@ def test_mistakes_are_explained(mistake, message, mode):
 def test_a_number_to_the_power_of_each_frame():
     powers = 2 ** pack([[1.0, 3.0], [2.0]], streams=2)
     assert powers.data.tolist() == [[2, 4], [8, 0]]
+
+
+def test_a_logarithm_before_a_product_has_a_finite_gradient(mode):
+    p, w = pack([[[1.0], [2.0]], [[4.0]]]), gl.ones((1, 1))
+    slope = mode(gl.grad(lambda w, p: sequence.sum(p.map(lambda r: gl.log(r) @ w)).sum()))(w, p)
+    assert_close(slope, np.log([[8.0]]))
+
+
+def _halving(x):
+    return gl.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] / 2 + x), (0, x * 0))[1]
+
+
+# Each is infinite or NaN at a row of zeros, or would count one. There are as many features as rows.
+ROW_FUNCTIONS = {
+    "logarithm": lambda r, w: gl.log(r) @ w,
+    "direction": lambda r, w: gl.tanh((r / gl.sqrt((r * r).sum(1, keepdims=True))) @ w),
+    "convolution": lambda r, w: nn.max_pool2d(
+        nn.conv2d(1 / r.reshape(-1, 1, 2, 4), w[None, None, :1, :2]), 2
+    ),
+    "sorted": lambda r, w: gl.sort(gl.log(r) @ w)[:, ::-1].cumsum(1) * r.argmax(1, keepdims=True),
+    "picked": lambda r, w: (gl.log(r) @ w)[gl.arange(len(r)), r.argmin(1)],
+    "folded": lambda r, w: (gl.log(r).reshape(-1, 2) @ w[:2]).reshape(len(r), -1),
+    "mapped": lambda r, w: gl.vmap(lambda row: w @ gl.log(row) - row.mean())(r),
+    "checkpointed": lambda r, w: gl.checkpoint(lambda x: nn.softmax(gl.log(x) @ w, 1))(r),
+    "looped": lambda r, w: gl.scan(lambda c, x: (c * x, c), r[:, 0], (_halving(gl.log(r)) @ w).T)[1].T,
+    "slope": lambda r, w: r - gl.grad(lambda x: (gl.log(x) @ w).sum())(r).mean(0),
+    "centred": lambda r, w: r @ w - (r @ w).mean(0),
+    "standardised": lambda r, w: ((gl.log(r) - gl.log(r).mean()) / r.std(0, ddof=1) + r.var()) @ w,
+    "extremes": lambda r, w: (r @ w - (-r).max(0)) * r.min() * r.prod(0) * (r > 0).all(),
+    "shares": lambda r, w: nn.softmax(r @ w, 0) + r / r.sum(0) + r / gl.linalg.vector_norm(r, axis=0),
+    "attention": lambda r, w: nn.softmax(r @ w @ r.T, -1) @ r + r @ (r.T @ r),
+    "running": lambda r, w: (r @ w).cumsum(0) + gl.einsum("ij->j", r) + gl.vecdot(r, r, axis=0),
+}
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_a_mapped_function_gives_what_it_would_on_the_real_rows_alone(name, mode, rng):
+    p = pack([rng.uniform(0.5, 2, (n, 8)) for n in (2, 0, 3)], streams=2, steps=4)
+    function, w, real = ROW_FUNCTIONS[name], rng.normal(size=(8, 8)), np.asarray(p.mask).ravel()
+
+    def packed(p, w):
+        rows = p.map(lambda r: function(r, w)).rows
+        return gl.sin(rows).sum(), rows
+
+    def alone(rows, w):
+        return gl.sin(result := function(rows, w)).sum(), result
+
+    (by_frames, by_weight), rows = mode(gl.grad(packed, (0, 1), True))(p, w)
+    expected = gl.grad(alone, (0, 1), True)(p.rows[real], w)
+    same([by_frames.rows[real], by_weight, rows[real]], expected)
+    same(mode(packed)(p, w)[1], rows)
+    assert not rows[~real].any()
+    assert not by_frames.rows[~real].any()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda r: r[::-1],
+        lambda r: r - r[-1],
+        lambda r: gl.roll(r, 1, 0),
+        lambda r: gl.sort(r, 0),
+        lambda r: r[(gl.arange(len(r)) + 1) % len(r)],
+        lambda r: r - r.sum(0) / len(r),
+        lambda r: r @ r.T,
+        lambda r: r.T.reshape(r.shape),
+        lambda r: gl.scan(lambda total, row: (total + row, total), r.sum(0), r)[1],
+    ],
+)
+def test_any_other_mixing_of_rows_is_warned_of(function, mode):
+    with pytest.warns(UserWarning, match="mixes rows"):
+        mode(lambda p: p.map(function))(pack([gl.ones((2, 3)), gl.ones((1, 3))]))
+
+
+def test_mixing_rows_in_a_compiled_branch_is_warned_of():
+    def centred(rows):
+        return gl.cond(rows.sum() > 0, lambda x: x - x.mean(0), lambda x: x, rows)
+
+    with pytest.warns(UserWarning, match="mixes rows, in sum"):
+        gl.jit(lambda p: p.map(centred))(pack([[1.0, 2.0], [4.0]]))
+
+
+def test_a_batch_of_empty_sequences_has_a_zero_gradient(mode):
+    def total(w, p):
+        mapped = p.map(lambda r: gl.log(r / r.max(0) + r.mean()) @ w)
+        state, ys = sequence.recur(lambda h, x: (h + gl.log(x) @ w,) * 2, gl.zeros(2), p)
+        return mapped.data.sum() + ys.data.sum() + state.sum()
+
+    assert not mode(gl.grad(total))(gl.ones((2, 2)), pack([gl.ones((0, 2))] * 2)).any()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_gaps_bring_no_nan_to_the_weights_of_a_cell(reverse, mode, rng):
+    given = [rng.uniform(0.5, 2, (n, 3)) for n in (0, 4, 1, 2)]
+    init = rng.uniform(0.5, 2, (4, 3)) * [[0], [1], [1], [1]]
+
+    def total(w, packing):
+        def step(h, x):
+            return (gl.sigmoid((gl.log(x) + gl.log(h)) @ w),) * 2
+
+        if packing:
+            return sequence.recur(step, init, pack(given, streams=3), reverse)[1].data.sum()
+        return sum(gl.scan(step, init[n], given[n], reverse=reverse)[1].sum() for n in (1, 2, 3))
+
+    w = rng.normal(size=(3, 3))
+    same(mode(gl.grad(total))(w, True), gl.grad(total)(w, False))
+
+
+def test_a_cell_that_mixes_streams_leaves_the_gaps_out_or_warns(mode):
+    p = pack([[1.0, 2.0, 3.0], [5.0]], streams=3, steps=3)
+    centred = mode(lambda p: sequence.recur(lambda _, x: (None, x - x.mean()), None, p)[1])(p)
+    assert [x.tolist() for x in centred.unpack()] == [[-2, 0, 0], [2]]
+    with pytest.warns(UserWarning, match="recur: the function mixes rows"):
+        mode(lambda p: sequence.recur(lambda _, x: (None, x[::-1]), None, p)[1])(p)
+
+
+def test_the_mean_of_huge_frames_is_finite(mode):
+    assert mode(sequence.mean)(pack([np.float32([3e38, 3e38])])).tolist() == [np.float32(3e38)]
+
+
+def test_a_layer_across_scalar_frames_leaves_the_gaps_out(mode):
+    found = gl.concat(mode(nn.softmax)(pack([[1.0, 2.0], [4.0]])).unpack())
+    assert_close(found, torch.tensor([1.0, 2, 4]).softmax(0).numpy())
+
+
+def test_gaps_stay_out_under_vmap_and_jvp_and_on_the_gpu(mode, cuda):
+    p, real = pack([[[1.0], [2.0]], [[4.0]]]), np.log([1, 2, 4])
+
+    def total(w, p):
+        return (p.map(lambda r: (gl.log(r) - gl.log(r).mean(0)) @ w).data ** 2).sum()
+
+    w, squares = gl.ones((1, 1)), ((real - real.mean()) ** 2).sum()
+    slopes = mode(gl.vmap(gl.grad(total), (0, None)))(gl.stack([w, 2 * w]), p)
+    assert_close(slopes.ravel(), np.array([2, 4]) * squares)
+    assert_close(mode(lambda p: gl.jvp(lambda w: total(w, p), (w,), (w,))[1])(p), 2 * squares)
+    for function, expected in ((total, squares), (gl.grad(total), [[2 * squares]])):
+        found = mode(function)(w.to_device(cuda), p.to_device(cuda))
+        assert found.device == cuda
+        assert_close(found, expected)

@@ -49,7 +49,7 @@ def _contents(value: Value) -> Array:
     return moved(cast(Array, value.array), CPU)
 
 
-class _Witness(Tape):
+class _OriginTape(Tape):
     """It remembers which op made each value, and where. It is never closed, so it writes nothing."""
 
     def __init__(self) -> None:
@@ -102,15 +102,15 @@ def find_nan(function: Callable[..., Any], /, *args: Any, names: Mapping[str, An
     The error names the first op that made the NaN or infinity, with your line, or else which of the arguments
     or of `names` held it already.
     """
-    witness = _Witness()
-    with witness.active():
+    tape = _OriginTape()
+    with tape.active():
         results = [as_tensor(x)._value() for x in tree.leaves(function(*args)) if isinstance(x, Tensor)]
     named = [*(names or {}).items(), *((f"argument {path}", x) for path, x in tree.named_leaves(args))]
     names = {name: np.asarray(x) for name, x in named if isinstance(x, Tensor | np.ndarray)}
     for what, is_bad in (("NaN", np.isnan), ("infinity", np.isinf)):
         for result in (result for result in results if is_bad(_contents(result)).any()):
-            origin = witness.origin(result, is_bad)
-            accounts = [witness.account(origin, what, names)]
-            if infinite := [x for x in witness.operands(origin) if np.isinf(_contents(x)).any()]:
-                accounts.append(witness.account(witness.origin(infinite[0], np.isinf), "Its infinity", names))
+            origin = tape.origin(result, is_bad)
+            accounts = [tape.account(origin, what, names)]
+            if infinite := [x for x in tape.operands(origin) if np.isinf(_contents(x)).any()]:
+                accounts.append(tape.account(tape.origin(infinite[0], np.isinf), "Its infinity", names))
             raise FloatingPointError("\n".join(accounts))

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.checks import check_option, check_probability, require
+from gradloom.core.convert import as_tensor, is_scalar, promote
 from gradloom.core.dispatch import bind, constant, write
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
@@ -119,6 +120,11 @@ def _draw_shape(name: str, shape: ShapeLike, *parameters: TensorLike) -> Shape:
     return common_shape(name, as_shape(name, shape), *map(np.shape, parameters))
 
 
+def _comparable(parameter: TensorLike) -> Any:
+    """A number as it is, so that checking it costs compiled code nothing."""
+    return parameter if is_scalar(parameter) else as_tensor(parameter)
+
+
 def _float_dtype(name: str, dtype: Any) -> DType:
     found = as_dtype(float32 if dtype is None else dtype)
     if found.kind != "f":
@@ -137,8 +143,11 @@ def uniform(
 ) -> Tensor:
     """Uniform between `low` and `high`."""
     dtype = _float_dtype("uniform", dtype)
+    for bound in map(_comparable, (low, high)):
+        check_option("uniform", "finite bounds", abs(bound) < math.inf, low, high)
     low, high = as_tensor(low, dtype), as_tensor(high, dtype)
-    return _unit(_draw_shape("uniform", shape, low, high), dtype, device) * (high - low) + low
+    unit = _unit(_draw_shape("uniform", shape, low, high), dtype, device)
+    return (unit * (high / 2 - low / 2) + low / 2) * 2  # halved, so that the span cannot overflow
 
 
 @beside_operands
@@ -152,6 +161,8 @@ def normal(
 ) -> Tensor:
     """Normally distributed, by the Box-Muller transform."""
     dtype = _float_dtype("normal", dtype)
+    spread = _comparable(std)  # NaN, as from a model that diverged, goes on into the result
+    check_option("normal", "a standard deviation of zero or more", (spread >= 0) | (spread != spread), std)
     mean, std = as_tensor(mean, dtype), as_tensor(std, dtype)
     shape = _draw_shape("normal", shape, mean, std)
     radius = sqrt(-2 * log(1 - _unit(shape, dtype, device)))
@@ -161,8 +172,7 @@ def normal(
 @beside_operands
 def bernoulli(shape: ShapeLike = (), p: TensorLike = 0.5, *, device: str | None = None) -> Tensor:
     """Bools that are true with probability `p`."""
-    if isinstance(p, int | float) and not 0 <= p <= 1:
-        raise ValueError(f"bernoulli: expected a probability from 0 to 1, got {p}")
+    check_probability("bernoulli", "a probability", _comparable(p))
     return _unit(_draw_shape("bernoulli", shape, p), float32, device) < p
 
 
@@ -191,6 +201,10 @@ def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
             f"categorical: expected the shape of the draws first, such as {scores.shape[:-1]}, "
             f"then logits with a last axis of classes, got {shape} and {scores.shape}"
         )
+    require(
+        (scores > -math.inf).any(-1) & (scores == scores).all(-1),
+        "categorical: expected logits with no NaN and some class above -inf in each row; check their mask",
+    )
     # The largest logit plus Gumbel noise. Noise of -inf would rule a class out, so the draw stays above 0.
     noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype, home(scores)).clip(1e-30)))
     return (scores + noise).argmax(-1)

@@ -1,6 +1,7 @@
 """Turning what users pass into tensors, and choosing the dtype in which operands meet."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from gradloom.ir.types import (
 
 _SCALARS = (int, float, complex, np.number, np.bool_, Number)
 _DEFAULTS = {float64: float32, complex128: complex64}
+_SAMPLES: dict[type, Any] = {bool: False, int: 0, float: 0.0, Number: 0.0, complex: 0j}
 
 
 def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
@@ -57,9 +59,33 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
             "or get a row for each sequence from gl.sequence.last, mean or sum. "
             "gl.fit packs every list of arrays, so stack those that are not sequences"
         )
+    elif isinstance(data, list | tuple) and any(issubclass(kind, Tensor) for kind in _element_types(data)):
+        return _stacked(data, dtype)
     else:
         return _from_python(data, dtype)
     return tensor if dtype is None or dtype == tensor.dtype else bind(registry["cast"], tensor, dtype=dtype)
+
+
+def _element_types(items: Sequence[Any]) -> set[type]:
+    """The types of what nested lists and tuples hold."""
+    types = set(map(type, items))
+    nested = {kind for kind in types if issubclass(kind, list | tuple)}
+    if nested:
+        inner = itertools.chain.from_iterable(item for item in items if type(item) in nested)
+        return (types - nested) | _element_types(list(inner))
+    return types
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None) -> Tensor:
+    """A list that holds tensors, joined by ops so that traces and gradients see them."""
+    parts = [as_tensor(item, dtype) for item in items] if dtype and is_inexact(dtype) else promote(*items)
+    if len({part.shape for part in parts}) != 1:
+        raise ValueError(
+            f"expected a list of tensors of one shape, got {[part.shape for part in parts]}. "
+            "Sequences of unequal length go in gl.sequence.pack."
+        )
+    rows = [bind(registry["reshape"], part, shape=(1, *part.shape)) for part in parts]
+    return as_tensor(bind(registry["concat"], *rows, axis=0), dtype)
 
 
 def _from_python(data: Any, dtype: DType | None) -> Tensor:
@@ -107,8 +133,39 @@ def is_scalar(x: Any) -> bool:
     return isinstance(x, _SCALARS)
 
 
+def is_number_list(x: Any) -> bool:
+    """Whether `x` is a list, or nested lists, of Python numbers. Like one of them, it has no dtype."""
+    return isinstance(x, list | tuple) and _element_types(x) <= _SAMPLES.keys()
+
+
 def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
     """The operands in one dtype, which with `floating` is no integer."""
-    converted: list[Any] = [x if is_scalar(x) else as_tensor(x) for x in operands]
-    dtype = common_dtype((x.dtype for x in converted if not is_scalar(x)), [*filter(is_scalar, converted)])
-    return [as_tensor(x, float32 if floating and not is_inexact(dtype) else dtype) for x in converted]
+    converted: list[Any] = [x if is_scalar(x) or is_number_list(x) else as_tensor(x) for x in operands]
+    dtypes, scalars, lists = [], [], []
+    for x in converted:
+        if is_scalar(x):
+            scalars.append(x)
+        elif isinstance(x, Tensor):
+            dtypes.append(x.dtype)
+        else:
+            lists.append(x)
+    if lists and not dtypes:
+        dtypes = [as_tensor(x).dtype for x in lists]
+    elif lists:
+        scalars += [_SAMPLES[kind] for kind in _element_types(lists)]
+    dtype = common_dtype(dtypes, scalars)
+    if floating and not is_inexact(dtype):
+        dtype = float32
+    if lists and dtype.kind in "iu":
+        dtype = _wide_enough(dtype, lists)
+    return [as_tensor(x, dtype) for x in converted]
+
+
+def _wide_enough(dtype: DType, lists: Iterable[list[Any]]) -> DType:
+    """A list of integers that `dtype` cannot hold counts with its own."""
+    for integers in lists:
+        own, limits = as_tensor(integers).dtype, np.iinfo(dtype)
+        found = np.array(integers, object)
+        if found.min(initial=0) < limits.min or found.max(initial=0) > limits.max:
+            dtype = promote_types(dtype, own)
+    return dtype

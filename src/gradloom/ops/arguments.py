@@ -5,7 +5,10 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from gradloom.core.tensor import Tensor
+import numpy as np
+
+from gradloom.core.errors import TracingError
+from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import state
 from gradloom.ir import Shape, Type
 
@@ -37,6 +40,15 @@ def integers(values: Any) -> tuple[int, ...]:
     return tuple(map(operator.index, values if several else (values,)))
 
 
+def as_integer(name: str, what: str, value: Any) -> int:
+    """A Python integer, whose arithmetic cannot wrap. A float passes only if it is whole."""
+    if isinstance(value, Number | float | np.floating):
+        if not float(value).is_integer():
+            raise TypeError(f"{name}: expected an integer as {what}, got {float(value)}")
+        return int(value)
+    return operator.index(value)
+
+
 def as_size(size: int | Tensor) -> int:
     """An integer that decides a shape. Under `jit`, each value of an outside tensor is compiled for."""
     if isinstance(size, Tensor) and state.trace is not None and not size.shape and size.dtype.kind in "iu":
@@ -45,7 +57,12 @@ def as_size(size: int | Tensor) -> int:
 
 
 def as_shape(name: str, shape: ShapeLike) -> Shape:
-    extents = integers(shape)
+    try:
+        extents = integers(shape)
+    except TracingError:
+        raise
+    except TypeError:
+        raise TypeError(f"{name}: expected sizes as integers, got {shape!r}; round them with int()") from None
     if any(extent < 0 for extent in extents):
         raise ValueError(f"{name}: expected sizes of zero or more, got the shape {extents}")
     return extents

@@ -2,27 +2,31 @@
 
 import builtins
 import operator
+import sys
 from typing import Any
 
 import numpy as np
 
 from gradloom.codegen import arithmetic
 from gradloom.codegen.elementary import from_c
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor, is_number_list, is_scalar, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
 from gradloom.ir.types import bool_, float64, is_inexact
+from gradloom.ops.arguments import as_integer
 from gradloom.ops.complex_parts import from_parts
 from gradloom.ops.elementary import hypot, log
 from gradloom.ops.elementwise import apply, pointwise, scale_p, where
-from gradloom.ops.logic import and_p, greater, isnan, less, or_p
+from gradloom.ops.logic import and_p, greater, isfinite, isnan, less, or_p
 from gradloom.ops.rules import Tangents, linear, no_slope, slopes, total, zeros_of
 
 
 def _subtract_tangents(tangents: Tangents, *_: Tensor) -> Tensor | None:
     first, second = tangents
-    return first if second is None else -second if first is None else first - second
+    if second is None:
+        return first
+    return -second if first is None else first - second
 
 
 def _share(mine: Tensor, other: Tensor, result: Tensor) -> Tensor:
@@ -139,7 +143,10 @@ def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def divide_as_in_c(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The quotient, which for integers is rounded towards zero."""
     a, b = promote(x1, x2)
-    return a / b if is_inexact(a.dtype) else a // b + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
+    if is_inexact(a.dtype):
+        return a / b
+    rounded_away = (a % b != 0) & ((a < 0) != (b < 0))
+    return a // b + rounded_away.astype(a.dtype)
 
 
 @behind_method
@@ -167,10 +174,12 @@ def minimum(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 @behind_method
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` held between the bounds. On a bound its slope is 1."""
+    if is_scalar(x) or is_number_list(x):
+        x = promote(x, *(bound for bound in (min, max) if bound is not None))[0]
     x = as_tensor(x).copy()
-    if x.dtype.kind in "iu":  # a Python bound beyond the dtype holds nothing back
-        min = None if isinstance(min, int) and min < np.iinfo(x.dtype).min else min
-        max = None if isinstance(max, int) and max > np.iinfo(x.dtype).max else max
+    if x.dtype.kind in "iu":  # a scalar bound beyond the dtype holds nothing back
+        min = None if isinstance(min, int | np.integer) and int(min) < np.iinfo(x.dtype).min else min
+        max = None if isinstance(max, int | np.integer) and int(max) > np.iinfo(x.dtype).max else max
     x = x if min is None else where(less(x, min) | isnan(min), min, x)
     return x if max is None else where(greater(x, max) | isnan(max), max, x)
 
@@ -188,12 +197,17 @@ def positive(x: TensorLike, /) -> Tensor:
 @behind_method
 def abs(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
+    if x.dtype == bool_:
+        return x.copy()
     return hypot(x.real, x.imag) if x.dtype.kind == "c" else apply(abs_p, x)
 
 
 def sign(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
-    return where(x == 0, 0, x / abs(x)) if x.dtype.kind == "c" else apply(sign_p, x)
+    if x.dtype.kind != "c":
+        return apply(sign_p, x)
+    x = where(abs(x) < float(np.finfo(x.dtype).smallest_normal), x * 2.0**64, x)  # 1 / abs(x) would overflow
+    return where(x == 0, 0, x / abs(x))
 
 
 def square(x: TensorLike, /) -> Tensor:
@@ -218,14 +232,19 @@ def trunc(x: TensorLike, /) -> Tensor:
 @behind_method
 def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     """Rounded to the nearest whole number, or to `decimals` places. Halves go to the even side."""
-    x = as_tensor(x)
+    x, decimals = as_tensor(x), as_integer("round", "decimals", decimals)
     if x.dtype.kind == "c":
         return from_parts(round(x.real, decimals), round(x.imag, decimals))
+    scale = 10.0 ** builtins.min(builtins.abs(decimals), sys.float_info.max_10_exp)
     if decimals < 0:
-        return (round(as_tensor(x, float64) / 10.0**-decimals) * 10.0**-decimals).astype(x.dtype)
+        return (round(as_tensor(x, float64) / scale) * scale).astype(x.dtype)
     if x.dtype.kind != "f":
         return x.copy()
-    return round(x * 10.0**decimals) / 10.0**decimals if decimals else apply(round_p, x)
+    if not decimals:
+        return apply(round_p, x)
+    scaled = (x if scale <= float(np.finfo(x.dtype).max) else as_tensor(x, float64)) * scale
+    # What overflows when scaled has no digits that far behind the point.
+    return where(isfinite(scaled), as_tensor(round(scaled) / scale, x.dtype), x.detach())
 
 
 def reciprocal(x: TensorLike, /) -> Tensor:
@@ -254,6 +273,11 @@ def nan_to_num(
     x = as_tensor(x)
     if not is_inexact(x.dtype):
         return x.copy()
+    if x.dtype.kind == "c":
+        real, imaginary = (
+            nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
+        )
+        return from_parts(real, imaginary)
     largest = float(np.finfo(x.dtype).max)
     above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
     return where(isnan(x), nan, where(x > largest, above, where(x < -largest, below, x)))

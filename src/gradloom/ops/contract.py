@@ -13,6 +13,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ops.arguments import common_shape
+from gradloom.ops.gaps import without_gaps
 from gradloom.ops.manipulation import permute_dims, reshape
 from gradloom.ops.reduction import sum_p
 from gradloom.ops.rules import bilinear
@@ -107,9 +108,9 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
 
 def _batch_contract(batched: Sequence[bool], a: Tensor, b: Tensor, *, labels: Labels) -> Tensor:
     new = labels.unused
-    return contract(
-        a, b, Labels(new * batched[0] + labels.a, new * batched[1] + labels.b, new + labels.result)
-    )
+    left = new + labels.a if batched[0] else labels.a
+    right = new + labels.b if batched[1] else labels.b
+    return contract(a, b, Labels(left, right, new + labels.result))
 
 
 contract_p = Primitive(
@@ -125,6 +126,8 @@ contract_p = Primitive(
 
 
 def contract(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
+    a = without_gaps(a, [labels.a.index(label) for label in labels.summed], 0)
+    b = without_gaps(b, [labels.b.index(label) for label in labels.summed], 0)
     return bind(contract_p, a, b, labels=labels)
 
 
@@ -149,6 +152,7 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         shape = (*(batch[axis] for axis in kept), *x.shape[-len(own) :])
         return x if x.shape == shape else reshape(x, shape), "".join(stack[axis] for axis in kept) + own
 
-    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    rows = "m" if a.ndim > 1 else ""
+    columns = "n" if b.ndim > 1 else ""
     (left, left_labels), (right, right_labels) = labelled(a, b, rows + "k"), labelled(b, a, "k" + columns)
     return contract(left, right, Labels(left_labels, right_labels, stack + rows + columns))

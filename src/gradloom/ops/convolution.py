@@ -81,7 +81,8 @@ def _batch_rule(name: str, *group_axes: int) -> Rule:
             result = bind(registry[name], _merge(a, 0), b, groups=groups, **settings)
             return reshape(result, (*a.shape[:2], *result.shape[1:]))
         if not size:
-            one = [Type(x.shape[own:], x.dtype) for x, own in zip((a, b), batched, strict=True)]
+            flagged = zip((a, b), batched, strict=True)
+            one = [Type(x.shape[1:] if has_axis else x.shape, x.dtype) for x, has_axis in flagged]
             return zeros_of(Type((0, *registry[name].shape(*one, groups=groups, **settings).shape), a.dtype))
         pairs = zip(all_batched(batched, (a, b)), group_axes, strict=False)
         merged = [_merge(moveaxis(x, 0, axis), axis) for x, axis in pairs]
@@ -256,8 +257,10 @@ def conv_window(
     strides, dilations = pair("conv2d", "stride", stride, 1), pair("conv2d", "dilation", dilation, 1)
     if not isinstance(padding, str):
         totals = [2 * width for width in pair("conv2d", "padding", padding, 0)]
-    elif padding == "valid" or (padding == "same" and strides == (1, 1)):
-        totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(sizes, dilations, strict=True)]
+    elif padding == "valid":
+        totals = [0, 0]
+    elif padding == "same" and strides == (1, 1):
+        totals = [(size - 1) * gap for size, gap in zip(sizes, dilations, strict=True)]
     else:
         raise ValueError(
             f"conv2d: expected padding as integers, 'valid', or 'same' at stride 1, got {padding!r}"
@@ -295,4 +298,5 @@ def conv2d(
         return y
     if np.shape(bias) != weight.shape[:1]:
         raise ValueError(f"conv2d: expected a bias of shape {weight.shape[:1]}, got {np.shape(bias)}")
+    y, bias = promote(y, bias)
     return y + reshape(bias, (weight.shape[0], 1, 1))

@@ -2,21 +2,20 @@
 
 import array
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gradloom.core import tree
-from gradloom.core.convert import as_tensor, common_dtype, is_scalar
+from gradloom.core.convert import as_tensor, common_dtype, is_number_list, is_scalar
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import DLPACK_CPU, Tensor, TensorLike, behind_method
 from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
-from gradloom.ir.types import as_dtype, float32, float64, int64, is_inexact, promote_types
-from gradloom.ops.arguments import ShapeLike, as_shape
-from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape, stack
+from gradloom.ir.types import as_dtype, check_fits, float32, float64, int64, is_inexact, promote_types, uint64
+from gradloom.ops.arguments import ShapeLike, as_integer, as_shape
+from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape
 from gradloom.ops.rules import no_slope
 
 _DLPACK_HOST = DLPACK_CPU, 3  # and memory that CUDA has pinned
@@ -99,8 +98,6 @@ def operand(data: TensorLike, dtype: DType | None = None) -> Tensor:
     """Like `asarray`, but what was no tensor goes to any device that needs it."""
     if _lends_memory(data):
         data = np.asarray(data)
-    if isinstance(data, list | tuple) and _holds_tensor(data):
-        data = stack([operand(item) if isinstance(item, list | tuple) else item for item in data])
     return as_tensor(data, dtype)
 
 
@@ -137,10 +134,6 @@ def _lends_memory(data: Any) -> bool:
     return isinstance(data, memoryview | bytearray | array.array)
 
 
-def _holds_tensor(items: Sequence[Any]) -> bool:
-    return any(isinstance(x, Tensor) or (isinstance(x, list | tuple) and _holds_tensor(x)) for x in items)
-
-
 @behind_method
 def copy(x: TensorLike, /) -> Tensor:
     return asarray(x, copy=True)
@@ -151,6 +144,8 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: str | Non
     """Convert. Floats saturate on the way to an integer dtype, and NaN becomes 0."""
     dtype = as_dtype(dtype)
     tensor = as_tensor(x, dtype if is_inexact(dtype) else None)
+    if tensor.dtype == float32 and not is_inexact(dtype) and (is_scalar(x) or is_number_list(x)):
+        tensor = as_tensor(x, float64)  # float32 would round them first
     tensor = tensor if device is None else tensor.to_device(device)
     if tensor.dtype != dtype:
         return bind(cast_p, tensor, dtype=dtype)
@@ -226,11 +221,29 @@ def arange(
     if step == 0:
         raise ValueError("arange: expected a step other than zero")
     if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
-        values, default = positions(len(range(int(start), int(stop), int(step))), device), int64
-    else:
-        count = max(0, math.ceil((stop - start) / step))
-        values, default = astype(positions(count, device), float64), float32
-    return astype(values * step + start, default if dtype is None else dtype, copy=False)
+        dtype = as_dtype(int64 if dtype is None else dtype)
+        return astype(_integer_range(int(start), int(stop), int(step), dtype, device), dtype, copy=False)
+    start, stop, step = float(start), float(stop), float(step)
+    steps = (stop / 2 - start / 2) / step * 2  # halved, so that the span cannot overflow
+    if not math.isfinite(steps):
+        raise ValueError(f"arange: expected a finite range, got start={start}, stop={stop} and step={step}")
+    count = max(0, math.ceil(steps))
+    if steps == 0 and start != stop and (start < stop) == (step > 0):  # the step dwarfs the span
+        count, step = 1, 0.0
+    values = astype(positions(count, device), float64) * step + start
+    return astype(values, float32 if dtype is None else dtype, copy=False)
+
+
+def _integer_range(start: int, stop: int, step: int, dtype: DType, device: str | None) -> Tensor:
+    count, own = max(0, -((start - stop) // step)), uint64 if dtype == uint64 and start >= 0 else int64
+    check_fits(8 * count, "arange")
+    if not count:
+        return positions(0, device)
+    limits, last = np.iinfo(own), start + (count - 1) * step
+    if max(start, last) > limits.max or (own == int64 and min(start, last) < limits.min):
+        raise OverflowError(f"arange: expected integers that fit {own}, got {start} to {last}; pass floats")
+    wrapped = (step + 2**63) % 2**64 - 2**63  # the values fit, though the step may not
+    return as_tensor(positions(count, device) * wrapped, own) + start
 
 
 def linspace(
@@ -249,10 +262,12 @@ def linspace(
         (as_tensor(x).dtype for x in ends if not is_scalar(x)), [1.0, *filter(is_scalar, ends)]
     )
     first, last = broadcast_arrays(*(as_tensor(x, promote_types(own, float64)) for x in ends))
-    counts, gaps = reshape(iota(num), (num, *[1] * first.ndim)), max(1, num - endpoint)
-    values = counts * ((last - first) / gaps) + first
+    counts, gaps = reshape(iota(num), (num, *[1] * first.ndim)), max(1, num - 1 if endpoint else num)
+    values = (counts * ((last / 2 - first / 2) / gaps) + first / 2) * 2  # halved, lest the span overflow
     if endpoint and num > 1:
         values[-1] = last
+    if dtype is not None and as_dtype(dtype).kind in "iu":
+        values = values // 1  # rounded down, as in NumPy
     return on_device(astype(values, own if dtype is None else dtype, copy=False), device)
 
 
@@ -260,6 +275,8 @@ def eye(
     rows: int, columns: int | None = None, /, *, k: int = 0, dtype: Any = None, device: str | None = None
 ) -> Tensor:
     rows, columns = as_shape("eye", (rows, rows if columns is None else columns))
+    if not isinstance(k, Tensor):
+        k = max(-rows, min(as_integer("eye", "k", k), columns))  # any diagonal further out is as empty
     diagonal = positions(rows, device)[:, None] + k == iota(columns)
     return astype(diagonal, float32 if dtype is None else dtype)
 

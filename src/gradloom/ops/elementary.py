@@ -45,14 +45,22 @@ def _sigmoid(x: Array) -> Any:
 
 
 def _root_of_one_plus_square(x: Tensor) -> Tensor:
-    return sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1)
+    return sqrt(1 + 1j * x) * sqrt(1 - 1j * x) if x.dtype.kind == "c" else hypot(x, 1)
+
+
+def _root_of_one_less_square(x: Tensor) -> Tensor:
+    return sqrt(1 - x) * sqrt(1 + x) if x.dtype.kind == "c" else sqrt((1 - x) * (1 + x))
 
 
 def _root_of_square_less_one(x: Tensor) -> Tensor:
-    return sqrt(x - 1) * sqrt(x + 1) if x.dtype.kind == "c" else sqrt((x - 1) * (x + 1))
+    return sqrt(x - 1) * sqrt(x + 1)  # the root of their product would overflow
 
 
-def _bell(x: Tensor) -> Tensor:
+def _atan_slope(x: Tensor) -> Tensor:
+    return 1 / (1 + 1j * x) / (1 - 1j * x) if x.dtype.kind == "c" else 1 / (1 + x * x)
+
+
+def _erf_slope(x: Tensor) -> Tensor:
     return 2 / math.sqrt(math.pi) * exp(-x * x)
 
 
@@ -67,24 +75,24 @@ log10: Unary = _unary("log10", np.log10, from_c("log10"), lambda _, x: 1 / math.
 sin: Unary = _unary("sin", np.sin, elementary.sin, lambda _, x: cos(x))
 cos: Unary = _unary("cos", np.cos, elementary.cos, lambda _, x: -sin(x))
 tan: Unary = _unary("tan", np.tan, from_c("tan"), lambda y, x: 1 + y * y)
-asin: Unary = _unary("asin", np.asin, from_c("asin"), lambda _, x: 1 / sqrt((1 - x) * (1 + x)))
-acos: Unary = _unary("acos", np.acos, from_c("acos"), lambda _, x: -1 / sqrt((1 - x) * (1 + x)))
-atan: Unary = _unary("atan", np.atan, from_c("atan"), lambda _, x: 1 / (1 + x * x))
+asin: Unary = _unary("asin", np.asin, from_c("asin"), lambda _, x: 1 / _root_of_one_less_square(x))
+acos: Unary = _unary("acos", np.acos, from_c("acos"), lambda _, x: -1 / _root_of_one_less_square(x))
+atan: Unary = _unary("atan", np.atan, from_c("atan"), lambda _, x: _atan_slope(x))
 
 sinh: Unary = _unary("sinh", np.sinh, elementary.sinh, lambda _, x: cosh(x))
 cosh: Unary = _unary("cosh", np.cosh, elementary.cosh, lambda _, x: sinh(x))
 tanh: Unary = _unary("tanh", np.tanh, elementary.tanh, lambda y, x: 1 - y * y)
 asinh: Unary = _unary("asinh", np.asinh, elementary.asinh, lambda _, x: 1 / _root_of_one_plus_square(x))
 acosh: Unary = _unary("acosh", np.acosh, elementary.acosh, lambda _, x: 1 / _root_of_square_less_one(x))
-atanh: Unary = _unary("atanh", np.atanh, elementary.atanh, lambda _, x: 1 / ((1 - x) * (1 + x)))
+atanh: Unary = _unary("atanh", np.atanh, elementary.atanh, lambda _, x: 1 / (1 - x) / (1 + x))
 
 sigmoid: Unary = _unary("sigmoid", _sigmoid, elementary.sigmoid, lambda y, x: y * (1 - y), "f")
 log1p_exp: Unary = _unary(
     "log1p_exp", lambda x: np.logaddexp(x, 0), elementary.log1p_exp, lambda _, x: sigmoid(x), "f"
 )
-erf: Unary = _unary("erf", _from_scipy("erf"), elementary.erf, lambda _, x: _bell(x), "f")
-erfc: Unary = _unary("erfc", _from_scipy("erfc"), from_c("erfc"), lambda _, x: -_bell(x), "f")
-erfinv: Unary = _unary("erfinv", _from_scipy("erfinv"), None, lambda y, x: 1 / _bell(y), "f")
+erf: Unary = _unary("erf", _from_scipy("erf"), elementary.erf, lambda _, x: _erf_slope(x), "f")
+erfc: Unary = _unary("erfc", _from_scipy("erfc"), from_c("erfc"), lambda _, x: -_erf_slope(x), "f")
+erfinv: Unary = _unary("erfinv", _from_scipy("erfinv"), None, lambda y, x: 1 / _erf_slope(y), "f")
 
 
 def rsqrt(x: TensorLike, /) -> Tensor:
@@ -97,11 +105,18 @@ def _over_length(part: Tensor, length: Tensor) -> Tensor:
     return where(length == 0, 0, part / length)
 
 
+def _direction(part: Tensor, other: Tensor, length: Tensor) -> Tensor:
+    """part / length. A length that overflows or is subnormal is taken again, of scaled parts."""
+    subnormal = length < float(np.finfo(length.dtype).smallest_normal)
+    scale = where(length == math.inf, 0.5, where(subnormal & (length > 0), 2.0**64, 1.0))
+    return _over_length(part * scale, hypot(part * scale, other * scale))
+
+
 hypot_p: Primitive = pointwise(
     "hypot",
     np.hypot,
     elementary.hypot,
-    slopes(lambda y, a, b: _over_length(a, y), lambda y, a, b: _over_length(b, y)),
+    slopes(lambda y, a, b: _direction(a, b, y), lambda y, a, b: _direction(b, a, y)),
     kinds="f",
 )
 

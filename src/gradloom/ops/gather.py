@@ -120,14 +120,14 @@ def assign_in_order(array: Array, indices: Sequence[Array], rows: Array) -> None
 
 
 def _transpose_scatter(cotangent: Tensor, table: Any, indices: Tensor, rows: Any) -> list[Tensor | None]:
-    turns = reshape(iota(indices.size), indices.shape)
-    if indices.size**2 <= len(cotangent):  # comparing all pairs is then cheaper than a table of turns
+    order = reshape(iota(indices.size), indices.shape)
+    if indices.size**2 <= len(cotangent):  # comparing all pairs is then cheaper than a table of last writes
         same = indices[..., None] == reshape(indices, -1)
-        last = where(same, iota(indices.size), -1).max(-1) if indices.size else turns
+        last = where(same, iota(indices.size), -1).max(-1) if indices.size else order
     else:
-        last = bind(take_p, bind(scatter_p, zeros_of(Type(table.shape[:1], int64)), indices, turns), indices)
-    lasted = reshape(last == turns, (*indices.shape, *[1] * (cotangent.ndim - 1)))
-    by_rows = where(lasted, bind(take_p, cotangent, indices), 0)
+        last = bind(take_p, bind(scatter_p, zeros_of(Type(table.shape[:1], int64)), indices, order), indices)
+    is_last = reshape(last == order, (*indices.shape, *[1] * (cotangent.ndim - 1)))
+    by_rows = where(is_last, bind(take_p, cotangent, indices), 0)
     return [bind(scatter_p, cotangent, indices, zeros_of(rows)), None, by_rows]
 
 
@@ -147,7 +147,9 @@ scatter_p: Primitive = _scatter(
 
 
 def as_indices(name: str, indices: TensorLike) -> Tensor:
-    found = operand(indices, int64 if isinstance(indices, list) and not indices else None)
+    found = operand(indices)
+    if isinstance(indices, list | tuple) and not found.size:
+        found = as_tensor(found, int64)
     if found.dtype.kind not in "iu":
         raise IndexError(
             f"{name}: expected integer indices, got {found.dtype}; convert them with astype(gl.int64)"
@@ -205,8 +207,10 @@ def pick_along(name: str, x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 @takes_axis
-def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int = -1) -> Tensor:
+def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1) -> Tensor:
     """From each vector along `axis`, the elements at its own indices. It is PyTorch's `gather`."""
+    if axis is None:
+        x, axis = reshape(x, -1), 0
     x, name = as_tensor(x), "take_along_axis"
     axis = as_axis(name, axis, x.ndim)
     valid = checked(name, indices, axis, x.shape[axis])

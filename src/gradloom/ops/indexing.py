@@ -58,7 +58,9 @@ def _items(index: Any) -> list[Any]:
 
 
 def _axes_used(item: Any) -> int:
-    return item.ndim if _is_mask(item) else item is not None and item is not Ellipsis
+    if _is_mask(item):
+        return int(item.ndim)
+    return 0 if item is None or item is Ellipsis else 1
 
 
 def _spelled_out(items: list[Any], ndim: int) -> list[Any]:
@@ -128,6 +130,16 @@ class _Advanced(NamedTuple):
         return moveaxis(spread, range(self.place, self.place + len(own)), range(len(own)))
 
 
+def _fitted_mask(mask: Any, shape: Shape, axis: int) -> Any:
+    """As in NumPy, an axis of length 0 in a mask fits any, and selects nothing."""
+    if any(own not in (0, extent) for own, extent in zip(mask.shape, shape, strict=True)):
+        raise IndexError(
+            f"indexing: expected a mask of shape {shape} from axis {axis}, got {mask.shape}; "
+            "a mask is not broadcast"
+        )
+    return mask if mask.size else np.zeros(shape, bool)
+
+
 def _advanced(x: Tensor, items: list[Any]) -> _Advanced:
     basic: list[Any] = []
     arrays, axes = [], list[int]()
@@ -136,14 +148,11 @@ def _advanced(x: Tensor, items: list[Any]) -> _Advanced:
         if not (_is_array(item) or _is_integer(item)):
             basic.append(item)
             continue
-        if _is_mask(item) and item.shape != x.shape[axis : axis + used]:
-            raise IndexError(
-                f"indexing: expected a mask of shape {x.shape[axis : axis + used]} from axis {axis}, "
-                f"got {item.shape}; a mask is not broadcast"
-            )
+        if _is_mask(item):
+            item = _fitted_mask(item, x.shape[axis : axis + used], axis)
         arrays.append((item if used else item[None], axis))  # a 0-d mask indexes an axis that it adds
         axes += range(len(basic), len(basic) + max(used, 1))
-        basic += [slice(None)] * used or [None]
+        basic += [slice(None)] * used if used else [None]
     # As in NumPy, even an ellipsis that stands for no axis separates the indices around it.
     places = [place for place, item in enumerate(items) if _is_array(item) or _is_integer(item)]
     adjacent = places[-1] - places[0] == len(places) - 1

@@ -7,7 +7,8 @@ import operator
 import numpy as np
 
 from gradloom.codegen import arithmetic
-from gradloom.core.convert import as_tensor, is_scalar, promote
+from gradloom.core.checks import check_not_negative
+from gradloom.core.convert import as_tensor, is_number_list, is_scalar, promote
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
 from gradloom.ir.types import bool_, float64, is_inexact
@@ -29,9 +30,14 @@ right_shift_p = pointwise("bitwise_right_shift", np.right_shift, arithmetic.shif
 def _compare(primitive: Primitive, x1: TensorLike, x2: TensorLike) -> Tensor:
     try:
         return apply(primitive, x1, x2)
-    except OverflowError:  # a Python integer beyond the tensor's dtype compares as an infinity does
-        first, second = ((math.inf if x > 0 else -math.inf) if isinstance(x, int) else x for x in (x1, x2))
-        return apply(primitive, first, second)
+    except OverflowError:  # an integer beyond the tensor's dtype compares as an infinity does
+        return apply(primitive, _integer_as_infinity(x1), _integer_as_infinity(x2))
+
+
+def _integer_as_infinity(x: TensorLike) -> TensorLike:
+    if not isinstance(x, int | np.integer):
+        return x
+    return math.inf if x > 0 else -math.inf
 
 
 @behind_method
@@ -87,12 +93,18 @@ def _as_inexact(x: TensorLike) -> Tensor:
     return x if is_inexact(x.dtype) else x.astype(float64)
 
 
+def _has_no_dtype(x: TensorLike) -> bool:
+    return is_scalar(x) or is_number_list(x)
+
+
 def isclose(
     a: TensorLike, b: TensorLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Where `a` is within `atol + rtol * abs(b)` of `b`."""
-    operands = promote(a, b) if is_scalar(a) and is_scalar(b) else (a, b)
-    a, b = promote(*(x if is_scalar(x) else _as_inexact(x) for x in operands))
+    for what, tolerance in (("rtol", rtol), ("atol", atol)):
+        check_not_negative("isclose", what, tolerance if is_scalar(tolerance) else as_tensor(tolerance))
+    operands = promote(a, b) if _has_no_dtype(a) and _has_no_dtype(b) else (a, b)
+    a, b = promote(*(x if _has_no_dtype(x) else _as_inexact(x) for x in operands))
     return (a == b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b))) | (isnan(a) & isnan(b) & equal_nan)
 
 

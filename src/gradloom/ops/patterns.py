@@ -1,6 +1,5 @@
 """Placing a tensor's elements in a pattern: padded, tiled, rolled, or on and about a diagonal."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,17 @@ import numpy as np
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
 from gradloom.core.placement import beside_operands
-from gradloom.core.tensor import Tensor, TensorLike, behind_method
-from gradloom.ops.arguments import Axes, ShapeLike, as_axes, as_axis, as_shape, integers, takes_axis
+from gradloom.core.tensor import Number, Tensor, TensorLike, behind_method
+from gradloom.ops.arguments import (
+    Axes,
+    ShapeLike,
+    as_axes,
+    as_axis,
+    as_integer,
+    as_shape,
+    integers,
+    takes_axis,
+)
 from gradloom.ops.arithmetic import minimum
 from gradloom.ops.creation import full, home, iota, zeros
 from gradloom.ops.elementwise import where
@@ -58,11 +66,13 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
 
 def _folded_back(places: Tensor, extent: int, mode: str) -> Tensor:
     """For places outside an axis, those inside it whose elements they repeat."""
-    if mode in ("edge", "wrap"):
-        return places.clip(0, extent - 1) if mode == "edge" else places % extent
-    doubles_ends = mode == "symmetric"
-    period = max(1, 2 * (extent - 1 + doubles_ends))
-    return minimum(places % period, period - doubles_ends - places % period)
+    if mode == "edge":
+        return places.clip(0, extent - 1)
+    if mode == "wrap":
+        return places % extent
+    repeated_ends = 1 if mode == "symmetric" else 0
+    period = max(1, 2 * (extent - 1 + repeated_ends))
+    return minimum(places % period, period - repeated_ends - places % period)
 
 
 def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:
@@ -82,6 +92,8 @@ def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Ten
     if axis is None:
         return reshape(roll(ravel(x), sum(shifts), 0), x.shape)
     axes = [as_axis("roll", one, x.ndim) for one in integers(axis)]
+    if len(axes) == 1 and shifts:
+        shifts = (sum(shifts),)
     if len(shifts) not in (1, len(axes)):
         raise ValueError(f"roll: expected one shift, or one for each of the axes {axis}, got {shift}")
     for one, distance in zip(axes, shifts * len(axes), strict=False):
@@ -95,24 +107,28 @@ def _above_diagonal(x: Tensor) -> Tensor:
     return iota(x.shape[-1]) - iota(x.shape[-2])[:, None]
 
 
+def _offset(name: str, k: int | Tensor) -> int | Tensor:
+    return k if isinstance(k, Tensor) and not isinstance(k, Number) else as_integer(name, "k", k)
+
+
 @beside_operands
 def tril(x: TensorLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above its `k`th diagonal."""
     x = matrices("tril", x)
-    return where(_above_diagonal(x) <= k, x, zeros((), x.dtype))
+    return where(_above_diagonal(x) <= _offset("tril", k), x, zeros((), x.dtype))
 
 
 @beside_operands
 def triu(x: TensorLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below its `k`th diagonal."""
     x = matrices("triu", x)
-    return where(_above_diagonal(x) >= k, x, zeros((), x.dtype))
+    return where(_above_diagonal(x) >= _offset("triu", k), x, zeros((), x.dtype))
 
 
 @behind_method
 def diagonal(x: TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """A copy of the diagonal of two axes, as the last axis."""
-    x, offset = matrices("diagonal", x), operator.index(offset)
+    x, offset = matrices("diagonal", x), as_integer("diagonal", "offset", offset)
     x = moveaxis(x, as_axes("diagonal", (axis1, axis2), x.ndim), (-2, -1))[
         ..., max(0, -offset) :, max(0, offset) :
     ]
@@ -122,7 +138,7 @@ def diagonal(x: TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) 
 
 def diag(x: TensorLike, /, k: int = 0) -> Tensor:
     """The `k`th diagonal of a matrix or, given a vector, the matrix with that diagonal."""
-    x = as_tensor(x)
+    x, k = as_tensor(x), as_integer("diag", "k", k)
     if x.ndim not in (1, 2):
         raise ValueError(f"diag: expected a vector or a matrix, got shape {x.shape}; use gl.diagonal")
     if x.ndim == 2:

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
@@ -15,6 +17,7 @@ from gradloom.ops.arguments import as_axes, as_axis, takes_axis
 from gradloom.ops.complex_parts import conj
 from gradloom.ops.contract import Labels, contract, matmul
 from gradloom.ops.elementwise import apply, scale_p
+from gradloom.ops.gaps import without_gaps
 from gradloom.ops.indexing import write_result
 from gradloom.ops.manipulation import broadcast_together, moveaxis, permute_dims, ravel, squeeze
 from gradloom.ops.patterns import diagonal
@@ -80,7 +83,8 @@ def _distinct(term: _Term, extents: dict[str, int]) -> _Term:
     for label in labels:
         while labels.count(label) > 1:
             x = diagonal(x, 0, labels.index(label), labels.rindex(label))
-            labels = labels.replace(label, "", 1)[::-1].replace(label, "", 1)[::-1] + label
+            first, last = labels.index(label), labels.rindex(label)
+            labels = labels[:first] + labels[first + 1 : last] + labels[last + 1 :] + label
     spread = [axis for axis, label in enumerate(labels) if x.shape[axis] != extents[label]]
     return _Term(
         "".join(label for axis, label in enumerate(labels) if axis not in spread), squeeze(x, spread)
@@ -90,7 +94,7 @@ def _distinct(term: _Term, extents: dict[str, int]) -> _Term:
 def _summed(term: _Term, wanted: str) -> _Term:
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in wanted)
     kept = "".join(label for label in term.labels if label in wanted)
-    return _Term(kept, bind(sum_p, term.tensor, axes=axes)) if axes else term
+    return _Term(kept, bind(sum_p, without_gaps(term.tensor, axes, 0), axes=axes)) if axes else term
 
 
 def _contract_all(terms: list[_Term], output: str) -> Tensor:
@@ -128,7 +132,12 @@ def einsum(subscripts: str, /, *operands: TensorLike, optimize: Any = True) -> T
 def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[int | Sequence[int]] = 2) -> Tensor:
     """Sums over the last `axes` axes of `x1` with the first of `x2`, or over two given lists of axes."""
     a, b = _numeric("tensordot", x1, x2)
-    first, second = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    pair: Any = axes
+    if not isinstance(pair, Sequence) and not np.ndim(pair):
+        pair = (range(-pair, 0), range(pair)) if pair >= 0 else ()
+    if len(pair) != 2:
+        raise ValueError(f"tensordot: expected a count of zero or more, or two lists of axes, got {axes}")
+    first, second = pair
     mine, theirs = as_axes("tensordot", first, a.ndim), as_axes("tensordot", second, b.ndim)
     if [a.shape[axis] for axis in mine] != [b.shape[axis] for axis in theirs]:
         raise ValueError(
@@ -151,7 +160,8 @@ def dot(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    return ravel(x1)[:, None] * ravel(x2)
+    a, b = promote(x1, x2)
+    return ravel(a)[:, None] * ravel(b)
 
 
 @takes_axis
@@ -161,7 +171,8 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: expected vectors of one length, got {a.shape[-1]} and {b.shape[-1]}")
     a, b = broadcast_together("vecdot", [conj(a), b])
-    return bind(sum_p, a * b, axes=(a.ndim - 1,))
+    last = (a.ndim - 1,)
+    return bind(sum_p, without_gaps(a * b, last, 0), axes=last)
 
 
 def gemm(

@@ -13,12 +13,13 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule
-from gradloom.ir.types import accumulator_dtype, bool_, int64, total_dtype
+from gradloom.ir.types import accumulator_dtype, bool_, int64, real_dtype
 from gradloom.ops.arguments import Axes, as_axes, as_axis, require_real, takes_axis
-from gradloom.ops.creation import iota
-from gradloom.ops.cumulative import cumulative_prod
+from gradloom.ops.creation import iota, ones_like
+from gradloom.ops.cumulative import as_summand, cumulative_prod
 from gradloom.ops.elementary import exp, log, sqrt
 from gradloom.ops.elementwise import scale_p, where
+from gradloom.ops.gaps import real_places, without_gaps
 from gradloom.ops.logic import isfinite, isnan
 from gradloom.ops.manipulation import broadcast_to, moveaxis, reshape
 from gradloom.ops.rules import Tangents, linear
@@ -62,9 +63,9 @@ def _product_of_others(tangents: Tangents, result: Tensor, x: Tensor, *, axes: t
     """Each factor's slope is the product of those before it and those after, which holds at zeros too."""
     assert tangents[0] is not None
     shape = (math.prod(x.shape[axis] for axis in axes), *result.shape)
-    moved, factors = (reshape(moveaxis(t, axes, range(len(axes))), shape) for t in (tangents[0], x))
+    tangent, factors = (reshape(moveaxis(t, axes, range(len(axes))), shape) for t in (tangents[0], x))
     before, after = (cumulative_prod(t, axis=0, include_initial=True)[:-1] for t in (factors, factors[::-1]))
-    return bind(sum_p, bind(scale_p, moved, before * after[::-1]), axes=(0,))
+    return bind(sum_p, bind(scale_p, tangent, before * after[::-1]), axes=(0,))
 
 
 prod_p = Primitive(
@@ -97,7 +98,9 @@ def _extreme(
     def neutral(dtype: DType) -> float:
         if dtype.kind in "iu":
             return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
-        return (-math.inf if largest else math.inf) if dtype.kind == "f" else not largest
+        if dtype.kind == "f":
+            return -math.inf if largest else math.inf
+        return not largest
 
     return Primitive(
         name, Kind.REDUCE, result_type, _reference(reference), _share_among_ties, None, scalar, neutral
@@ -110,20 +113,22 @@ min_p = _extreme("min", np.min, arithmetic.minimum, largest=False)
 
 def _reduce(primitive: Primitive, x: Tensor, axis: Axes, keepdims: bool, name: str | None = None) -> Tensor:
     axes = tuple(sorted(as_axes(name or primitive.name, axis, x.ndim)))
-    result = bind(primitive, x, axes=axes)
+    assert primitive.neutral is not None
+    result = bind(primitive, without_gaps(x, axes, primitive.neutral(x.dtype)), axes=axes)
     return _with_kept_axes(result, x.shape, axes) if keepdims else result
 
 
-def _count(name: str, x: Tensor, axis: Axes) -> int:
-    return math.prod(x.shape[index] for index in as_axes(name, axis, x.ndim))
+def _count(name: str, x: Tensor, axis: Axes) -> int | Tensor:
+    axes = as_axes(name, axis, x.ndim)
+    count, real = math.prod(x.shape[index] for index in axes), real_places(x, axes)
+    return count if real is None else real.sum() * (count // real.size)
 
 
 @behind_method
 @takes_axis
 def sum(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum. Float32 is accumulated in float64; bools and integers give 64-bit integers."""
-    x = as_tensor(x)
-    x = as_tensor(x, total_dtype(x.dtype, dtype))
+    x = as_summand(x, dtype)
     return any(x, axis, keepdims=keepdims) if x.dtype == bool_ else _reduce(sum_p, x, axis, keepdims)
 
 
@@ -131,9 +136,11 @@ def sum(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: boo
 @takes_axis
 def prod(x: TensorLike, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product, in the dtypes of `sum`. It has its true derivatives at zeros."""
-    x = as_tensor(x)
-    x = as_tensor(x, total_dtype(x.dtype, dtype))
-    return all(x, axis, keepdims=keepdims) if x.dtype == bool_ else _reduce(prod_p, x, axis, keepdims)
+    x = as_summand(x, dtype)
+    if x.dtype == bool_:
+        return all(x, axis, keepdims=keepdims)
+    wide = as_tensor(x, accumulator_dtype(x.dtype))  # partial products may overflow where the whole does not
+    return as_tensor(_reduce(prod_p, wide, axis, keepdims), x.dtype)
 
 
 @takes_axis
@@ -148,6 +155,35 @@ def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tens
     return _reduce(sum_p, x, axis, keepdims, "mean") / _count("mean", x, axis)
 
 
+def in_safe_range(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor | None]:
+    """`x` in double precision, where its squares along `axes` neither overflow nor underflow.
+
+    Single precision need only be widened. Double is divided by a power of two, which is also returned.
+    """
+    wide = accumulator_dtype(x.dtype)
+    if wide != x.dtype or not x.size:
+        return as_tensor(x, wide), None
+    largest = max(abs(x.detach()), axes, keepdims=True)
+    tiny = (largest > 0) & (largest < 2.0**-300)
+    unit = where(largest > 2.0**300, 2.0**600, where(tiny, 2.0**-700, ones_like(largest)))
+    return x / unit, unit
+
+
+def _scaled_variance(
+    name: str, x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The variance of what `in_safe_range` gives, and the unit of that."""
+    axes = as_axes(name, axis, x.ndim)
+    if correction and ddof and correction != ddof:
+        raise ValueError(f"{name}: expected correction or its other name ddof, got {correction} and {ddof}")
+    count = _count(name, x, axes) - (correction or ddof)
+    count = count.clip(0) if isinstance(count, Tensor) else builtins.max(count, 0)
+    x, unit = in_safe_range(x, axes)
+    offsets = x - mean(x, axes, keepdims=True)
+    variance = sum((offsets * offsets.conj()).real, axes, keepdims=keepdims) / count
+    return variance, None if unit is None else reshape(unit, variance.shape)
+
+
 @behind_method
 @takes_axis
 def var(
@@ -155,9 +191,8 @@ def var(
 ) -> Tensor:
     """The variance, divided by the count less `correction`, which NumPy calls `ddof`."""
     (x,) = promote(x, floating=True)
-    count = builtins.max(_count("var", x, axis) - (correction or ddof), 0)
-    offsets = x - mean(x, axis, keepdims=True)
-    return sum((offsets * offsets.conj()).real, axis, keepdims=keepdims) / count
+    variance, unit = _scaled_variance("var", x, axis, correction, ddof, keepdims)
+    return as_tensor(variance if unit is None else variance * unit * unit, real_dtype(x.dtype))
 
 
 @behind_method
@@ -165,8 +200,10 @@ def var(
 def std(
     x: TensorLike, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
 ) -> Tensor:
-    variance = var(x, axis, correction=correction or ddof, keepdims=keepdims)
-    return where(variance == 0, 0, sqrt(variance))  # a norm, so its slope at 0 is 0
+    (x,) = promote(x, floating=True)
+    variance, unit = _scaled_variance("std", x, axis, correction, ddof, keepdims)
+    root = where(variance == 0, 0, sqrt(variance))  # a norm, so its slope at 0 is 0
+    return as_tensor(root if unit is None else root * unit, real_dtype(x.dtype))
 
 
 @behind_method
@@ -197,7 +234,8 @@ def all(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tenso
 
 def _position(name: str, extreme: Primitive, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
     if axis is None:
-        return reshape(_position(name, extreme, reshape(x, -1), 0, False), (1,) * x.ndim * keepdims)
+        position = _position(name, extreme, reshape(x, -1), 0, keepdims=False)
+        return reshape(position, (1,) * x.ndim) if keepdims else position
     axis = as_axis(name, axis, x.ndim)
     positions = reshape(iota(x.shape[axis]), (x.shape[axis],) + (1,) * (x.ndim - axis - 1))
     winners = (x == _reduce(extreme, x, axis, keepdims=True)) | isnan(x)

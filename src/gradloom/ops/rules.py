@@ -44,11 +44,11 @@ def linear(name: str) -> Rule:
     """The derivative of an op that is linear in its floating-point operands taken together: itself."""
 
     def derivative(tangents: Tangents, result: Tensor, *operands: Tensor, **settings: Any) -> Tensor:
-        moved = [
+        arguments = [
             (zeros_of(operand) if tangent is None else tangent) if is_inexact(operand.dtype) else operand
             for tangent, operand in zip(tangents, operands, strict=True)
         ]
-        return bind(registry[name], *moved, **settings)
+        return bind(registry[name], *arguments, **settings)
 
     return derivative
 

@@ -43,7 +43,8 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     x, counts = ravel(x) if axis is None else as_tensor(x), known("repeat", repeats)
     axis = as_axis("repeat", axis or 0, x.ndim)
     before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if counts.dtype.kind not in "iu" or counts.shape not in ((), (1,), (extent,)) or np.any(counts < 0):
+    whole = counts.dtype.kind in "iu" or not counts.size
+    if not whole or counts.shape not in ((), (1,), (extent,)) or np.any(counts < 0):
         raise ValueError(
             f"repeat: expected one count of zero or more, or {extent} of them, got {counts}; "
             "to repeat the whole tensor, use gl.tile"

@@ -11,7 +11,7 @@ from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.devices import on_gpu
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, as_size, require_real, takes_axis
-from gradloom.ops.gather import pick_along, take
+from gradloom.ops.gather import as_indices, pick_along, take
 from gradloom.ops.manipulation import moveaxis, ravel
 from gradloom.ops.rules import leading, no_slope
 
@@ -53,13 +53,19 @@ def _ranked(
 
 @behind_method
 @takes_axis
-def argsort(x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(
+    x: TensorLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
     """The positions that sort `x`. Ties always keep their order."""
+    if axis is None:
+        x, axis = ravel(x), 0
     return _ranked("argsort", as_tensor(x), axis, descending)[0]
 
 
 @takes_axis
-def sort(x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(x: TensorLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    if axis is None:
+        x, axis = ravel(x), 0
     x = as_tensor(x)
     return pick_along("sort", x, *_ranked("sort", x, axis, descending))
 
@@ -94,12 +100,20 @@ def searchsorted(
     sorter: TensorLike | None = None,
 ) -> Tensor:
     """Where each of `x2` belongs in the ascending vector `x1`, or in `x1[sorter]`."""
-    ordered, wanted = promote(x1, x2)
+    ordered, wanted = promote(x1, [x2] if isinstance(x2, int) else x2)  # in a list, it may be out of range
+    wanted = wanted[0] if isinstance(x2, int) else wanted
     require_real("searchsorted", ordered)
     if ordered.ndim != 1 or side not in ("left", "right"):
         raise ValueError(
             f"searchsorted: expected a vector to search and side='left' or 'right', "
             f"got shape {ordered.shape} and {side!r}"
         )
-    ordered = ordered if sorter is None else take(ordered, ravel(sorter))
+    if sorter is not None:
+        positions = ravel(as_indices("searchsorted", sorter))
+        if positions.shape != ordered.shape:
+            raise ValueError(
+                f"searchsorted: expected a sorter with a position for each of {len(ordered)} elements, "
+                f"got {len(positions)}; make it with gl.argsort"
+            )
+        ordered = take(ordered, positions)
     return bind(searchsorted_p, ordered, wanted, side=side)

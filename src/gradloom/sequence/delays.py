@@ -32,7 +32,7 @@ def _or_initial(name: str, packed: Packed, inside: Tensor, shifted: Tensor, init
     return packed.with_data(where(by_frame(inside, shifted), shifted, start))
 
 
-def _moved(packed: Packed, distance: int) -> Tensor:
+def _shifted(packed: Packed, distance: int) -> Tensor:
     """The frames `distance` steps on, or any where there are none. A lookup fuses with what follows it."""
     return bind(take_p, packed.data, iota(packed.steps) + distance)
 
@@ -49,7 +49,7 @@ def past_value(
     if history is None:
         message = f"{name}: {{}} frames look back before this window; pass history=gl.sequence.history(...)"
         refuse((inside & packed.mask)[:delay], message)
-        shifted = _moved(packed, -delay)
+        shifted = _shifted(packed, -delay)
     else:
         earlier = _last_steps(name, packed, delay, history)
         shifted = concat([earlier[: packed.steps], packed.data[: max(0, packed.steps - delay)]])
@@ -63,7 +63,7 @@ def future_value(packed: Packed, delay: int = 1, initial_state: TensorLike = 0.1
     refuse(
         (inside & packed.mask)[-delay:], f"{name}: {{}} frames look past this window; pack whole sequences"
     )
-    shifted = _moved(packed, delay)
+    shifted = _shifted(packed, delay)
     return _or_initial(name, packed, inside, shifted, initial_state)
 
 

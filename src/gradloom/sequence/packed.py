@@ -16,6 +16,7 @@ from gradloom.ops.creation import iota, zeros
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, take_p
 from gradloom.ops.patterns import pad
+from gradloom.sequence.gaps import filled, watching_rows
 from gradloom.transforms.vmap import vmap
 
 
@@ -54,12 +55,12 @@ class Placement(NamedTuple):
 def _operator(apply: Callable[[Any, Any], Any]) -> tuple[Callable[..., Packed], Callable[..., Packed]]:
     def plain(self: Packed, other: Any) -> Packed:
         if not isinstance(other, Packed):
-            return self.map(lambda x: apply(x, other))
+            return self.map_frames(lambda x: apply(x, other))
         # Rows line up unaided only in an elementwise operator on frames of one rank.
         aligned = apply is not operator.matmul and self.data.ndim == other.data.ndim
-        return self.map(apply if aligned else vmap(apply), other)
+        return self.map_frames(apply if aligned else vmap(apply), other)
 
-    return plain, lambda self, other: self.map(lambda x: apply(other, x))
+    return plain, lambda self, other: self.map_frames(lambda x: apply(other, x))
 
 
 class Packed(Framed):
@@ -123,10 +124,32 @@ class Packed(Framed):
         return Packed(masked(self.mask, data), self.placement)
 
     def map(self, function: Callable[..., Any], *others: Packed) -> Packed:
-        """The frames that `function` makes of these `rows`, and of those of `others` placed alike."""
+        """The frames that `function` makes of these `rows`, and of those of `others` placed alike.
+
+        It finds a copy of a real frame in each gap. Reductions and products along the rows leave the gaps
+        out, and it warns if the function mixes rows in any other way.
+        """
         for other in others:
             self.check_alike("Packed.map", other)
-        rows = as_tensor(function(self.rows, *(other.rows for other in others)))
+        real = self.mask.reshape(-1)
+        source = real.argmax()
+        with watching_rows("Packed.map", real) as watcher:
+            arguments = [filled(real, part.rows, source) for part in (self, *others)]
+            watcher.watch(arguments)
+            rows = as_tensor(function(*arguments))
+            mapped = self._with_rows(rows)
+            watcher.check([rows])
+        return mapped
+
+    def map_frames(self, function: Callable[..., Any], *others: Packed) -> Packed:
+        """A cheaper `map`, for one op or layer that keeps rows apart. It may find zeros in the gaps."""
+        if self.data.ndim == 2 and self.dtype.kind == "f":  # the last axis of scalar frames is that of rows
+            return self.map(function, *others)
+        for other in others:
+            self.check_alike("Packed.map", other)
+        return self._with_rows(as_tensor(function(self.rows, *(other.rows for other in others))))
+
+    def _with_rows(self, rows: Tensor) -> Packed:
         if rows.shape[:1] != (self.steps * self.streams,):
             raise ValueError(
                 f"Packed.map: expected a row for each of {self.rows.shape}, got shape {rows.shape}"
@@ -171,7 +194,7 @@ class Packed(Framed):
         return self.with_data(bind(take_p, rows, placement.ids * length + places))
 
     def windows(self, steps: int) -> list[Packed]:
-        """Consecutive stretches of `steps`, for truncated backpropagation. A sequence keeps its stream."""
+        """Consecutive slices of `steps`, for truncated backpropagation. A sequence keeps its stream."""
         if operator.index(steps) < 1:
             raise ValueError(f"windows: expected at least one step, got {steps}")
         ids, stream, begin, end = self.placement
@@ -209,16 +232,18 @@ class Packed(Framed):
             raise TypeError(
                 "expected an index within frames, as in packed[..., :2]; for sequences, use unpack()"
             )
-        return self.map(lambda rows: rows[:, *index])
+        return self.map_frames(lambda rows: rows[:, *index])
 
     if not TYPE_CHECKING:  # type checkers should still catch a wrong name
 
         def __getattr__(self, name):
-            remedy = f"; use its data, or packed.map(lambda rows: rows.{name}(...))" * hasattr(Tensor, name)
-            raise AttributeError(f"a Packed has no attribute {name!r}{remedy}")
+            message = f"a Packed has no attribute {name!r}"
+            if hasattr(Tensor, name):
+                message += f"; use its data, or packed.map(lambda rows: rows.{name}(...))"
+            raise AttributeError(message)
 
     def __neg__(self) -> Packed:
-        return self.map(operator.neg)
+        return self.map_frames(operator.neg)
 
 
 def as_packed(name: str, packed: Any) -> Packed:

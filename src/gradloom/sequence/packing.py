@@ -3,9 +3,11 @@
 import bisect
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
+from gradloom.core.convert import is_number_list, promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Type
@@ -44,7 +46,11 @@ def pack(sequences: Iterable[TensorLike], streams: int | None = None, steps: int
 
 
 def _as_tensors(sequences: Iterable[TensorLike]) -> list[Tensor]:
-    parts = [operand(sequence) for sequence in sequences]
+    given: list[Any] = [x if is_number_list(x) else operand(x) for x in sequences]
+    tensors = [x for x in given if isinstance(x, Tensor) and x.size]
+    # A list of numbers takes the dtype of the tensors beside it.
+    by_dtype = {x.dtype: x for x in tensors}.values()
+    parts = [x if isinstance(x, Tensor) else promote(x, *by_dtype)[0] for x in given]
     frames = list(
         dict.fromkeys(part.shape[1:] if part.ndim else "a scalar" for part in parts if part.shape[:1] != (0,))
     )
@@ -63,7 +69,7 @@ def _first_fit(lengths: Sequence[int], steps: int) -> list[tuple[int, int]]:
     for length in lengths:
         node = 1
         while node < leaves:
-            node = 2 * node + (room[2 * node] < length)
+            node = 2 * node if room[2 * node] >= length else 2 * node + 1
         places.append((node - leaves, steps - room[node]) if length else (0, 0))
         room[node] -= length
         while node := node // 2:
@@ -83,7 +89,7 @@ def _sizes(lengths: Sequence[int], streams: int | None, steps: int | None) -> tu
         return _rounded_sizes(lengths)
     if steps is None:
         assert streams is not None
-        # A stream that turns a sequence away is nearly full, so the last of these is sure to fit.
+        # A stream with no room for a sequence is nearly full, so the last of these is sure to fit.
         tries = range(max(longest, -(-sum(lengths) // streams)), sum(lengths) // streams + longest + 1)
         fits = bisect.bisect_left(tries, True, key=lambda count: _streams_needed(lengths, count) <= streams)
         return streams, tries[fits]

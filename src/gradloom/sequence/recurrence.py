@@ -11,6 +11,7 @@ from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, take_p
 from gradloom.ops.manipulation import broadcast_to
+from gradloom.sequence.gaps import filled, watching_rows
 from gradloom.sequence.packed import as_packed, by_frame
 from gradloom.transforms.control import scan
 
@@ -25,7 +26,8 @@ def recur(
     a tensor of more axes has a row for each sequence, or one for all. A sequence that continues from an
     earlier window starts from its row, so pass on the states that the last call gave.
     """
-    inputs, (packed, *others) = packed, tree.parts(packed) or [None]
+    inputs = packed
+    packed, *others = tree.parts(inputs) or [None]
     placement, steps = as_packed("recur", packed).placement, packed.steps
     for other in others:
         packed.check_alike("recur", other)
@@ -40,18 +42,30 @@ def recur(
     entry, exit = (end - 1, begin) if reverse else (begin, end - 1)
     # Gaps start afresh too, so that nothing can grow without bound in them.
     starts = (placement.per_frame(entry) == iota(steps)[:, None]) | ~packed.mask
+    # There the step repeats the first step of a real sequence, on that one's frame and initial state.
+    real = packed.mask.reshape(-1)
+    source = len(real) - 1 - real[::-1].argmax() if reverse else real.argmax()
+    frames = [filled(real, part.rows, source).reshape(part.data.shape) for part in (packed, *others)]
+    owners = where(packed.mask, placement.ids, bind(take_p, placement.ids.reshape(-1), source))
 
-    def trip(state: Any, frame: tuple[list[Tensor], Tensor, Tensor]) -> tuple[Any, Any]:
-        x, fresh, ids = frame
+    needs_watching = True  # until a trip shows that the step has no reduction along the rows
+
+    def trip(state: Any, frame: tuple[list[Tensor], Tensor, Tensor, Tensor]) -> tuple[Any, Any]:
+        nonlocal needs_watching
+        x, fresh, ids, is_real = frame
 
         def reset(old: Tensor, rows: Tensor) -> Tensor:
             return where(by_frame(fresh, old), rows if len(rows) == 1 else bind(take_p, rows, ids), old)
 
-        returned = step(tree.map(reset, state, initial), tree.with_parts(inputs, iter(x)))
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise TypeError(
-                f"recur: expected the step to return a pair (state, y), got {type(returned).__name__}"
-            )
+        if not needs_watching:
+            returned = _pair(step(tree.map(reset, state, initial), tree.with_parts(inputs, iter(x))))
+            return returned[0], returned
+        with watching_rows("recur", is_real) as watcher:
+            state, x = tree.map(reset, state, initial), [rows.copy() for rows in x]
+            watcher.watch([*tree.leaves(state), *x])
+            returned = _pair(step(state, tree.with_parts(inputs, iter(x))))
+            watcher.check(leaf for leaf in tree.leaves(returned) if isinstance(leaf, Tensor))
+        needs_watching = watcher.has_masked
         return returned[0], returned
 
     def final(rows: Tensor, states: Tensor) -> Tensor:
@@ -60,10 +74,16 @@ def recur(
         return where(by_frame(present, reached), reached, rows)
 
     first = tree.map(lambda rows: broadcast_to(rows[:1].detach(), (packed.streams, *rows.shape[1:])), initial)
-    states, ys = scan(
-        trip, first, ([part.data for part in (packed, *others)], starts, placement.ids), reverse=reverse
-    )[1]
+    states, ys = scan(trip, first, (frames, starts, owners, packed.mask), reverse=reverse)[1]
     return tree.map(final, initial, states), tree.map(packed.with_data, ys)
+
+
+def _pair(returned: Any) -> Any:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError(
+            f"recur: expected the step to return a pair (state, y), got {type(returned).__name__}"
+        )
+    return returned
 
 
 def _as_rows(leaf: Any, sequences: int) -> Tensor:

@@ -3,7 +3,7 @@
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ir.types import accumulator_dtype, total_dtype
+from gradloom.ir.types import accumulator_dtype, is_inexact, total_dtype
 from gradloom.ops.arithmetic import maximum
 from gradloom.ops.creation import home, stop_gradient, zeros
 from gradloom.ops.elementary import exp
@@ -28,16 +28,20 @@ def last(packed: Packed) -> Tensor:
     return _frames_at(packed, as_packed("last", packed).placement.visible()[1] - 1)
 
 
-def sum(packed: Packed) -> Tensor:
-    dtype = total_dtype(as_packed("sum", packed).dtype)
-    frames = masked(packed.mask, packed.data).astype(accumulator_dtype(dtype))
+def _wide_sum(packed: Packed) -> Tensor:
+    frames = masked(packed.mask, packed.data).astype(accumulator_dtype(total_dtype(packed.dtype)))
     totals = zeros((len(packed), *frames.shape[2:]), frames.dtype, device=home(frames))
-    return bind(scatter_add_p, totals, packed.placement.ids, frames).astype(dtype)
+    return bind(scatter_add_p, totals, packed.placement.ids, frames)
+
+
+def sum(packed: Packed) -> Tensor:
+    return _wide_sum(as_packed("sum", packed)).astype(total_dtype(packed.dtype))
 
 
 def mean(packed: Packed) -> Tensor:
-    (totals,) = promote(sum(as_packed("mean", packed)), floating=True)
-    return totals / by_frame(packed.lengths.clip(1), totals)
+    totals = _wide_sum(as_packed("mean", packed))
+    means = totals / by_frame(packed.lengths.clip(1), totals).astype(totals.dtype)
+    return as_tensor(means, packed.dtype if is_inexact(packed.dtype) else None)
 
 
 def spread(packed: Packed, rows: TensorLike) -> Packed:
@@ -56,7 +60,7 @@ def _largest(packed: Packed) -> Tensor:
 
     frames = stop_gradient(packed)
     # With an axis of their own, even scalar frames make a row for each sequence.
-    largest: Tensor = recur(step, first(frames)[:, None], frames.map(lambda rows: rows[:, None]))[0]
+    largest: Tensor = recur(step, first(frames)[:, None], frames.map_frames(lambda rows: rows[:, None]))[0]
     return largest[:, 0]
 
 
@@ -65,15 +69,15 @@ def max(packed: Packed) -> Tensor:
     largest = _largest(as_packed("max", packed))
     if packed.dtype.kind != "f":
         return largest
-    winners = packed.map(lambda x, best: (x == best) | isnan(x), spread(packed, largest))
+    winners = packed.map_frames(lambda x, best: (x == best) | isnan(x), spread(packed, largest))
     # The winners' mean carries the gradient. Taken from the largest, it neither rounds nor overflows.
     shift = where(isfinite(largest), largest, 0)
-    offsets = (packed - spread(packed, shift)).map(lambda x, wins: where(wins, x, 0), winners)
+    offsets = (packed - spread(packed, shift)).map_frames(lambda x, wins: where(wins, x, 0), winners)
     return shift + sum(offsets) / sum(winners).clip(1)
 
 
 def softmax(packed: Packed) -> Packed:
     """Along each sequence, as attention over its frames needs."""
     scores = Packed(promote(as_packed("softmax", packed).data, floating=True)[0], packed.placement)
-    weights = (scores - spread(packed, _largest(scores))).map(exp)
+    weights = (scores - spread(packed, _largest(scores))).map_frames(exp)
     return weights / spread(packed, sum(weights))

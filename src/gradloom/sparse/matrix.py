@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradloom.core import tree
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor, is_number_list, promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.module import Module, Reshaping
 from gradloom.core.parameter import Parameter
@@ -88,7 +88,7 @@ class CSR:
 
     def with_values(self, values: TensorLike) -> CSR:
         """The same entries with other values, in which it is differentiable."""
-        values = _vector(values)
+        values = _vector(promote(self.values, values)[1] if is_number_list(values) else values)
         check_values(values, self.indices)
         return _assembled(self.shape, [values, self.pattern])
 
@@ -135,7 +135,7 @@ class CSR:
             raise TypeError(
                 "matmul: expected one dense operand, got two sparse ones; multiply them with SciPy"
             )
-        x = as_tensor(other)
+        x = promote(self.values, other)[1] if is_number_list(other) else as_tensor(other)
         if not x.ndim or x.shape[max(axis, -x.ndim)] != self.shape[own_axis]:
             shapes = (self.shape, x.shape) if own_axis else (x.shape, self.shape)
             raise ValueError(

@@ -199,9 +199,8 @@ class Network(SparseStateSpace):
         depth = np.linalg.norm(hidden, axis=1)
         allowed, loops = (depth[targets] < depth[sources]) | (not self.inward), np.arange(len(hidden))
         inputs, fed = _within_reach(points[:first], hidden, reach, self.rays)
-        outputs, read = _within_reach(
-            points[-self.outputs :], hidden, reach, self.rays and self.rays * _OUTPUT_RAYS
-        )
+        output_rays = None if self.rays is None else self.rays * _OUTPUT_RAYS
+        outputs, read = _within_reach(points[-self.outputs :], hidden, reach, output_rays)
         targets = np.concat([targets[allowed], loops, fed, outputs + len(hidden)]) + first
         sources = np.concat([sources[allowed], loops, inputs - first, read]) + first
         known = np.isin(targets * size + sources, existing.targets * size + existing.sources)
