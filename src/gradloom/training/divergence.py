@@ -5,8 +5,8 @@ import math
 
 def diverged(sign: str) -> FloatingPointError:
     return FloatingPointError(
-        f"training diverged: {sign}; try a lower learning rate, and check the data for NaN. "
-        "With debug=True, fit names the op that made it"
+        f"training diverged: {sign}; try a lower learning rate, and check the data for NaN, and a loss of "
+        "your own for batches of only ignored labels. With debug=True, fit names the op that made it"
     )
 
 

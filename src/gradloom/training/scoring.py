@@ -15,9 +15,11 @@ from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.data.batching import weight_of
 from gradloom.data.rows import count_rows
+from gradloom.ir.types import float64
 from gradloom.nn.counting import collecting_counts, counted_mean
 from gradloom.ops.arithmetic import minimum
 from gradloom.ops.elementwise import where
+from gradloom.ops.manipulation import stack
 from gradloom.sequence import Packed
 
 Score: TypeAlias = Callable[[Any, Any], Tensor]
@@ -50,27 +52,26 @@ def accuracy(logits: TensorLike | Packed, target: Any, *, ignore_index: int = -1
 
 
 class Counted(NamedTuple):
-    """A batch's score, and how many labels it is the mean over."""
+    """A batch's score, and how many labels it is the mean over. One result costs a step less than two."""
 
-    mean: Tensor
-    labels: Tensor
+    mean_and_count: Tensor
 
 
 def _counted(score: Score, *args: Any) -> tuple[Tensor, Tensor | Counted]:
     """The score, and the same with its count if it is made from means that can ignore labels."""
     with collecting_counts() as counts:
         value = score(*args)
-    if not counts:
+    if not counts or np.size(value) != 1:
         return value, value
-    # One mean over nothing makes the whole score NaN.
-    return value, Counted(value, functools.reduce(minimum, counts))
+    count = functools.reduce(minimum, counts)  # one mean over nothing makes the whole score NaN
+    return value, Counted(stack([as_tensor(x, float64).reshape(()) for x in (value, count)]))
 
 
 def weighed(score: Any, size: int) -> tuple[float, float]:
     """A batch's score as a number, and its weight in the mean. `size` is the batch's rows or frames."""
     if not isinstance(score, Counted):
         return float(score), size
-    mean, count = float(score.mean), float(score.labels)
+    mean, count = score.mean_and_count.tolist()
     if count == 0 and math.isnan(mean):
         return mean, 0
     return mean, count if count > 0 else size
