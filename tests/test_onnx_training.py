@@ -27,7 +27,7 @@ def _in_constants(model):
 
 IMAGES = _normal(5, 2, 3, 3)
 WEIGHTS = {
-    "kernel": _normal(4, 2, 3, 3), "kernel_bias": _normal(4), "scale": _normal(4) + 1, "shift": _normal(4) / 2,
+    "kernel": _normal(4, 2, 3, 3), "kernel_bias": _normal(4), "scale": _normal(4) + 1, "shift": -_normal(4),
     "gain": _normal(4) + 2, "offset": _normal(4) / 3, "dense": _normal(3, 4), "dense_bias": _normal(3),
 }  # fmt: skip
 OTHERS = {

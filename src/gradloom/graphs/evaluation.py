@@ -18,7 +18,7 @@ from gradloom.core.dispatch import constant
 from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, state
-from gradloom.graphs.program import ABSENT, Program, Step, UnsupportedError
+from gradloom.graphs.program import ABSENT, Dataflow, Step, UnsupportedError
 from gradloom.transforms.control.nesting import runs_in_python
 
 MOST_FOLDED = 64  # elements: enough for any shape, and nothing that is worth a kernel
@@ -53,7 +53,7 @@ class Body:
     """A program, as a function that also sees the values around it."""
 
     def __init__(
-        self, program: Program, around: Mapping[str, Any], irregular: set[Program] | None = None
+        self, program: Dataflow, around: Mapping[str, Any], irregular: set[Dataflow] | None = None
     ) -> None:
         self.program, self.around = program, around
         # The scopes that could not be compiled as branches or loops. Trying each once bounds the time.

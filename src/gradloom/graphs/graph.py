@@ -19,7 +19,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import active_trace
 from gradloom.graphs.evaluation import MOST_FOLDED, Body, needed
 from gradloom.graphs.listing import listing, printable
-from gradloom.graphs.program import Declared, Program
+from gradloom.graphs.program import Dataflow, Declared
 from gradloom.ir import Array, DType, Type
 from gradloom.transforms.control.nesting import runs_in_python
 
@@ -60,12 +60,12 @@ class Graph(Module):
     # Variables that an export lists as inputs too, so that a caller may replace them.
     _replaceable: frozenset[str] = frozenset()
 
-    def __init__(self, program: Program, variables: Mapping[str, Buffer]) -> None:
+    def __init__(self, program: Dataflow, variables: Mapping[str, Buffer]) -> None:
         if undefined := [name for name in program.free if name not in variables]:
             raise ValueError(f"the graph reads {undefined[0]!r}, which nothing in its scope defines")
         self._adopt(program, {name: variables[name] for name in dict.fromkeys([*program.free, *variables])})
 
-    def _adopt(self, program: Program, variables: Mapping[str, Buffer]) -> None:
+    def _adopt(self, program: Dataflow, variables: Mapping[str, Buffer]) -> None:
         # Tuples, which `jit` need not look through at each call.
         self._program, self._names, self._tensors = program, tuple(variables), tuple(variables.values())
 
@@ -86,7 +86,7 @@ class Graph(Module):
         own = id(self._tensors)
         yield from super()._members(prefix, (*path, own))  # such as a head that was assigned to it
 
-    def _running_program(self) -> Program:
+    def _running_program(self) -> Dataflow:
         """The steps for its present mode. They make the same names in every mode."""
         return self._program
 
@@ -161,7 +161,8 @@ class Graph(Module):
             declared = types.get(name, Declared())
             dtype = floats.get(declared.dtype, declared.dtype)
             if declared.dtype is None and (feed is None or isinstance(feed, list)):
-                yield feed and [_converted(name, item, None) for item in feed]  # an optional, or a sequence
+                # An optional that is absent, or a sequence.
+                yield None if feed is None else [_converted(name, item, None) for item in feed]
                 continue
             tensor = _converted(name, feed, dtype)
             _check_shape(name, declared, tensor.shape, symbols)
@@ -182,10 +183,10 @@ class Graph(Module):
 
 
 def as_variables(
-    program: Program, arrays: Mapping[str, Array], buffers: Iterable[str] = ()
+    program: Dataflow, arrays: Mapping[str, Array], buffers: Iterable[str] = ()
 ) -> dict[str, Buffer]:
     """A file's stored values, of which the floating-point weights are parameters."""
-    weights = program.sloping.difference(buffers)
+    weights = program.differentiable.difference(buffers)
     return {
         name: (Parameter if array.dtype.kind == "f" and array.ndim and name in weights else Buffer)(array)
         for name, array in arrays.items()
@@ -199,7 +200,7 @@ def _unknown(what: str, key: Hashable, names: Iterable[str]) -> str:
     )
 
 
-def _is_inside(program: Program, name: str) -> bool:
+def _is_inside(program: Dataflow, name: str) -> bool:
     return any(name in scope.names or _is_inside(scope, name) for scope in program.scopes)
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.graphs.program import Program
+from gradloom.graphs.program import Dataflow
 
 _MOST_NUMBERS_SHOWN = 8
 
 
-def listing(program: Program, title: str, preamble: Iterable[str] = ()) -> Iterator[str]:
+def listing(program: Dataflow, title: str, preamble: Iterable[str] = ()) -> Iterator[str]:
     def typed(names: Iterable[str]) -> str:
         return ", ".join(f"{n}: {program.types[n]}" if n in program.types else n or "_" for n in names)
 
@@ -19,7 +19,8 @@ def listing(program: Program, title: str, preamble: Iterable[str] = ()) -> Itera
     for step in program.steps:
         arguments = [name or "_" for name in step.inputs]
         arguments += [f"{key}={_shown(setting)}" for key, setting in step.settings.items()]
-        yield f"  {typed(step.outputs)}{' = ' * bool(step.outputs)}{step.op}({', '.join(arguments)})"
+        call = f"{step.op}({', '.join(arguments)})"
+        yield f"  {typed(step.outputs)} = {call}" if step.outputs else f"  {call}"
         for name, scope in step.scopes.items():
             yield from (f"    {line}" for line in listing(scope, name))
     yield f"  return {', '.join(program.outputs)}"
@@ -31,7 +32,8 @@ def _shown(setting: Any) -> str:
             return f"{setting.dtype}{list(setting.shape)}"
         setting = setting.tolist()
     if isinstance(setting, range):
-        return f"{setting.start}:{setting.stop}" + f":{setting.step}" * (setting.step != 1)
+        bounds = f"{setting.start}:{setting.stop}"
+        return bounds if setting.step == 1 else f"{bounds}:{setting.step}"
     if type(setting) in (list, tuple):
         return f"[{', '.join(map(_shown, setting))}]"
     return f"{setting:.7g}" if isinstance(setting, float) else str(setting)

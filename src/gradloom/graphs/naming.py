@@ -16,7 +16,7 @@ from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.graphs.graph import Graph
-from gradloom.graphs.program import Declared, Program, Step
+from gradloom.graphs.program import Dataflow, Declared, Step
 from gradloom.ir import Node, Value
 from gradloom.ir.graph import Lineage, graphs_in
 
@@ -118,8 +118,8 @@ class Namer:
             steps.append(Step(name, op, inputs, outputs, run, settings, scopes, effect=node.has_effect))
         return steps
 
-    def _scope(self, graph: ir.Graph) -> Program:
+    def _scope(self, graph: ir.Graph) -> Dataflow:
         inputs = tuple(self.names.get(value) or self.claim(value, "argument") for value in graph.inputs)
         steps = self.steps(graph.nodes)
         outputs = tuple(self.read(value, steps) for value in graph.outputs)
-        return Program(inputs, tuple(steps), outputs, self.types)
+        return Dataflow(inputs, tuple(steps), outputs, self.types)

@@ -1,4 +1,4 @@
-"""Steps that read and make named values. Unlike the IR, a program holds for inputs of any shape."""
+"""Steps that read and make named values. Unlike the IR, they hold for inputs of any shape."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Step:
     outputs: tuple[str, ...]
     run: Callable[..., Any]
     settings: Mapping[str, Any] = field(default_factory=dict)  # for the listing
-    scopes: Mapping[str, Program] = field(default_factory=dict)
+    scopes: Mapping[str, Dataflow] = field(default_factory=dict)
     fixed: Collection[int] = ()  # the inputs that are no weights: sizes, axes, running statistics
     effect: bool = False  # it prints, checks or writes
 
@@ -54,7 +54,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Dataflow:
     """Steps in an order that can run. A name that neither they nor the inputs give comes from around it."""
 
     inputs: tuple[str, ...]
@@ -70,7 +70,7 @@ class Program:
         return self
 
     @property
-    def scopes(self) -> Iterator[Program]:
+    def scopes(self) -> Iterator[Dataflow]:
         return (scope for step in self.steps for scope in step.scopes.values())
 
     @functools.cached_property
@@ -96,17 +96,17 @@ class Program:
         return tuple(name for name in self.used if name not in self.names)
 
     @functools.cached_property
-    def sloping(self) -> frozenset[str]:
+    def differentiable(self) -> frozenset[str]:
         """The values whose numbers flow on to the outputs, and do more than set a size or a statistic."""
         found = set(self.outputs)
         for step in reversed(self.steps):
             if not found.isdisjoint(step.outputs):
                 found.update(name for place, name in enumerate(step.inputs) if place not in step.fixed)
-                found.update(*(scope.sloping - scope.names for scope in step.scopes.values()))
+                found.update(*(scope.differentiable - scope.names for scope in step.scopes.values()))
                 found.discard(ABSENT)
         return frozenset(found)
 
-    def part(self, outputs: Sequence[str], given: Collection[str] = ()) -> Program:
+    def part(self, outputs: Sequence[str], given: Collection[str] = ()) -> Dataflow:
         """What computes `outputs` if `given` are at hand, and the effects that need no more inputs."""
         steps = self._needed(outputs, given, ())
         used = {*outputs, *given, *(name for step in steps for name in step.reads)}
@@ -130,6 +130,9 @@ class Program:
                 needed.update(name for name in step.reads if name not in given)
                 steps.append(step)
         return tuple(reversed(steps))
+
+
+Program = Dataflow  # the name that it was released under
 
 
 def check_nesting(depth: int) -> None:

@@ -20,7 +20,7 @@ from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Storage, Trace, differentiating, state
 from gradloom.graphs.graph import Graph
 from gradloom.graphs.naming import Namer, argument_names, output_names, owners_of
-from gradloom.graphs.program import Program, Step
+from gradloom.graphs.program import Dataflow, Step
 from gradloom.ir import Array, Type, Value
 from gradloom.ir.types import as_dtype, float32, float64
 from gradloom.transforms.jit.guards import same
@@ -48,7 +48,7 @@ class Recording(Trace):
 
 
 @dataclass(eq=False)
-class Call:
+class TracedCall:
     """A function, and its arguments' leaves by path. A Type stands for each input."""
 
     function: Callable[..., Any]
@@ -91,7 +91,7 @@ class TracedGraph(Graph):
     """It takes and gives the nestings that its function did."""
 
     def __init__(
-        self, program: Program, variables: Mapping[str, Buffer], call: Call, results: tree.Structure
+        self, program: Dataflow, variables: Mapping[str, Buffer], call: TracedCall, results: tree.Structure
     ) -> None:
         super().__init__(program, variables)
         self._call, self._results, self._is_whole = call, results, True
@@ -143,7 +143,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     types = {path: as_tensor(x).type for path, x in leaves.items() if _is_input(x) and path not in numbers}
     precise = any(type.dtype == float64 for type in types.values())
     types |= dict.fromkeys(numbers, Type((), float64 if precise else float32))
-    return traced(Call(function, tree.flatten((args, kwargs))[1], leaves | types, numbers))
+    return traced(TracedCall(function, tree.flatten((args, kwargs))[1], leaves | types, numbers))
 
 
 def _is_input(leaf: Any) -> bool:
@@ -159,7 +159,7 @@ def _by_path(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     return leaves
 
 
-def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
+def traced(call: TracedCall, types: Mapping[str, Type] | None = None) -> TracedGraph:
     """The call's graph, with other `types` for some of its inputs."""
     recording = Recording()
     inputs = {name: Value(type) for name, type in {**call.inputs, **(types or {})}.items()}
@@ -216,7 +216,7 @@ def traced(call: Call, types: Mapping[str, Type] | None = None) -> TracedGraph:
             steps.append(Step(source, "set_random_state", (source,), (), random.set_state, effect=True))
         else:
             steps.append(Step(source, "write", (namer.names[target], source), (), write, effect=True))
-    program = Program(tuple(inputs), tuple(steps), tuple(name for _, name in last), namer.types)
+    program = Dataflow(tuple(inputs), tuple(steps), tuple(name for _, name in last), namer.types)
     if types is None:
         call.storages = [x._storage for x in variables.values()]
         call.trains = recording.reads_training and any(b.written for b in recording.borrowed.values())

@@ -11,7 +11,7 @@ from gradloom.core.module import Module, state_of, with_state
 from gradloom.ops.manipulation import stack
 
 
-class _Container(Module):
+class _ModuleContainer(Module):
     """Its members are attributes, so that they are found, guarded and named like any others."""
 
     def __init__(self, members: Iterable[tuple[Any, Any]] = ()) -> None:
@@ -35,7 +35,7 @@ class _Container(Module):
         return len(self._names)
 
 
-class ModuleList(_Container):
+class ModuleList(_ModuleContainer):
     def __init__(self, modules: Iterable[Any] | None = None) -> None:
         super().__init__(enumerate(modules or ()))
 
@@ -65,7 +65,7 @@ class Sequential(ModuleList):
 
     def __init__(self, *layers: Any) -> None:
         named = len(layers) == 1 and isinstance(layers[0], Mapping)
-        _Container.__init__(self, layers[0].items() if named else enumerate(layers))
+        _ModuleContainer.__init__(self, layers[0].items() if named else enumerate(layers))
 
     def forward(self, input: Any) -> Any:
         for layer in self:
@@ -78,7 +78,7 @@ class Sequential(ModuleList):
         return super().__getitem__(index)
 
 
-class ModuleDict(_Container):
+class ModuleDict(_ModuleContainer):
     def __init__(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
         super().__init__(dict(modules or ()).items())
 

@@ -109,7 +109,7 @@ def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | Non
     if not (extents[0] % cells[0] or extents[1] % cells[1]):
         grid = (cells[0], extents[0] // cells[0], cells[1], extents[1] // cells[1])
         return x.reshape((*x.shape[:-2], *grid)).mean((-3, -1))
-    # Each pass turns the first image axis into the last.
+    # Each pass pools the first image axis, and moves it to the end.
     for extent, count in zip(extents, cells, strict=True):
         spans = (slice(cell * extent // count, -(-(cell + 1) * extent // count)) for cell in range(count))
         x = stack([x[..., span, :].mean(-2) for span in spans], axis=-1)

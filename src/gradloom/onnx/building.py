@@ -13,8 +13,8 @@ from gradloom.core.tensor import Tensor
 from gradloom.graphs.evaluation import Body
 from gradloom.graphs.program import (
     ABSENT,
+    Dataflow,
     Declared,
-    Program,
     Step,
     UnsupportedError,
     check_nesting,
@@ -61,31 +61,31 @@ def declared(value: ValueInfoProto) -> Declared:
     return Declared(dtype_of(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
 
 
-class Builder:
+class DataflowBuilder:
     """It goes on past what it lacks, so that `check` can report all of that at once."""
 
     def __init__(self, functions: Iterable[FunctionProto] = ()) -> None:
         self.missing: defaultdict[str, list[str]] = defaultdict(list)
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
-        self._bodies: dict[Any, Program] = {}
+        self._bodies: dict[Any, Dataflow] = {}
         self._built = 0
 
     def check(self) -> None:
         if self.missing:
             raise unsupported(self.missing)
 
-    def graph(self, graph: GraphProto, context: Context) -> Program:
+    def graph(self, graph: GraphProto, context: Context) -> Dataflow:
         stored = [helper.make_node("Constant", [], [x.name], value=x) for x in graph.initializer]
         inputs = [value.name for value in graph.input]
         return self.program(inputs, [*stored, *graph.node], [value.name for value in graph.output], context)
 
     def program(
         self, inputs: Sequence[str], nodes: Iterable[NodeProto], outputs: Sequence[str], context: Context
-    ) -> Program:
+    ) -> Dataflow:
         if not all(isinstance(name, str) and name for name in [*inputs, *outputs]):
             raise ValueError("expected a name for each input and output of a graph")
         steps = [self._step(node, context) for node in nodes]
-        return Program(tuple(inputs), ordered(steps, inputs), tuple(outputs))
+        return Dataflow(tuple(inputs), ordered(steps, inputs), tuple(outputs))
 
     def _step(self, node: NodeProto, context: Context) -> Step:
         self._built += 1
@@ -130,7 +130,7 @@ class Builder:
 
     def function(
         self, function: FunctionProto, given: Mapping[str, AttributeProto], context: Context
-    ) -> Program:
+    ) -> Dataflow:
         key = id(function), *((name, x.SerializeToString()) for name, x in given.items())
         if key not in self._bodies:
             arguments = {**{x.name: x for x in function.attribute_proto}, **given}
@@ -189,8 +189,8 @@ def _call(*inputs: Any, function: Body) -> tuple[Any, ...]:
     return tuple(function(*inputs, *[None] * (len(function.program.inputs) - len(inputs))))
 
 
-def _calling(step: Step, body: Program) -> Step:
-    fixed = {place for place, name in enumerate(body.inputs) if name not in body.sloping}
+def _calling(step: Step, body: Dataflow) -> Step:
+    fixed = {place for place, name in enumerate(body.inputs) if name not in body.differentiable}
     return replace(step, run=_call, scopes={"function": body}, fixed=fixed)
 
 
@@ -205,7 +205,7 @@ class _Defined:
         for name, attribute in {**defaults, **attributes}.items():
             self._node.attribute.append(attribute)  # a copy, which keeps no model's weights alive
             self._node.attribute[-1].name = name
-        self._opsets, self._bodies = context.opsets, dict[Any, Program]()
+        self._opsets, self._bodies = context.opsets, dict[Any, Dataflow]()
 
     def __call__(self, *inputs: Any, **scopes: Body) -> tuple[Any, ...]:
         types = tuple(x.type if isinstance(x, Tensor) else None for x in inputs)
@@ -214,7 +214,7 @@ class _Defined:
         self._bodies = {types: body}  # the latest, since sizes may be new at every call
         return _call(*inputs, function=Body(body, around))
 
-    def _build(self, types: Sequence[Any]) -> Program:
+    def _build(self, types: Sequence[Any]) -> Dataflow:
         opset = self._opsets[self._node.domain]
         schema: Any = defs.get_schema(self._node.op_type, opset, self._node.domain)
         versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
@@ -231,7 +231,7 @@ class _Defined:
         function = FunctionProto.FromString(encoded)
         if not function.node:
             raise ValueError("ONNX defines it for no such inputs and attributes")
-        builder, arguments = Builder(), {x.name: x for x in self._node.attribute}
+        builder, arguments = DataflowBuilder(), {x.name: x for x in self._node.attribute}
         context = Context({**self._opsets, **opsets_of(function)}, arguments)
         body = builder.program(function.input, function.node, function.output, context)
         builder.check()

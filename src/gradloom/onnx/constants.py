@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, numpy_helper
 
 from gradloom.onnx.tensors import FLOAT_TYPES, NOT_TRAINED
 
@@ -44,7 +44,7 @@ def _floats_in(node: NodeProto) -> TensorProto | None:
     is_constant = node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1
     if not is_constant or node.input or node.doc_string == NOT_TRAINED:
         return None
-    (attribute,) = node.attribute
+    attribute: AttributeProto = node.attribute[0]
     if attribute.name == "value_floats":
         return numpy_helper.from_array(np.array(attribute.floats, np.float32))
     if attribute.name == "value" and attribute.t.data_type in FLOAT_TYPES and attribute.t.dims:

@@ -19,7 +19,7 @@ OPSET, IR_VERSION = 18, 8
 
 
 @dataclass(eq=False)
-class Op:
+class EmittedNode:
     type: str
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -36,7 +36,7 @@ class Block:
     """A graph, or a branch or body within one."""
 
     inputs: dict[str, Declared] = field(default_factory=dict)
-    ops: list[Op] = field(default_factory=list)
+    ops: list[EmittedNode] = field(default_factory=list)
     outputs: dict[str, Declared] = field(default_factory=dict)
 
 
@@ -51,7 +51,7 @@ class Emitter:
 
     def several(self, count: int, type: str, *inputs: str, label: str = "", **attributes: Any) -> list[str]:
         outputs = [self.name(type) for _ in range(count)]
-        self.block.ops.append(Op(type, inputs, outputs, attributes, label))
+        self.block.ops.append(EmittedNode(type, inputs, outputs, attributes, label))
         return outputs
 
     def op(self, type: str, *inputs: str, **attributes: Any) -> str:
@@ -129,7 +129,7 @@ def tidy(block: Block) -> None:
 
 
 def _rename(block: Block, names: dict[str, str], merges: bool) -> None:
-    kept, seen = [], dict[Hashable, Op]()
+    kept, seen = [], dict[Hashable, EmittedNode]()
     for op in block.ops:
         op.inputs, op.outputs = ([names.get(name, name) for name in own] for own in (op.inputs, op.outputs))
         for inner in op.blocks:
@@ -159,7 +159,7 @@ def message_of(block: Block, name: str) -> GraphProto:
     return helper.make_graph(list(map(_node_of, block.ops)), name, inputs, outputs)
 
 
-def _node_of(op: Op) -> NodeProto:
+def _node_of(op: EmittedNode) -> NodeProto:
     attributes = {key: _attribute_of(x, f"{key} of {op.outputs[0]}") for key, x in op.attributes.items()}
     node = helper.make_node(
         op.type, op.inputs, op.outputs, f"{op.label} {op.outputs[0]}".strip(), **attributes

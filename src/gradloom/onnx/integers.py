@@ -40,7 +40,7 @@ def replacement(node: Node) -> Callable[..., Any] | None:
         return functools.partial(_in_int64, node)
     if dtype == uint64 and name in _ORDERING:
         return functools.partial(_ordered_in_int64, node)
-    return {"sum": _sum, "prod": _product, "pow": _power}.get(name)
+    return _EXACT.get(name)
 
 
 def _in_int64(node: Node, *operands: Tensor, **settings: Any) -> list[Tensor]:
@@ -85,3 +85,6 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if exponent.dtype.kind == "u":
         return result
     return where((exponent < 0) & (base != 1) & (base != -1), 0, result)
+
+
+_EXACT: dict[str, Callable[..., Tensor]] = {"sum": _sum, "prod": _product, "pow": _power}

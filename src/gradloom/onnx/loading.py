@@ -19,9 +19,9 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 from gradloom.core.parameter import Buffer
 from gradloom.formats.files import read_whole
 from gradloom.graphs.graph import Graph, as_variables
-from gradloom.graphs.program import Declared, Program, UnsupportedError
+from gradloom.graphs.program import Dataflow, Declared, UnsupportedError
 from gradloom.ir import Array
-from gradloom.onnx.building import Builder, Context, declared, opsets_of
+from gradloom.onnx.building import Context, DataflowBuilder, declared, opsets_of
 from gradloom.onnx.constants import promote_constant_weights
 from gradloom.onnx.modes import for_evaluation, nested_graphs
 from gradloom.onnx.tensors import NOT_TRAINED, array_of, take_in
@@ -31,13 +31,13 @@ TRACED_IN_TRAINING = "traced in training mode"  # the doc string of such a graph
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SourceModel:
     """The model that a graph came from, without the contents of its initializers."""
 
     model: ModelProto
     promoted: frozenset[str]  # the initializers that were Constant nodes in the file
     # Only if it was exported in training mode: the model and its steps for evaluation.
-    evaluation: tuple[ModelProto, Program] | None
+    evaluation: tuple[ModelProto, Dataflow] | None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -46,7 +46,7 @@ class Source:
 class OnnxGraph(Graph):
     """It is saved with its own nodes, so its symbolic sizes and its opset last."""
 
-    def __init__(self, program: Program, variables: Mapping[str, Buffer], source: Source) -> None:
+    def __init__(self, program: Dataflow, variables: Mapping[str, Buffer], source: SourceModel) -> None:
         super().__init__(program, variables)
         self._source = source
 
@@ -59,12 +59,12 @@ class OnnxGraph(Graph):
             )
         return super().forward(*inputs, **named)
 
-    def _in_mode(self) -> tuple[ModelProto, Program]:
+    def _in_mode(self) -> tuple[ModelProto, Dataflow]:
         if self._source.evaluation is None or self.training:
             return self._source.model, self._program
         return self._source.evaluation
 
-    def _running_program(self) -> Program:
+    def _running_program(self) -> Dataflow:
         return self._in_mode()[1]
 
     def _optional_state(self) -> Collection[str]:
@@ -90,7 +90,7 @@ def load(path: str | os.PathLike[str] | ModelProto) -> Graph:
 
 
 def _graph_of(model: ModelProto) -> OnnxGraph:
-    graph, builder = model.graph, Builder(model.functions)
+    graph, builder = model.graph, DataflowBuilder(model.functions)
     if not graph.output or not model.opset_import:
         raise ValueError("expected an ONNX model with outputs and an opset; it may be truncated")
     _hoist_initializers(graph)
@@ -131,9 +131,15 @@ def _graph_of(model: ModelProto) -> OnnxGraph:
     model, evaluation = ModelProto.FromString(model.SerializeToString()), None
     if (other := for_evaluation(model, names)) is not None:
         context = Context(opsets_of(other), {})
-        steps = Builder(other.functions).program([*names, *stored], other.graph.node, outputs, context).steps
+        steps = (
+            DataflowBuilder(other.functions)
+            .program([*names, *stored], other.graph.node, outputs, context)
+            .steps
+        )
         evaluation = other, replace(program, steps=steps)
-    return OnnxGraph(program, as_variables(program, arrays, buffers), Source(model, promoted, evaluation))
+    return OnnxGraph(
+        program, as_variables(program, arrays, buffers), SourceModel(model, promoted, evaluation)
+    )
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -18,7 +18,7 @@ from gradloom.graphs.program import Declared, UnsupportedError
 from gradloom.graphs.tracing import Recording, TracedGraph
 from gradloom.ir import Array, Type, Value
 from gradloom.onnx import loading
-from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, Op, message_of, prune, tidy
+from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, EmittedNode, message_of, prune, tidy
 from gradloom.onnx.symbolic import are_equal, generalised
 from gradloom.onnx.tensors import NOT_TRAINED, code_of, stored_dtype
 from gradloom.onnx.translation import Translator
@@ -208,7 +208,7 @@ def _block(graph: Graph, inputs: Mapping[str, Declared], sizes: Mapping[str, int
         raise UnsupportedError(f"onnx.save: ONNX has nothing for {', '.join(sorted(translator.missing))}")
     for name, source, value in zip(graph.outputs, found, results, strict=True):
         if name not in (*block.outputs, *inputs, *graph.variables):
-            block.ops.append(Op("Identity", [source], [name], {}))
+            block.ops.append(EmittedNode("Identity", [source], [name], {}))
         block.outputs[name] = Declared(value.type.dtype, value.type.shape)
     prune(block)
     return block

@@ -18,7 +18,7 @@ from gradloom.graphs.evaluation import MISUSE
 from gradloom.graphs.program import Declared
 from gradloom.ir import Array
 from gradloom.ir.types import float64, int64
-from gradloom.onnx.emitting import Block, Emitter, Op, comparable
+from gradloom.onnx.emitting import Block, EmittedNode, Emitter, comparable
 
 MOST_SYMBOLS = 4  # each doubles the number of traces
 _FAR = 1021  # past the sizes at which code is likely to change its ways
@@ -93,7 +93,7 @@ class _Fit:
                 values = np.stack([own.attributes["value"] for own in ops])
                 if any(value.tobytes() != values[0].tobytes() for value in values):
                     shapes[op.outputs[0]] = values
-                    op = Op("Identity", [self._formula(values)], op.outputs, {})
+                    op = EmittedNode("Identity", [self._formula(values)], op.outputs, {})
             elif op.type == "Reshape" and op.inputs[1] in shapes and not op.attributes:
                 values = shapes[op.inputs[1]]
                 if (varies := (values != values[0]).any(0)).sum() == 1:  # a runtime can infer more from -1
@@ -155,7 +155,7 @@ class _Fit:
         return total if values.dtype == wide.dtype else emitter.cast(total, values.dtype)
 
 
-def _outline(op: Op) -> tuple[object, ...]:
+def _outline(op: EmittedNode) -> tuple[object, ...]:
     """All of an op that may not change with the size."""
     settings = [(key, _attribute_outline(x)) for key, x in op.attributes.items()]
     return op.type, *op.inputs, *op.outputs, *settings

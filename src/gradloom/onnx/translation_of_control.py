@@ -23,10 +23,14 @@ def _branch(t: Translator, node: Node, *inputs: str, branches: Sequence[Graph], 
         if stop - first == 1:
             return t.graph(branches[first], inputs[:-1])
         middle = (first + stop) // 2
+        if middle == 1 and inputs[-1] in t.flags:
+            flag = t.flags[inputs[-1]]
+        else:
+            flag = t.op("GreaterOrEqual", inputs[-1], t.number(middle))
         return t.several(
             len(node.outputs),
             "If",
-            (middle == 1 and t.flags.get(inputs[-1])) or t.op("GreaterOrEqual", inputs[-1], t.number(middle)),
+            flag,
             then_branch=t.nested([], _types(node.outputs), lambda: among(middle, stop)),
             else_branch=t.nested([], _types(node.outputs), lambda: among(first, middle)),
         )

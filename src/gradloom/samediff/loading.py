@@ -18,10 +18,10 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
 from gradloom.formats.files import read_whole
 from gradloom.graphs.graph import Graph, as_variables
-from gradloom.graphs.program import Program, Step, UnsupportedError, unsupported
+from gradloom.graphs.program import Dataflow, Step, UnsupportedError, unsupported
 from gradloom.ir import Type, Value
 from gradloom.samediff import operators, records
-from gradloom.samediff.records import Node, Port, Variable
+from gradloom.samediff.records import NodeRecord, Port, VariableRecord
 from gradloom.samediff.structuring import Structure, role
 
 _LARGEST_FILE = 2**31 - 1  # bytes, in a FlatBuffer
@@ -31,12 +31,12 @@ class SameDiffGraph(Graph):
     """Its values answer to their ids too: a number, or a pair of a number and an output."""
 
     def __init__(
-        self, program: Program, variables: Mapping[str, Buffer], aliases: Mapping[Hashable, str], layout: str
+        self, program: Dataflow, variables: Mapping[str, Buffer], aliases: Mapping[Hashable, str], layout: str
     ) -> None:
         super().__init__(program, variables)
         self._alias_of = functools.partial(dict.get, dict(aliases))
         if layout == "A":  # where inputs are variables like any other
-            self._replaceable = frozenset(name for name in variables if name in program.sloping)
+            self._replaceable = frozenset(name for name in variables if name in program.differentiable)
 
     def _name_of(self, key: Hashable) -> Hashable:
         return self._alias_of(key) or key
@@ -48,12 +48,11 @@ def load(path: str | os.PathLike[str]) -> Graph:
     try:
         return _graph_of(*_records(read_whole(path, _LARGEST_FILE)))
     except (ValueError, IndexError, MemoryError) as error:
-        raise (UnsupportedError if isinstance(error, UnsupportedError) else ValueError)(
-            f"{path}: {error}"
-        ) from None
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
+        raise kind(f"{path}: {error}") from None
 
 
-def _records(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
+def _records(contents: bytes) -> tuple[list[VariableRecord], list[NodeRecord], list[Port]]:
     try:
         return records.read(contents)
     except UnsupportedError:
@@ -65,7 +64,9 @@ def _records(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
         ) from None
 
 
-def _graph_of(variables: Sequence[Variable], listed: Sequence[Node], declared: Sequence[Port]) -> Graph:
+def _graph_of(
+    variables: Sequence[VariableRecord], listed: Sequence[NodeRecord], declared: Sequence[Port]
+) -> Graph:
     variables, nodes = [x for x in variables if not x.is_result], {node.id: node for node in listed}
     ids = Counter([*(node.id for node in listed), *(variable.port.id for variable in variables)])
     if repeated := [id for id, count in ids.items() if count > 1]:
@@ -79,7 +80,7 @@ def _graph_of(variables: Sequence[Variable], listed: Sequence[Node], declared: S
         if port not in names:
             raise ValueError(f"{user} reads output {port.output} of id {port.id}, which does not exist")
 
-    def step_of(node: Node) -> Step:
+    def step_of(node: NodeRecord) -> Step:
         operator, lists = found[node], ("integers", "floats", "flags", "dimensions", "scalar")
         outputs = tuple(names[Port(node.id, place)] for place in range(_output_count(node, operator)))
         settings = {key: getattr(node, key) for key in lists if getattr(node, key)}
@@ -90,7 +91,7 @@ def _graph_of(variables: Sequence[Variable], listed: Sequence[Node], declared: S
     ends = [port for port in names if port.id in nodes and port not in read and structure.is_outermost(port)]
     if not (declared or ends) or not all(map(structure.is_outermost, declared)):
         raise ValueError("the graph has no output outside its branches and loops")
-    program = Program(
+    program = Dataflow(
         tuple(names[variable.port] for variable in variables if variable.value is None),
         structure.steps,
         tuple(map(structure.name, declared or ends)),
@@ -107,7 +108,7 @@ def _graph_of(variables: Sequence[Variable], listed: Sequence[Node], declared: S
     return graph
 
 
-def _operators(nodes: Sequence[Node]) -> dict[Node, operators.Operator]:
+def _operators(nodes: Sequence[NodeRecord]) -> dict[NodeRecord, operators.NativeOp]:
     found, missing = {}, defaultdict[str, list[str]](list)
     for node in (node for node in nodes if not role(node)):
         if operator := operators.find(node):
@@ -124,17 +125,17 @@ def _operators(nodes: Sequence[Node]) -> dict[Node, operators.Operator]:
     return found
 
 
-def _output_count(node: Node, operator: operators.Operator | None) -> int:
-    return {"switch": 2, "identity_n": len(node.inputs), "noop": 0}.get(
-        operator.name if operator else str(role(node)), 1
-    )
+def _output_count(node: NodeRecord, operator: operators.NativeOp | None) -> int:
+    name = operator.name if operator else str(role(node))
+    return {"switch": 2, "identity_n": len(node.inputs), "noop": 0}.get(name, 1)
 
 
-def _names(variables: Sequence[Variable], counts: Mapping[Node, int]) -> dict[Port, str]:
+def _names(variables: Sequence[VariableRecord], counts: Mapping[NodeRecord, int]) -> dict[Port, str]:
     """A file's names are only labels, so one that is missing or taken gets the id added."""
     labels = {variable.port: variable.name for variable in variables}
     for node, count in counts.items():
-        labels |= {Port(node.id, place): node.name + f":{place}" * bool(place) for place in range(count)}
+        for place in range(count):
+            labels[Port(node.id, place)] = f"{node.name}:{place}" if place else node.name
     taken = {""}
     for port, label in labels.items():
         while label in taken:
@@ -144,7 +145,7 @@ def _names(variables: Sequence[Variable], counts: Mapping[Node, int]) -> dict[Po
     return labels
 
 
-def _check_shapes(graph: Graph, program: Program) -> None:
+def _check_shapes(graph: Graph, program: Dataflow) -> None:
     """Trace it without computing, where the file gives every size."""
     shapes: dict[str, Any] = {name: program.types[name].shape for name in program.inputs}
     if all(shape is not None and None not in shape for shape in shapes.values()):

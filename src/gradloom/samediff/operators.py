@@ -17,12 +17,12 @@ from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_rows, checked, scatter_p, take
 from gradloom.ops.window import Slide
 from gradloom.samediff.numbering import LEGACY, NAMED_TYPE, name_hash
-from gradloom.samediff.records import Node, dtype_of
+from gradloom.samediff.records import NodeRecord, dtype_of
 
 _ALL_AXES = 2**31 - 1
 
 
-class Operator(NamedTuple):
+class NativeOp(NamedTuple):
     name: str
     function: Callable[..., Any]
     fixed: Collection[int] = ()  # the inputs that hold axes, sizes or indices
@@ -34,37 +34,37 @@ class Operator(NamedTuple):
             return False
         return True
 
-    def run(self, node: Node, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def run(self, node: NodeRecord, *inputs: Tensor) -> tuple[Tensor, ...]:
         found = self.function(node, *inputs)
         results = found if isinstance(found, tuple) else (found,)
         # Layout A knows only floats, even for truth values and sizes.
         return tuple(x.astype(float32) if node.layout == "A" and x.dtype.kind != "f" else x for x in results)
 
 
-NAMED: dict[str, Operator] = {}
+NAMED: dict[str, NativeOp] = {}
 
 
 def named(*names: str, fixed: Collection[int] = ()) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        NAMED.update(dict.fromkeys(names, Operator(names[0], function, fixed)))
+        NAMED.update(dict.fromkeys(names, NativeOp(names[0], function, fixed)))
         return function
 
     return register
 
 
-def find(node: Node) -> Operator | None:
+def find(node: NodeRecord) -> NativeOp | None:
     if node.type == NAMED_TYPE[node.layout]:
         return _by_hash().get(node.number)
     family, name = LEGACY.get((node.layout, node.type, node.number), (None, ""))
     if family == "reduce":
-        return Operator(f"reduce_{name}", functools.partial(_reduce, _REDUCTIONS[name]), {1})
+        return NativeOp(f"reduce_{name}", functools.partial(_reduce, _REDUCTIONS[name]), {1})
     if family == "scalar":
-        return Operator(name, lambda node, x: _BINARY[name](x, node.scalar))
+        return NativeOp(name, lambda node, x: _BINARY[name](x, node.scalar))
     return NAMED.get(name)
 
 
 @functools.cache
-def _by_hash() -> dict[int, Operator]:
+def _by_hash() -> dict[int, NativeOp]:
     return {name_hash(name): operator for name, operator in NAMED.items()}
 
 
@@ -72,7 +72,7 @@ def _at(values: Sequence[Any], place: int, default: Any) -> Any:
     return values[place] if place < len(values) else default
 
 
-def _listed(node: Node, given: Tensor | None) -> list[int]:
+def _listed(node: NodeRecord, given: Tensor | None) -> list[int]:
     """Integers that come as an input, or else as arguments."""
     return node.integers if given is None else whole_numbers(given)
 
@@ -128,18 +128,20 @@ def _reduced(way: Callable[..., Tensor], x: Tensor, axes: Sequence[int], keeps: 
     return found.astype(x.dtype, copy=False) if found.dtype.kind in "iu" else found
 
 
-def _reduce(way: Callable[..., Tensor], node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def _reduce(way: Callable[..., Tensor], node: NodeRecord, x: Tensor, axes: Tensor | None = None) -> Tensor:
     keeps = (
         _at(node.flags, 0, False) if node.layout == "B" else axes is not None and node.dimensions[:1] == [1]
     )
     return _reduced(way, x, node.dimensions if axes is None else whole_numbers(axes), keeps)
 
 
-def _reduce_named(way: Callable[..., Tensor], node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def _reduce_named(
+    way: Callable[..., Tensor], node: NodeRecord, x: Tensor, axes: Tensor | None = None
+) -> Tensor:
     return _reduced(way, x, _listed(node, axes), bool(_at(node.flags, 0, _at(node.floats, 0, 0))))
 
 
-def _rectify(way: Callable[..., Tensor], usual: float, node: Node, x: Tensor) -> Tensor:
+def _rectify(way: Callable[..., Tensor], usual: float, node: NodeRecord, x: Tensor) -> Tensor:
     return way(x, _at(node.floats, 0, usual))
 
 
@@ -171,52 +173,55 @@ named("zeros_as", "zeroslike", "zeros_like", fixed={0})(lambda node, x: creation
 
 
 @named("matmul", "mmul", "mMul", "gemm")
-def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    def turned(x: Tensor, place: int) -> Tensor:
+def matmul(node: NodeRecord, a: Tensor, b: Tensor) -> Tensor:
+    def transposed(x: Tensor, place: int) -> Tensor:
         # 111 is BLAS's "no".
         return x.mT if x.ndim > 1 and _at(node.integers, place, 0) not in (0, 111) else x
 
-    product, alpha = turned(turned(a, 0) @ turned(b, 1), 2), _at(node.floats, 0, 1)
+    product, alpha = transposed(transposed(a, 0) @ transposed(b, 1), 2), _at(node.floats, 0, 1)
     return product if alpha == 1 else product * alpha
 
 
 @named("biasadd", "bias_add")
-def add_bias(node: Node, x: Tensor, bias: Tensor) -> Tensor:
+def add_bias(node: NodeRecord, x: Tensor, bias: Tensor) -> Tensor:
     return x + bias.reshape(-1, *[1] * (x.ndim - 2 if _at(node.flags, 0, False) else 0))
 
 
 @named("permute", "transpose", fixed={1})
-def permute(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return x.transpose((node.layout == "A" and node.integers) or _listed(node, axes) or None)
+def permute(node: NodeRecord, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    if node.layout == "A" and node.integers:
+        return x.transpose(node.integers)
+    return x.transpose(_listed(node, axes) or None)
 
 
 @named("reshape", fixed={1})
-def reshape(node: Node, x: Tensor, shape: Tensor | None = None) -> Tensor:
+def reshape(node: NodeRecord, x: Tensor, shape: Tensor | None = None) -> Tensor:
     """The first integer may be a letter that gives the order, negated in layout B."""
     letter = _at(node.integers, 0, 0) * (1 if node.layout == "A" else -1)
-    sizes = node.integers[letter in (ord("c"), ord("f")) :] if shape is None else whole_numbers(shape)
+    listed = node.integers[1:] if letter in (ord("c"), ord("f")) else node.integers
+    sizes = listed if shape is None else whole_numbers(shape)
     return x.T.reshape(sizes[::-1]).T if letter == ord("f") else x.reshape(sizes)
 
 
 @named("expand_dims", fixed={1})
-def expand_dims(node: Node, x: Tensor, axis: Tensor | None = None) -> Tensor:
+def expand_dims(node: NodeRecord, x: Tensor, axis: Tensor | None = None) -> Tensor:
     return manipulation.expand_dims(x, (node.integers or _listed(node, axis))[0])
 
 
 @named("squeeze", fixed={1})
-def squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+def squeeze(node: NodeRecord, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return x.squeeze(
         [axis for axis in node.integers or _listed(node, axes) or range(x.ndim) if x.shape[axis] == 1]
     )
 
 
 @named("tile", fixed={1})
-def tile(node: Node, x: Tensor, repeats: Tensor | None = None) -> Tensor:
+def tile(node: NodeRecord, x: Tensor, repeats: Tensor | None = None) -> Tensor:
     return patterns.tile(x, node.integers if len(node.integers) >= x.ndim else _listed(node, repeats))
 
 
 @named("concat", "concat_v2", "concatv2")
-def concat(node: Node, *inputs: Tensor) -> Tensor:
+def concat(node: NodeRecord, *inputs: Tensor) -> Tensor:
     parts, axes = (
         (inputs[:-1], whole_numbers(inputs[-1])) if _at(node.flags, 0, False) else (inputs, node.integers)
     )
@@ -225,7 +230,7 @@ def concat(node: Node, *inputs: Tensor) -> Tensor:
 
 
 @named("range", fixed={0, 1, 2})
-def evenly_spaced(node: Node, *inputs: Tensor) -> Tensor:
+def evenly_spaced(node: NodeRecord, *inputs: Tensor) -> Tensor:
     arguments = node.integers or node.floats
     if arguments and (node.layout == "A" or not inputs):
         return creation.arange(*arguments)
@@ -233,7 +238,7 @@ def evenly_spaced(node: Node, *inputs: Tensor) -> Tensor:
 
 
 @named("gather", fixed={1, 2})
-def gather(node: Node, x: Tensor, indices: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
+def gather(node: NodeRecord, x: Tensor, indices: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
     return take(
         x, node.integers[1:] if indices is None else indices.astype(int64), _at(_listed(node, axis), 0, 0)
     )
@@ -241,7 +246,7 @@ def gather(node: Node, x: Tensor, indices: Tensor | None = None, axis: Tensor | 
 
 @named("slice", fixed={1, 2})
 def slice_by_sizes(
-    node: Node, x: Tensor, starts: Tensor | None = None, sizes: Tensor | None = None
+    node: NodeRecord, x: Tensor, starts: Tensor | None = None, sizes: Tensor | None = None
 ) -> Tensor:
     numbers = node.integers if sizes is None else whole_numbers(starts) + whole_numbers(sizes)
     pairs = zip(numbers[: x.ndim], numbers[x.ndim :], strict=True)
@@ -249,27 +254,31 @@ def slice_by_sizes(
 
 
 @named("strided_slice", "stridedslice", fixed={1, 2, 3})
-def strided_slice(node: Node, x: Tensor, *bounds: Tensor) -> Tensor:
+def strided_slice(node: NodeRecord, x: Tensor, *bounds: Tensor) -> Tensor:
     (no_start, ellipsis, no_end, new_axis, shrink), listed = node.integers[:5], node.integers[5:]
     columns = np.reshape(listed, (3, -1)).tolist() if listed else [whole_numbers(bound) for bound in bounds]
 
     def item(bit: int, start: int, end: int, step: int = 1) -> Any:
-        if (ellipsis | new_axis | shrink) & bit:
-            return ... if ellipsis & bit else None if new_axis & bit else start
+        if ellipsis & bit:
+            return ...
+        if new_axis & bit:
+            return None
+        if shrink & bit:
+            return start
         return slice(None if no_start & bit else start, None if no_end & bit else end, step)
 
     return x[tuple(item(1 << axis, *span) for axis, span in enumerate(zip(*columns, strict=True)))]
 
 
 @named("pad", fixed={1})
-def pad(node: Node, x: Tensor, widths: Tensor, fill: Tensor | None = None) -> Tensor:
+def pad(node: NodeRecord, x: Tensor, widths: Tensor, fill: Tensor | None = None) -> Tensor:
     mode = {0: "constant", 1: "reflect", 2: "symmetric"}[_at(node.integers, 0, 0)]
     value = _at(node.floats, 0, 0) if fill is None else fill.reshape(())
     return patterns.pad(x, np.reshape(whole_numbers(widths), (x.ndim, 2)), mode, constant_values=value)
 
 
 @named("scatter_nd_update", fixed={1})
-def update_at(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def update_at(node: NodeRecord, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     columns = manipulation.unstack(indices.astype(int64), axis=-1)
     places = [
         checked("scatter_nd_update", column, axis, x.shape[axis]) for axis, column in enumerate(columns)
@@ -278,14 +287,14 @@ def update_at(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor
 
 
 @named("select", fixed={0})
-def select(node: Node, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+def select(node: NodeRecord, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     return where(
         condition.reshape(*condition.shape, *[1] * (if_true.ndim - condition.ndim)), if_true, if_false
     )
 
 
 def _over_images(
-    node: Node,
+    node: NodeRecord,
     x: Tensor,
     format_place: int,
     sizes: Sequence[int],
@@ -300,7 +309,7 @@ def _over_images(
 
 
 @named("conv2d")
-def convolve(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def convolve(node: NodeRecord, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     stored = _at(node.integers, 10, 0) if node.layout == "B" else int(not _at(node.integers, 9, 0))
     filters = weight.transpose({0: (3, 2, 0, 1), 1: (0, 1, 2, 3), 2: (0, 3, 1, 2)}[stored])
 
@@ -315,12 +324,12 @@ def convolve(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 @named("maxpool2d", "maxpool", "MaxPool", "MaxPool2D")
-def max_pool(node: Node, x: Tensor) -> Tensor:
+def max_pool(node: NodeRecord, x: Tensor) -> Tensor:
     return _over_images(node, x, 10, node.integers[:2], sliding.max_pool)
 
 
 @named("avgpool2d", "avgpool", "AvgPool", "AvgPool2D")
-def average_pool(node: Node, x: Tensor) -> Tensor:
+def average_pool(node: NodeRecord, x: Tensor) -> Tensor:
     def averaged(x: Tensor, slides: list[Slide]) -> Tensor:
         return sliding.average_pool(x, slides, slides if _at(node.integers, 9, 0) else ())
 

@@ -9,10 +9,10 @@ import numpy as np
 from gradloom.graphs.program import Declared, UnsupportedError
 from gradloom.ir import Array, DType
 from gradloom.ir.types import as_dtype, float32
-from gradloom.samediff.tables import File, Table
+from gradloom.samediff.tables import File, FlatTable
 
-_BFLOAT16, _TEXT = 17, 50
-_STORED = {1: "u1", 3: "f2", 5: "f4", 6: "f8", _BFLOAT16: "u2"}
+_BOOL, _FLOAT16, _BFLOAT16, _TEXT = 1, 3, 17, 50
+_STORED = {_BOOL: "u1", _FLOAT16: "f2", 5: "f4", 6: "f8", _BFLOAT16: "u2"}
 _STORED |= dict(enumerate(["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"], 7))
 _ORDERS: dict[int, Any] = {99: "C", 102: "F"}
 _EMPTY_FLAG, _NODE_RESULT, _MOST_AXES = 8, 2, 32
@@ -27,7 +27,7 @@ class Port(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Variable:
+class VariableRecord:
     port: Port
     name: str
     declared: Declared
@@ -36,7 +36,7 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class NodeRecord:
     layout: str
     id: int
     name: str
@@ -56,10 +56,12 @@ def dtype_of(code: int) -> DType:
         raise UnsupportedError("Gradloom does not support arrays of strings")
     if code not in _STORED:
         raise ValueError(f"{code} is the code of no dtype")
-    return as_dtype(bool if code == 1 else float32 if code in (3, _BFLOAT16) else _STORED[code])
+    if code == _BOOL:
+        return as_dtype(bool)
+    return float32 if code in (_FLOAT16, _BFLOAT16) else as_dtype(_STORED[code])
 
 
-def read(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
+def read(contents: bytes) -> tuple[list[VariableRecord], list[NodeRecord], list[Port]]:
     """The variables, the nodes and the declared outputs."""
     graph = File(contents).root
     nodes = graph.tables(2)
@@ -71,31 +73,31 @@ def read(contents: bytes) -> tuple[list[Variable], list[Node], list[Port]]:
     return variables, [_node(table, layout) for table in nodes], list(map(_port, graph.tables(3)))
 
 
-def _port(table: Table | None) -> Port:
+def _port(table: FlatTable | None) -> Port:
     if table is None:
         raise ValueError("a variable has no id")
     return Port(table.number(0, "<i4"), table.number(1, "<i4"))
 
 
-def _variable(table: Table, layout: str) -> Variable:
+def _variable(table: FlatTable, layout: str) -> VariableRecord:
     newer = layout == "B"
     port, name, stored = _port(table.table(0)), table.text(1), table.table(4 if newer else 3)
     if newer and table.number(6, "i1") == _NODE_RESULT:
-        return Variable(port, name, Declared(), None, is_result=True)
+        return VariableRecord(port, name, Declared(), None, is_result=True)
     if stored is not None:
         value = _array(stored, layout)
-        return Variable(port, name, Declared(value.dtype), value, is_result=False)
+        return VariableRecord(port, name, Declared(value.dtype), value, is_result=False)
     slot = 3 if newer else 2
     sizes = [size if size >= 0 else None for size in table.vector(slot, "<i8").tolist()]
     if len(sizes) > _MOST_AXES:
         raise ValueError(f"the variable {name!r} has {len(sizes)} axes")
     dtype = dtype_of(table.number(2, "i1")) if newer else float32
-    return Variable(
+    return VariableRecord(
         port, name, Declared(dtype, tuple(sizes) if table.has(slot) else None), None, is_result=False
     )
 
 
-def _array(table: Table, layout: str) -> Array:
+def _array(table: FlatTable, layout: str) -> Array:
     info, code, byte_order = table.vector(0, "<i8").tolist(), table.number(2, "i1"), table.number(3, "i1")
     rank, dtype, contents = info[0] if info else -1, dtype_of(code), table.vector(1, "u1")
     if (
@@ -119,10 +121,10 @@ def _array(table: Table, layout: str) -> Array:
         return array.astype(dtype, order="C")
 
 
-def _node(table: Table, layout: str) -> Node:
+def _node(table: FlatTable, layout: str) -> NodeRecord:
     newer = layout == "B"
     scalar = table.table(18) if newer else None
-    return Node(
+    return NodeRecord(
         layout,
         id=table.number(0, "<i4"),
         name=table.text(1),

@@ -12,30 +12,30 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from gradloom.graphs.control import branch, repeat_while
-from gradloom.graphs.program import ABSENT, MOST_STEPS, Program, Step, check_nesting, in_order
+from gradloom.graphs.program import ABSENT, MOST_STEPS, Dataflow, Step, check_nesting, in_order
 from gradloom.samediff.numbering import CONTROL, CONTROL_TYPE
-from gradloom.samediff.records import Node, Port
+from gradloom.samediff.records import NodeRecord, Port
 
 Marks = frozenset[Hashable]
 
 _INPUT_COUNTS = {"switch": 2, "merge": 2}
 
 
-def role(node: Node | None) -> str | None:
+def role(node: NodeRecord | None) -> str | None:
     return CONTROL.get(node.number) if node is not None and node.type == CONTROL_TYPE else None
 
 
-def _fault(node: Node, text: str) -> ValueError:
+def _fault(node: NodeRecord, text: str) -> ValueError:
     return ValueError(f"node {node.name!r} ({role(node)}) {text}")
 
 
 @dataclass(eq=False)
-class _Loop:
+class _LoopFrame:
     """Each variable's Merge with where it starts and how it goes on, the LoopCond, and the Exits."""
 
-    variables: dict[Node, tuple[Port, Port]] = field(default_factory=dict)
+    variables: dict[NodeRecord, tuple[Port, Port]] = field(default_factory=dict)
     condition: Port | None = None
-    exits: dict[Node, Node] = field(default_factory=dict)  # to the Merge of each
+    exits: dict[NodeRecord, NodeRecord] = field(default_factory=dict)  # to the Merge of each
 
     @property
     def name(self) -> str:
@@ -52,7 +52,7 @@ class _Branch:
     """Merges on one predicate that do not depend on each other, with their false and true inputs."""
 
     predicate: Port
-    merges: dict[Node, tuple[Port, Port]] = field(default_factory=dict)
+    merges: dict[NodeRecord, tuple[Port, Port]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -63,31 +63,36 @@ class _Branch:
         return [self.predicate, *(port for pair in self.merges.values() for port in pair)]
 
 
-Unit: TypeAlias = Node | _Loop | _Branch  # what becomes one step
+Unit: TypeAlias = NodeRecord | _LoopFrame | _Branch  # what becomes one step
 
 
 class Structure:
     """`steps` are the outermost ones, and `name` gives the value that a port stands for."""
 
     def __init__(
-        self, nodes: Mapping[int, Node], names: Mapping[Port, str], step_of: Callable[[Node], Step]
+        self,
+        nodes: Mapping[int, NodeRecord],
+        names: Mapping[Port, str],
+        step_of: Callable[[NodeRecord], Step],
     ) -> None:
         self._nodes, self._names, self._step_of = nodes, names, step_of
-        self._loops: dict[Node, _Loop] = {}  # of each loop's Merges and Exits
+        self._loops: dict[NodeRecord, _LoopFrame] = {}  # of each loop's Merges and Exits
         self._branches: dict[Hashable, _Branch] = {}
         self._marks: defaultdict[Port, Marks] = defaultdict(frozenset)
         self._levels = defaultdict[int, int](int)  # the longest chain of Merges that ends at a node
         self._makers: dict[str, Unit] = {}
         self._unit_marks: dict[Unit, Marks] = {}
         self._steps: dict[Unit, Step] = {}
-        self._plain: dict[Node, Step] = {}
+        self._plain: dict[NodeRecord, Step] = {}
         self._aliases: dict[Port, Port] = {}
         self._origins: dict[Port, Port] = {}  # the same, but seeing through identities too
         self._placed = 0
         self._find_loops()
         unit: Unit
-        for unit in in_order(list[Node | _Loop](nodes.values()), self._before, lambda unit: unit.name):
-            if isinstance(unit, _Loop):
+        for unit in in_order(
+            list[NodeRecord | _LoopFrame](nodes.values()), self._before, lambda unit: unit.name
+        ):
+            if isinstance(unit, _LoopFrame):
                 self._close_loop(unit)
             else:
                 self._mark(unit)
@@ -102,7 +107,10 @@ class Structure:
         return not self._marks[port]
 
     def _find_loops(self) -> None:
-        frames, by_role = defaultdict[int, _Loop](_Loop), defaultdict[str | None, list[Node]](list)
+        frames, by_role = (
+            defaultdict[int, _LoopFrame](_LoopFrame),
+            defaultdict[str | None, list[NodeRecord]](list),
+        )
         for node in self._nodes.values():
             by_role[kind := role(node)].append(node)
             if kind and len(node.inputs) != _INPUT_COUNTS.get(kind, 1):
@@ -129,7 +137,7 @@ class Structure:
                 raise _fault(exit, "does not take a loop variable from the false side of its Switch")
             self._loops[exit], loop.exits[exit] = loop, self._nodes[source.inputs[0].id]
 
-    def _loop_through(self, switch: Node) -> _Loop | None:
+    def _loop_through(self, switch: NodeRecord) -> _LoopFrame | None:
         """The loop, if this is the Switch of one of its variables."""
         if role(switch) != "switch":
             return None
@@ -138,15 +146,15 @@ class Structure:
             self._loops.get(merge) if merge and (role(merge), role(test)) == ("merge", "loop_cond") else None
         )
 
-    def _before(self, unit: Node | _Loop) -> Iterable[Node | _Loop]:
-        if isinstance(unit, _Loop):
+    def _before(self, unit: NodeRecord | _LoopFrame) -> Iterable[NodeRecord | _LoopFrame]:
+        if isinstance(unit, _LoopFrame):
             return [*unit.variables, *self._sources(unit.ports)]
         if unit in self._loops:
             loop = self._loops[unit]
             return [loop] if unit in loop.exits else self._sources(loop.variables[unit][:1])
         return self._sources(unit.inputs)
 
-    def _sources(self, ports: Iterable[Port]) -> list[Node]:
+    def _sources(self, ports: Iterable[Port]) -> list[NodeRecord]:
         return [self._nodes[port.id] for port in ports if port.id in self._nodes]
 
     def _joined(self, ports: Iterable[Port]) -> Marks:
@@ -166,7 +174,7 @@ class Structure:
         for port in ports:
             self._marks[port], self._makers[self._names[port]] = marks, unit
 
-    def _mark(self, node: Node) -> None:
+    def _mark(self, node: NodeRecord) -> None:
         kind, own, loop = role(node), Port(node.id), self._loops.get(node)
         if loop is not None and kind == "exit":
             return
@@ -192,7 +200,7 @@ class Structure:
             if step.op == "identity":
                 self._origins[own] = self._origin(inputs[0])
 
-    def _merge(self, node: Node, marks: Marks) -> None:
+    def _merge(self, node: NodeRecord, marks: Marks) -> None:
         """One input may lack the mark: a constant in a branch has no Switch before it."""
         first, second = (self._marks[port] for port in node.inputs)
         sides = [mark for mark in first ^ second if isinstance(mark, tuple)]
@@ -205,10 +213,11 @@ class Structure:
         true_first = ((test, side) in first) == bool(side)
         marks, self._levels[node.id] = marks - {(test, 0), (test, 1)}, self._levels[node.id] + 1
         unit = self._branches.setdefault((test, marks, self._levels[node.id]), _Branch(test))
-        unit.merges[node] = node.inputs[true_first], node.inputs[not true_first]
+        left, right = node.inputs
+        unit.merges[node] = (right, left) if true_first else (left, right)
         self._add(unit, [Port(node.id)], marks)
 
-    def _close_loop(self, loop: _Loop) -> None:
+    def _close_loop(self, loop: _LoopFrame) -> None:
         marks = self._joined(loop.ports) - {loop, (loop.condition, 1)}
         for exit in loop.exits:
             self._levels[exit.id] = 1 + max(self._levels[port.id] for port in loop.ports)
@@ -218,11 +227,11 @@ class Structure:
             self._alias(Port(exit.id), Port(firsts[merge].id), marks)
 
     def _feeding(self, unit: Unit) -> Iterable[Unit]:
-        ports: Sequence[Port] = unit.inputs if isinstance(unit, Node) else unit.ports
+        ports: Sequence[Port] = unit.inputs if isinstance(unit, NodeRecord) else unit.ports
         return filter(None, (self._makers.get(self.name(port)) for port in ports))
 
     def _built(self, unit: Unit) -> Step:
-        if isinstance(unit, Node):
+        if isinstance(unit, NodeRecord):
             return replace(self._plain[unit], inputs=tuple(map(self.name, unit.inputs)))
         if isinstance(unit, _Branch):
             scopes = {
@@ -243,7 +252,7 @@ class Structure:
             state[0], "while_loop", tuple(map(self.name, starts)), outputs, repeat_while, scopes=scopes
         )
 
-    def _scope(self, inputs: tuple[str, ...], ports: Sequence[Port], mark: Hashable) -> Program:
+    def _scope(self, inputs: tuple[str, ...], ports: Sequence[Port], mark: Hashable) -> Dataflow:
         def inside(names: Iterable[str]) -> Iterable[Step]:
             units = filter(None, map(self._makers.get, names))
             return (self._steps[unit] for unit in units if mark in self._unit_marks[unit])
@@ -255,4 +264,4 @@ class Structure:
             raise ValueError(
                 f"expected at most {MOST_STEPS:,} nodes, counting each in every branch that uses it"
             )
-        return Program(inputs, tuple(steps), outputs)
+        return Dataflow(inputs, tuple(steps), outputs)

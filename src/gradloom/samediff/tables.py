@@ -36,11 +36,11 @@ class File:
         return pointer + int(self.numbers(pointer, "<u4")[0])
 
     @property
-    def root(self) -> Table:
-        return Table(self, self.target(0))
+    def root(self) -> FlatTable:
+        return FlatTable(self, self.target(0))
 
 
-class Table:
+class FlatTable:
     """A field that is absent gives 0, None or an empty list."""
 
     def __init__(self, file: File, start: int) -> None:
@@ -76,10 +76,12 @@ class Table:
     def text(self, slot: int) -> str:
         return self.vector(slot, "u1").tobytes().decode(errors="replace")
 
-    def table(self, slot: int) -> Table | None:
+    def table(self, slot: int) -> FlatTable | None:
         place = self._place(slot)
-        return None if place is None else Table(self._file, self._file.target(place))
+        return None if place is None else FlatTable(self._file, self._file.target(place))
 
-    def tables(self, slot: int) -> list[Table]:
+    def tables(self, slot: int) -> list[FlatTable]:
         start, offsets = self._items(slot, "<u4")
-        return [Table(self._file, start + 4 * place + int(offset)) for place, offset in enumerate(offsets)]
+        return [
+            FlatTable(self._file, start + 4 * place + int(offset)) for place, offset in enumerate(offsets)
+        ]

@@ -64,7 +64,7 @@ class Callback:
         """Take back what `state_dict` gave."""
 
 
-class _EachEpoch(Callback):
+class _EpochFunction(Callback):
     def __init__(self, function: Callable[[Run], Any]) -> None:
         self._function = function
 
@@ -78,7 +78,7 @@ def as_callbacks(given: Any) -> list[Callback]:
         raise TypeError(
             f"expected callbacks as functions of the run or instances of gl.Callback, got {wrong[0]!r}"
         )
-    return [x if isinstance(x, Callback) else _EachEpoch(x) for x in listed]
+    return [x if isinstance(x, Callback) else _EpochFunction(x) for x in listed]
 
 
 def _snapshot(model: Any) -> Any:

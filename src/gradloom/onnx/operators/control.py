@@ -102,11 +102,11 @@ def scan_slices(
         return results[:carried], results[carried:]
 
     inputs = itertools.zip_longest(operands[carried:], scan_input_axes, scan_input_directions, fillvalue=0)
-    rows = [_turned(moveaxis(x, axis, 0), backwards) for x, axis, backwards in inputs]
+    rows = [_in_direction(moveaxis(x, axis, 0), backwards) for x, axis, backwards in inputs]
     state, stacked = scan(step, list(operands[:carried]), rows)
     outputs = itertools.zip_longest(stacked, scan_output_axes, scan_output_directions, fillvalue=0)
-    return *state, *(moveaxis(_turned(y, backwards), 0, axis) for y, axis, backwards in outputs)
+    return *state, *(moveaxis(_in_direction(y, backwards), 0, axis) for y, axis, backwards in outputs)
 
 
-def _turned(rows: Any, backwards: Any) -> Tensor:
-    return flip(rows, axis=0 if backwards else ())
+def _in_direction(rows: Any, backwards: Any) -> Tensor:
+    return flip(rows, axis=0) if backwards else rows

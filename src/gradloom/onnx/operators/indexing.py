@@ -88,20 +88,20 @@ def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: st
 def update_cache(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
-    turned, starts = moveaxis(cache, axis, 1), full(len(cache), 0) if starts is None else starts
+    moved, starts = moveaxis(cache, axis, 1), full(len(cache), 0) if starts is None else starts
     places = starts[:, None] + iota(update.shape[axis])
     if chosen("a mode", mode, {"linear": False, "circular": True}):
         places = places % cache.shape[axis]
     rows = [iota(len(cache))[:, None], checked("TensorScatter", places, axis, cache.shape[axis])]
-    return moveaxis(_scattered(turned, rows, moveaxis(update, axis, 1), "none"), 1, axis)
+    return moveaxis(_scattered(moved, rows, moveaxis(update, axis, 1), "none"), 1, axis)
 
 
 @operator("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
-    turned = moveaxis(x, (time_axis, batch_axis), (0, 1))
-    times = iota(len(turned))[:, None]
-    sources = where(times < lengths, lengths - 1 - times, broadcast_to(times, turned.shape[:2]))
-    return moveaxis(turned[sources, iota(turned.shape[1])], (0, 1), (time_axis, batch_axis))
+    moved = moveaxis(x, (time_axis, batch_axis), (0, 1))
+    times = iota(len(moved))[:, None]
+    sources = where(times < lengths, lengths - 1 - times, broadcast_to(times, moved.shape[:2]))
+    return moveaxis(moved[sources, iota(moved.shape[1])], (0, 1), (time_axis, batch_axis))
 
 
 @operator("TopK")

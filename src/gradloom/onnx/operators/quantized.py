@@ -50,7 +50,12 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = zero.dtype if zero is not None else dtype_of(output_dtype) if output_dtype else uint8
+    if zero is not None:
+        dtype = zero.dtype
+    elif output_dtype:
+        dtype = dtype_of(output_dtype)
+    else:
+        dtype = uint8
     offset = 0 if zero is None else _spread(zero, x, axis, block_size)
     return _saturated(x / _spread(scale, x, axis, block_size), offset, dtype)
 

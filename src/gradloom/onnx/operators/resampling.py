@@ -89,10 +89,8 @@ def resize(
         old = x.shape[axis]
         if scale == 1 and tuple(region) == (0, 1):
             continue
-        rows, sources = (
-            moveaxis(x, axis, 0),
-            _sources(coordinate_transformation_mode, old, new, scale, region),
-        )
+        rows = moveaxis(x, axis, 0)
+        sources = _sources(coordinate_transformation_mode, old, new, scale, region)
         column = (new, *[1] * (x.ndim - 1))
         if radius:
             squeeze = min(scale, 1) if antialias else 1  # shrinking widens the kernel
@@ -100,7 +98,8 @@ def resize(
             places = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
             distances = np.minimum(abs(places - sources) * squeeze, radius)
             weights = _cubic(distances, cubic_coeff_a, np.where) if radius == 2 else 1 - distances
-            weights = weights * ((places >= 0) & (places < old) | (not exclude_outside))
+            if exclude_outside:
+                weights = np.where((places >= 0) & (places < old), weights, 0)
             weights = (weights / weights.sum(0)).astype(dtype if dtype.kind == "f" else float64)
             pairs = zip(places, weights, strict=True)
             rows = _total([_rows_at(rows, tap) * constant(share.reshape(column)) for tap, share in pairs])

@@ -128,8 +128,8 @@ def max_pool(
     best = y.reshape(*y.shape, *[1] * len(axes))
     first = where((taps == best) | isnan(taps), sources, x.size).min(axes)
     if storage_order:  # each image is counted in column-major order
-        turned = iota(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
-        first = turned.transpose(0, 1, *range(x.ndim - 1, 1, -1)).ravel()[first]
+        transposed = iota(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
+        first = transposed.transpose(0, 1, *range(x.ndim - 1, 1, -1)).ravel()[first]
     return y, first
 
 
