@@ -91,9 +91,9 @@ def test_a_pytorch_model_is_refused_by_name():
                 gl.jit(function)(gl.ones((1, 2)))
             with pytest.raises(TypeError, match="got a Tensor of torch"):
                 gl.jit(function)(torch.ones(1, 2))
-    assert gl.jit(lambda x: x * float(torch.nn.functional.softplus(torch.zeros(()))))(
-        1.0
-    ) == pytest.approx(np.log(2))
+    assert gl.jit(lambda x: x * float(torch.nn.functional.softplus(torch.zeros(()))))(1.0) == pytest.approx(
+        np.log(2)
+    )
 
 
 class Holder(nn.Module):
