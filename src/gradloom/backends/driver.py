@@ -10,6 +10,7 @@ from gradloom.backends.body import KernelBody
 from gradloom.backends.interface import Backend, Callee, Code, Executable, Routine
 from gradloom.compiler import Kernel, Lowered, lower, make_plan
 from gradloom.compiler.fingerprints import graph_fingerprint, kernel_fingerprint
+from gradloom.core.memory import paused_collection
 from gradloom.ir import Graph, Layout, cgroups
 
 Item = TypeVar("Item")
@@ -23,7 +24,7 @@ def compile_graph(
     graph: Graph, layouts: Sequence[Layout], overwrites: Mapping[int, int], backend: Backend
 ) -> Executable:
     """`layouts` are the inputs', and `overwrites` maps an output's position to the input that it replaces."""
-    with llvm.lock:
+    with llvm.lock, paused_collection():
         fingerprint = graph_fingerprint(graph, layouts, overwrites)
         if fingerprint is not None and (stored := store.read_program(fingerprint, backend.identity)):
             program, keys = stored

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradloom.compiler.layouts import PlacedGraph, is_pointwise, results_in_step
 from gradloom.ir import Kind, Node, Shape, Value
@@ -12,7 +12,7 @@ from gradloom.ir.settings import Reduction
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
 _MOST_NODES, _MOST_REDUCTIONS = 96, 8
-_LEAST_TURNED_BYTES = 2**19  # what is smaller stays in the cache, however it is read
+_LEAST_TRANSPOSED_BYTES = 2**19  # what is smaller stays in the cache, however it is read
 
 
 @dataclass(eq=False)
@@ -23,6 +23,18 @@ class Group:
     nodes: list[Node]
     # While nothing outside reads a group, it can move to a later reader and merge with it.
     movable: bool = True
+    has_effect: bool = False
+    anchors: list[Node] = field(
+        default_factory=list
+    )  # the nodes that are not pointwise, and so shape its loops
+    merged_into: Group | None = None
+
+    def absorb(self, source: Group) -> None:
+        self.nodes[:0], self.anchors[:0] = source.nodes, source.anchors
+        self.has_effect |= source.has_effect
+        if any(node.primitive.kind is Kind.REDUCE for node in source.anchors):
+            self.domain = source.domain
+        source.merged_into = self
 
 
 def domain(node: Node) -> Shape:
@@ -42,6 +54,15 @@ def _yields_elements(node: Node) -> bool:
     )
 
 
+def _can_merge(source: Group, group: Group) -> bool:
+    if (
+        len(source.nodes) + len(group.nodes) > _MOST_NODES
+        and group.nodes[-1].primitive.kind is not Kind.REDUCE
+    ):
+        return False
+    return len(source.anchors) + len(group.anchors) < 2 or _can_share_loops(source.anchors + group.anchors)
+
+
 def _can_share_loops(nodes: Sequence[Node]) -> bool:
     kinds = Counter(node.primitive.kind for node in nodes)
     products = kinds[Kind.CONTRACT] + kinds[Kind.SPARSE]
@@ -57,19 +78,17 @@ def _can_share_loops(nodes: Sequence[Node]) -> bool:
     after_reduction = [node for node in nodes if terms not in (None, domain(node))]
     if any(node.primitive.kind is Kind.INDEXED for node in after_reduction):
         return False
-    if products and any(node.primitive.scalar_axes for node in nodes):
-        return False
-    return len(nodes) <= _MOST_NODES or nodes[-1].primitive.kind is Kind.REDUCE
+    return not (products and any(node.primitive.scalar_axes for node in nodes))
 
 
-def _lies_across(graph: PlacedGraph, source: Group, node: Node) -> bool:
+def _needs_transpose(graph: PlacedGraph, source: Group, node: Node) -> bool:
     """Whether the node pairs a product's result with a large operand that lies along another axis.
 
-    The product would reach that operand an element at a time. Apart, a loop can turn it strip by strip.
+    The product would reach that operand an element at a time. Apart, a loop transposes it in strips.
     """
-    if not is_pointwise(node) or node.output.type.nbytes < _LEAST_TURNED_BYTES:
+    if not is_pointwise(node) or node.output.type.nbytes < _LEAST_TRANSPOSED_BYTES:
         return False
-    if not any(member.primitive.kind is Kind.CONTRACT for member in source.nodes):
+    if not any(member.primitive.kind is Kind.CONTRACT for member in source.anchors):
         return False
     layouts = [graph.places[value].layout for value in node.inputs]
     return len({layout.order[-1] for layout in layouts if not layout.repeats}) > 1
@@ -82,31 +101,34 @@ def fuse(graph: PlacedGraph) -> list[Group]:
     in_register: set[Value] = set()
     last_effect: Group | None = None
     for node in graph.nodes:
-        sources: dict[Group, bool] = {}
+        sources: dict[Group, bool] = {}  # and whether all that it reads of each is in registers
         for value, place, in_step in graph.operands(node):
             if place.base in owners:
                 source = owners[place.base]
+                while source.merged_into is not None:
+                    source = owners[place.base] = source.merged_into
                 sources[source] = sources.get(source, True) and in_step and value in in_register
-        group = Group(domain(node), [node])
-        if node.has_effect and last_effect is not None:
+        group = Group(domain(node), [node], has_effect=node.has_effect)
+        if node.primitive.kind is not Kind.POINTWISE:
+            group.anchors.append(node)
+        if group.has_effect and last_effect is not None:
             last_effect.movable = False  # effects keep their order
         for source, direct in sources.items():
             if (
                 direct
                 and source.movable
-                and not _lies_across(graph, source, node)
-                and _can_share_loops(source.nodes + group.nodes)
+                and _can_merge(source, group)
+                and not _needs_transpose(graph, source, node)
             ):
                 del groups[source]
-                group.nodes[:0] = source.nodes
-                if any(member.primitive.kind is Kind.REDUCE for member in source.nodes):
-                    group.domain = source.domain
+                group.absorb(source)
             else:
                 source.movable = False
         groups[group] = None
-        owners.update((value, group) for member in group.nodes for value in member.outputs)
+        for value in node.outputs:
+            owners[value] = group
         if _yields_elements(node):
             in_register.update(results_in_step(node))
-        if any(member.has_effect for member in group.nodes):
+        if group.has_effect:
             last_effect = group
     return list(groups)

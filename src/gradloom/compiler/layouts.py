@@ -1,14 +1,15 @@
 """Choosing strides for every value. Views become strides over their base, and so leave the graph."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradloom.ir import Graph, Kind, Layout, Node, Value
 from gradloom.ir.layout import are_apart
 from gradloom.ir.settings import Arrangement, Control, Reduction, Slicing
-from gradloom.ops.views import arrange_p, unset_p
+from gradloom.ops.views import Unset, arrange_p, unset_p
 
 _MOST_PARTS = 64  # checking that parts are apart takes quadratic time
 
@@ -34,6 +35,9 @@ class PlacedGraph:
         """Each operand, its place, and whether the node reads it only at the element in hand."""
         for position, value in enumerate(node.inputs):
             yield value, self.places[value], reads_in_step(node, position)
+
+    def bases_read(self, nodes: Iterable[Node]) -> set[Value | None]:
+        return {self.places[value].base for node in nodes for value in node.inputs}
 
     def replaced_inputs(self) -> dict[Value, Value]:
         """For each base that holds an input's final contents, that input."""
@@ -127,6 +131,11 @@ def _starts_of_whole_fills(graph: Graph) -> set[Value]:
     return starts
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_permuted(layout: Layout) -> bool:
+    return not layout.repeats and Layout.dense(layout.shape, layout.order) != Layout.dense(layout.shape)
+
+
 class _Chooser:
     def __init__(self, graph: PlacedGraph, wanted: Mapping[Value, Layout], fills: set[Value]) -> None:
         self.graph = graph
@@ -148,8 +157,10 @@ class _Chooser:
 
     def _copy(self, value: Value, order: Sequence[int] | None = None, contents: bool = True) -> Value:
         layout = Layout.dense(value.type.shape, order)
-        node = Node.create(arrange_p, [value], {"order": layout.order})
-        node = node if contents else Node.create(unset_p, [], {"type": value.type})
+        if contents:
+            node = Node.create(arrange_p, [value], Arrangement(order=layout.order))
+        else:
+            node = Node.create(unset_p, [], Unset(type=value.type))
         self._add(node, [layout])
         return node.output
 
@@ -161,6 +172,10 @@ class _Chooser:
         inputs = [self._resolve(value) for value in node.inputs]
         if node.primitive.kind is Kind.VIEW:
             self.places[node.output] = self._view(node, inputs)
+            return
+        if node.primitive is not arrange_p and is_pointwise(node):  # as most are
+            node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
+            self._add(node, [self._layout_of(value, node) for value in node.outputs])
             return
         if node.primitive is arrange_p and self._is_arranged(inputs[0], Arrangement.of(node).order):
             self._same_as[node.output] = inputs[0]
@@ -182,11 +197,13 @@ class _Chooser:
         node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
         layouts = [self.places[value].layout for value in inputs[: len(replaced)]]
         for value in node.outputs[len(replaced) :]:
-            natural = Layout.dense(value.type.shape, self._natural_order(node))
-            layouts.append(
-                natural if node.primitive.kind is Kind.CONTROL else self._wanted.get(value, natural)
-            )
+            layouts.append(self._layout_of(value, node))
         self._add(node, layouts)
+
+    def _layout_of(self, result: Value, node: Node) -> Layout:
+        if result in self._wanted and node.primitive.kind is not Kind.CONTROL:
+            return self._wanted[result]
+        return Layout.dense(result.type.shape, self._natural_order(node))
 
     def _is_arranged(self, value: Value, order: Sequence[int]) -> bool:
         return self.places[value].layout.strides == Layout.dense(value.type.shape, order).strides
@@ -195,9 +212,10 @@ class _Chooser:
         if node.primitive.view is None:
             return Place(None, Layout.dense(node.output.type.shape))
         base, layout = self.places[inputs[0]]
-        if node.primitive.view(layout, **node.settings) is None:
+        if (viewed := node.primitive.view(layout, **node.settings)) is None:
             base, layout = self.places[self._copy(inputs[0])]
-        return Place(base, node.primitive.view(layout, **node.settings))
+            viewed = node.primitive.view(layout, **node.settings)
+        return Place(base, viewed)
 
     def _natural_order(self, node: Node) -> Sequence[int] | None:
         """The order of axes in which the node reads and writes with the smallest steps."""
@@ -214,10 +232,7 @@ class _Chooser:
             return [*others[:-1], *scalar, *others[-1:]]
         if is_pointwise(node):
             for layout in layouts:
-                # Row-major is only the default; any other order was chosen for a reason.
-                if not layout.repeats and Layout.dense(layout.shape, layout.order) != Layout.dense(
-                    layout.shape
-                ):
+                if _is_permuted(layout):  # row-major is only the default; any other order has a reason
                     return layout.order
         return None
 

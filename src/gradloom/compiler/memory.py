@@ -8,7 +8,7 @@ from gradloom.compiler.fusion import Group
 from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements, results_in_step
 from gradloom.compiler.plan import Access, Allocation, Kernel, Plan
 from gradloom.ir import Array, Kind, Layout, Node, Value
-from gradloom.ir.settings import Slicing
+from gradloom.ir.settings import Arrangement, Slicing
 from gradloom.ops.views import arrange_p, unset_p
 
 
@@ -42,8 +42,7 @@ class _Planner:
         self._uses: dict[Allocation | None, list[int]] = defaultdict(list)  # positions in `kernels`
         self._last_reader: dict[Value | None, Group | None] = {}
         for group in groups:
-            for node in group.nodes:
-                self._last_reader.update((place.base, group) for _, place, _ in graph.operands(node))
+            self._last_reader.update(dict.fromkeys(graph.bases_read(group.nodes), group))
         self._last_reader.update(dict.fromkeys(graph.outputs))
         # An input's memory may be updated only on the way to that input's own final contents.
         # A value on that way which is an output too needs memory of its own, and so do those before it.
@@ -71,7 +70,7 @@ class _Planner:
         self.kernels.append(kernel)
 
     def _append_copy(self, value: Value, source: Access, target: Allocation) -> None:
-        node = Node.create(arrange_p, [value], {"order": source.layout.order})
+        node = Node.create(arrange_p, [value], Arrangement(order=source.layout.order))
         written = Access(target, source.layout, source.dtype)
         self._append(Kernel(value.type.shape, [node], {value: source}, {node.output: written}))
 
@@ -125,20 +124,17 @@ class _Planner:
         first = self._uses[new][0]
         kernel = self.kernels[first]
         (written,) = (access.layout for access in kernel.writes.values() if access.buffer is new)
+        layouts = {operand: access.layout for operand, access in kernel.reads.items() if access.buffer is old}
         reads = [
-            (kernel.reads[operand].layout, in_step)
+            (layouts[operand], reads_in_step(node, position))
             for node in kernel.nodes
-            for operand, in_step in _operand_uses(node)
-            if operand in kernel.reads and kernel.reads[operand].buffer is old
+            for position, operand in enumerate(node.inputs)
+            if operand in layouts
         ]
-        if max(self._uses[old], default=0) <= first and _reads_before_writing(reads, written):
+        if max(self._uses[old][-1:], default=0) <= first and _reads_before_writing(reads, written):
             new.slot = old.slot
         else:
             self._append_copy(value, self._access(value), old)
-
-
-def _operand_uses(node: Node) -> Iterable[tuple[Value, bool]]:
-    return ((value, reads_in_step(node, position)) for position, value in enumerate(node.inputs))
 
 
 def _reads_before_writing(reads: Iterable[tuple[Layout, bool]], written: Layout) -> bool:

@@ -16,21 +16,24 @@ _LEAST_COLUMNS = 32  # with shorter rows, putting the entries back in order cost
 
 
 def pair_sparse(given: Sequence[Node]) -> list[Node]:
-    nodes: list[Node] = []
+    nodes: dict[Node, None] = {}
     unread: dict[Sequence[Value], Node] = {}  # products that can still wait, by dense operand and pattern
+    keys: dict[Value, Sequence[Value]] = {}  # by their results
     for node in given:
-        if unread:
-            unread = {key: product for key, product in unread.items() if product.output not in node.inputs}
+        for value in node.inputs:
+            if value in keys:
+                unread.pop(keys.pop(value), None)
         if node.primitive is sparse_product_p and node.output.type.shape[1] >= _LEAST_COLUMNS:
-            unread[node.inputs[1:]] = node
+            unread[node.inputs[1:]], keys[node.output] = node, node.inputs[1:]
         elif node.primitive is sparse_sample_p and all(value.type.size for value in node.inputs):
             a, b, *pattern = node.inputs
             if product := unread.pop((a, *pattern[4:], *pattern[:4]), None):
-                nodes.remove(product)
+                del nodes[product]
                 both = Node.create(product_and_sample_p, [*product.inputs, b], {})
                 both.outputs = product.output, both.outputs[1]
                 order = Node.create(cast_p, [pattern[-1]], {"dtype": int64})
-                nodes += [both, order, Node(take_p, (both.outputs[1], order.output), {}, node.outputs)]
+                sample = Node(take_p, (both.outputs[1], order.output), {}, node.outputs)
+                nodes |= dict.fromkeys([both, order, sample])
                 continue
-        nodes.append(node)
-    return nodes
+        nodes[node] = None
+    return list(nodes)

@@ -21,7 +21,7 @@ def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
         if math.prod(group.domain) == 1 and not group.nodes[0].graphs:
             return -1
         sums = [
-            node for node in group.nodes if node.primitive.kind in (Kind.CONTRACT, Kind.SPARSE, Kind.REDUCE)
+            node for node in group.anchors if node.primitive.kind in (Kind.CONTRACT, Kind.SPARSE, Kind.REDUCE)
         ]
         return positions[(sums or group.nodes)[-1]]
 
@@ -55,16 +55,21 @@ def _dependencies(graph: PlacedGraph, groups: Sequence[Group]) -> tuple[list[set
     readers: dict[Value | None, set[int]] = defaultdict(set)
     needs: list[set[int]] = [set() for _ in groups]
     for index, group in enumerate(groups):
-        for base in {place.base for node in group.nodes for _, place, _ in graph.operands(node)}:
+        for base in graph.bases_read(group.nodes):
             readers[base].add(index)
             if base is not None and owners.get(base, index) != index:
                 needs[index].add(owners[base])
-    effects = [i for i, group in enumerate(groups) if any(node.has_effect for node in group.nodes)]
+    effects = [i for i, group in enumerate(groups) if group.has_effect]
     for earlier, later in itertools.pairwise(effects):
         needs[later].add(earlier)
 
     overwritten: dict[Value, Value | None] = {**graph.replaced_inputs()}
-    overwritten.update((new, graph.places[old].base) for n in graph.nodes for old, new in replacements(n))
+    overwritten.update(
+        (new, graph.places[old].base)
+        for group in groups
+        for n in group.anchors
+        for old, new in replacements(n)
+    )
     prefers: list[set[int]] = [set() for _ in groups]
     for new, old in overwritten.items():
         prefers[owners[new]] |= readers[old] - {owners[new]}

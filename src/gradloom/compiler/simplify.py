@@ -33,11 +33,12 @@ def simplify(graph: Graph) -> Graph:
 def _rewrite(graph: Graph, enters_graphs: bool) -> Graph:
     nodes = live_nodes(graph.nodes, graph.outputs)
     uses = Counter([*graph.outputs, *(value for node in nodes for value in node.inputs)])
+    shared = {value for value, count in uses.items() if count > 1}
     simplifier, renamed = _Simplifier(enters_graphs), dict[Value, Value]()
     with simplifier.active():
         for node in nodes:
             inputs = [renamed.get(value, value) for value in node.inputs]
-            simplifier.last_use = all(uses[value] == 1 for value in node.inputs)
+            simplifier.last_use = shared.isdisjoint(node.inputs)
             results = simplifier.apply(node.primitive, inputs, node.settings)
             renamed.update(zip(node.outputs, results, strict=True))
     outputs = [renamed.get(value, value) for value in graph.outputs]
@@ -58,17 +59,17 @@ class _Simplifier(Trace):
     def apply(
         self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
     ) -> tuple[Value, ...]:
-        node = Node.create(primitive, [self._interned(value) for value in inputs], settings)
-        if not node.outputs or not all(_hashable(setting) for setting in settings.values()):
-            return self._rewritten(node)
-        key = (
-            primitive,
-            node.inputs,
-            *((name, type(setting), setting) for name, setting in settings.items()),
-        )
-        if key not in self._seen:
-            self._seen[key] = self._rewritten(node)
-        return self._seen[key]
+        inputs = tuple([value if value.array is None else self._interned(value) for value in inputs])
+        key = (primitive, inputs, *[(name, type(setting), setting) for name, setting in settings.items()])
+        try:
+            results = self._seen.get(key)
+        except TypeError:  # a setting has no hash
+            return self._rewritten(Node.create(primitive, inputs, settings))
+        if results is None:
+            results = self._rewritten(Node.create(primitive, inputs, settings))
+            if results:  # what only has an effect must happen each time
+                self._seen[key] = results
+        return results
 
     def _interned(self, value: Value) -> Value:
         if value.array is None or value.array.size != 1:
@@ -77,7 +78,7 @@ class _Simplifier(Trace):
 
     def _rewritten(self, node: Node) -> tuple[Value, ...]:
         primitive = node.primitive
-        if node.outputs and not node.graphs and all(value.type.size == 0 for value in node.outputs):
+        if node.outputs and 0 in node.output.type.shape and _is_empty(node):
             return tuple(Value.constant(np.empty(*value.type)) for value in node.outputs)
         if primitive.kind is Kind.CONTROL:
             self.last_use = False
@@ -96,8 +97,9 @@ class _Simplifier(Trace):
             found = primitive.expand(*map(Tensor.of_value, node.inputs), **node.settings)
             if found is not None:
                 return tuple(x._value() for x in (found if isinstance(found, list) else [found]))
-        self.record(node)
-        self._producers.update(dict.fromkeys(node.outputs, node))
+        self.nodes.append(node)
+        for value in node.outputs:
+            self._producers[value] = node
         return node.outputs
 
     def _decided(self, node: Node) -> Sequence[Value] | None:
@@ -117,7 +119,7 @@ class _Simplifier(Trace):
         return self._producers.get(value)
 
     def made_by(self, name: str, value: Value) -> Node | None:
-        node = self.producer(value)
+        node = self._producers.get(value)
         return node if node is not None and node.primitive.name == name else None
 
     def unbroadcast(self, value: Value) -> Value:
@@ -133,12 +135,8 @@ class _Simplifier(Trace):
         return self.emit("broadcast", Value.constant(np.array(number, type.dtype)), shape=type.shape)
 
 
-def _hashable(setting: Any) -> bool:
-    try:
-        hash(setting)
-    except TypeError:
-        return False
-    return True
+def _is_empty(node: Node) -> bool:
+    return not node.graphs and all(value.type.size == 0 for value in node.outputs)
 
 
 def _of_nothing(simplifier: _Simplifier, node: Node) -> Value | None:
@@ -158,14 +156,20 @@ def _reduce_single_elements(simplifier: _Simplifier, node: Node) -> Value | None
 
 
 def _fold_constants(simplifier: _Simplifier, node: Node) -> Value | None:
+    if node.output.type.size != 1:
+        return None
     arrays = [value.array for value in node.inputs if value.array is not None]
-    if node.output.type.size != 1 or len(arrays) < len(node.inputs) or node.primitive.effect:
+    if len(arrays) < len(node.inputs) or node.primitive.effect:
         return None
     return Value.constant(node.primitive.evaluate(arrays, node.settings)[0])
 
 
 def _compute_before_broadcasting(simplifier: _Simplifier, node: Node) -> Value | None:
-    sources = [simplifier.unbroadcast(value) for value in node.inputs]
+    sources = []
+    for value in node.inputs:
+        if (broadcast := simplifier.made_by("broadcast", value)) is None:
+            return None
+        sources.append(broadcast.inputs[0])
     shape = common_shape(node.primitive.name, *(source.type.shape for source in sources))
     if shape == node.output.type.shape or node.primitive.name == "arrange":
         return None

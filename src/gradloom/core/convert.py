@@ -12,7 +12,7 @@ from gradloom.core.frames import Framed
 from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
 from gradloom.ir import DType, Type
-from gradloom.ir.primitive import registry
+from gradloom.ir.primitive import quiet, registry
 from gradloom.ir.types import (
     as_dtype,
     bool_,
@@ -32,9 +32,9 @@ _SAMPLES: dict[type, Any] = {bool: False, int: 0, float: 0.0, Number: 0.0, compl
 
 def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
     """`data` as a tensor, copied only where that cannot be avoided."""
-    if isinstance(data, Number):
-        return bind(registry["cast"], data, dtype=dtype or float32)
     if isinstance(data, Tensor):
+        if isinstance(data, Number):
+            return bind(registry["cast"], data, dtype=dtype or float32)
         tensor = data
     elif isinstance(data, np.ndarray):
         if isinstance(data, np.ma.MaskedArray):
@@ -138,8 +138,23 @@ def is_number_list(x: Any) -> bool:
     return isinstance(x, list | tuple) and _element_types(x) <= _SAMPLES.keys()
 
 
+def _one_float_dtype(operands: Sequence[TensorLike]) -> DType | None:
+    """That of the usual operands: tensors which agree in it, and Python's own numbers."""
+    dtype = None
+    for x in operands:
+        if isinstance(x, Tensor) and type(x) is not Number and (dtype is None or x.dtype is dtype):
+            dtype = x.dtype
+        elif type(x) is not float and type(x) is not int:
+            return None
+    return dtype if dtype is not None and dtype.kind == "f" else None
+
+
 def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
     """The operands in one dtype, which with `floating` is no integer."""
+    if (dtype := _one_float_dtype(operands)) is not None:
+        return [
+            x if isinstance(x, Tensor) else constant(quiet.copy().run(np.array, x, dtype)) for x in operands
+        ]
     converted: list[Any] = [x if is_scalar(x) or is_number_list(x) else as_tensor(x) for x in operands]
     dtypes, scalars, lists = [], [], []
     for x in converted:

@@ -7,39 +7,46 @@ from gradloom.core.tensor import Tensor, ViewStep
 from gradloom.core.tracing import native, state
 from gradloom.ir import Array, Primitive, Value
 from gradloom.ir.devices import CPU, CUDA, fill, is_writable, may_share_memory, mixed
+from gradloom.ir.types import check_fits
 
 
 def bind_all(primitive: Primitive, *operands: Tensor, **settings: Any) -> list[Tensor]:
     """Apply a primitive. Each result has a fresh, row-major storage."""
-    if state.trace is not None:
-        values = state.trace.apply(primitive, [operand._value() for operand in operands], settings)
-        return [Tensor.of_value(value) for value in values]
-    settings = primitive.typed(settings)
-    primitive.check_memory(primitive.result_types([operand.type for operand in operands], settings))
+    return _applied(primitive, operands, settings)
+
+
+def _applied(primitive: Primitive, operands: Sequence[Tensor], settings: dict[str, Any]) -> list[Tensor]:
+    if (trace := state.trace) is not None:
+        values = trace.apply(primitive, [operand._value() for operand in operands], settings)
+        return list(map(Tensor.of_value, values))
+    settings, _, nbytes = primitive.infer(tuple([operand.type for operand in operands]), settings)
+    check_fits(nbytes, primitive.name)
     arrays = [native(operand._array()) for operand in operands]
-    homes = {operand._storage.home for operand in operands}
+    homes = [operand._storage.home for operand in operands]
     if CUDA in homes and CPU in homes:
         raise mixed(primitive.name)
     results = primitive.evaluate(arrays, settings, CPU if CPU in homes else state.device)
-    return [Tensor.of_array(_fresh(result, arrays), portable=CPU not in homes) for result in results]
+    return [Tensor.of_array(_fresh(result, arrays), CPU not in homes) for result in results]
 
 
 def _fresh(result: Array, operands: Sequence[Array]) -> Array:
-    shared = any(result is operand or may_share_memory(result, operand) for operand in operands)
-    return result.copy() if shared or not (result.flags.c_contiguous and is_writable(result)) else result
+    for operand in operands:
+        if result is operand or may_share_memory(result, operand):
+            return result.copy()
+    return result if result.flags.c_contiguous and is_writable(result) else result.copy()
 
 
 def bind(primitive: Primitive, *operands: Tensor, **settings: Any) -> Tensor:
     """Apply a primitive that has one result. A view shares its operand's storage if strides allow."""
     if primitive.view is None:
-        return bind_all(primitive, *operands, **settings)[0]
+        return _applied(primitive, operands, settings)[0]
     (base,) = operands
-    result = primitive.shape(base.type, **settings)
+    settings, (result,), _ = primitive.infer((base.type,), settings)
     if state.trace is None:
         view = primitive.reference(native(base._array()), **settings)
         return Tensor.of_array(view, portable=base._storage.home is None)
     if primitive.view(base._layout(), **settings) is None:
-        return bind_all(primitive, base, **settings)[0]
+        return _applied(primitive, operands, settings)[0]
     return Tensor.of_storage(base._storage, result, (*base._steps, (primitive, settings)))
 
 

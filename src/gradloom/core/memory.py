@@ -1,10 +1,17 @@
 """Questions about the memory behind NumPy arrays."""
 
+import bisect
+import contextlib
 import ctypes
+import gc
+from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from gradloom.ir import Array
+
+Item = TypeVar("Item")
 
 # NumPy's ABI puts an array's data pointer straight after the object header.
 DATA_POINTER_OFFSET = object.__basicsize__
@@ -21,9 +28,17 @@ def geometry(array: Array) -> tuple[object, ...]:
     return address(array), array.shape, array.strides
 
 
+def bounds(array: Array) -> tuple[int, int]:
+    """The range of addresses that the array touches."""
+    if array.flags.c_contiguous:
+        first = address(array)
+        return first, first + array.nbytes
+    return np.lib.array_utils.byte_bounds(array)
+
+
 def reach(array: Array) -> tuple[int, int]:
     """The byte range that the array touches, relative to its first element."""
-    low, high = np.lib.array_utils.byte_bounds(array)
+    low, high = bounds(array)
     return low - address(array), high - address(array)
 
 
@@ -32,6 +47,40 @@ def overlaps(first: Array, second: Array) -> bool:
         return np.shares_memory(first, second, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+class Extents(Generic[Item]):
+    """Ranges of addresses. Those that meet are kept in one cluster, and clusters in order."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._stops: list[int] = []
+        self._clusters: list[list[tuple[int, int, Item]]] = []
+
+    def add(self, start: int, stop: int, item: Item) -> list[Item]:
+        """Gives the earlier items whose ranges meet this one."""
+        if start == stop:
+            return []
+        met = slice(bisect.bisect_right(self._stops, start), bisect.bisect_left(self._starts, stop))
+        members = [member for cluster in self._clusters[met] for member in cluster]
+        self._starts[met], self._stops[met] = (
+            [min([start, *self._starts[met]])],
+            [max([stop, *self._stops[met]])],
+        )
+        self._clusters[met] = [[*members, (start, stop, item)]]
+        return [other for low, high, other in members if low < stop and start < high]
+
+
+@contextlib.contextmanager
+def paused_collection() -> Iterator[None]:
+    """A graph is many small objects that all stay alive. Looking for cycles among them doubles its cost."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_native(array: Array) -> bool:

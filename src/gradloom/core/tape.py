@@ -20,15 +20,15 @@ class Tape(Trace):
     def __init__(self, outlived: bool) -> None:
         super().__init__()
         self._outlived, self.device = outlived, state.device
-        self._held: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._held: list[weakref.ref[Storage]] = []
 
     def forget(self, start: int) -> None:
         self._differentiated.difference_update(value for node in self.nodes[start:] for value in node.outputs)
         del self.nodes[start:]
 
     def hold(self, value: Value) -> Storage:
-        storage = super().hold(value)
-        self._held.add(storage)
+        storage = Storage(None, value, self)
+        self._held.append(weakref.ref(storage))
         return storage
 
     def adopt(self, array: Array) -> Storage:
@@ -46,8 +46,12 @@ class Tape(Trace):
 
     def close(self) -> None:
         """Make surviving tensors ordinary ones, and carry out the writes to outside arrays."""
-        for storage in list(self._held):
-            if storage.value is not None and storage.value.array is not None:
+        for reference in self._held:
+            if (
+                (storage := reference()) is not None
+                and storage.value is not None
+                and storage.value.array is not None
+            ):
                 array = dense_copy(storage.value.array, storage.value.type.dtype, self.device or CPU)
                 storage.array, storage.value, storage.trace = array, None, None
         # Copied first, because one array's new contents may be a view of another that is also written.

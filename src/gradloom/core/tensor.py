@@ -45,7 +45,7 @@ def _method(name: str) -> Callable[..., Tensor]:
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Tensor]:
     def apply(self: Tensor, *others: Any) -> Any:
-        if not all(isinstance(other, _OPERANDS) for other in others):
+        if others and not isinstance(others[0], _OPERANDS):
             return NotImplemented
         operands = (*others, self) if reflected else (self, *others)
         if isinstance(self, Number) and all(isinstance(other, Number | int | float) for other in others):
@@ -100,12 +100,18 @@ class Tensor:
     @classmethod
     def of_array(cls, array: Array, portable: bool = False) -> Self:
         """A tensor over a native array's memory. It outlives any trace that it is made in."""
-        return cls.of_storage(Storage(array, None, None, portable), array)
+        self = object.__new__(cls)
+        self._storage, self._steps = Storage(array, None, None, portable), ()
+        self.shape, self.dtype = array.shape, array.dtype
+        return self
 
     @classmethod
     def of_value(cls, value: Value) -> Self:
-        assert state.trace is not None
-        return cls.of_storage(state.trace.hold(value), value.type)
+        self, trace = object.__new__(cls), state.trace
+        assert trace is not None
+        self._storage, self._steps = trace.hold(value), ()
+        self.shape, self.dtype = value.type
+        return self
 
     def _array(self) -> Array:
         """The memory behind the tensor, outside traces."""

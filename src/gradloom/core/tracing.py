@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from gradloom.core.errors import TracingError, user_line
 from gradloom.ir import Array, Graph, Layout, Node, Primitive, Type, Value, live_nodes
 from gradloom.ir.devices import CPU, CUDA, mixed, moved, on_gpu, outline
 from gradloom.ir.primitive import registry
-from gradloom.ir.types import as_dtype, is_inexact
+from gradloom.ir.types import as_dtype, check_fits, is_inexact
 
 
 class Storage:
@@ -63,9 +63,7 @@ class Borrowed:
     input: Value
     current: Value
     written: bool = False
-
-    def __post_init__(self) -> None:
-        self.start, self.stop = np.lib.array_utils.byte_bounds(outline(self.array))
+    neighbours: list[Borrowed] = field(default_factory=list)  # whose ranges of addresses meet its own
 
 
 _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps nothing
@@ -124,7 +122,8 @@ class Trace:
         self.device: str | None = None  # the root's holds for all
         self.nodes: list[Node] = []
         self.borrowed: dict[Storage, Borrowed] = {}
-        self._written: dict[Borrowed, None] = {}
+        self._written: dict[Borrowed, int] = {}  # numbered by their first writes
+        self._extents = memory.Extents[Borrowed]()
         self._differentiated: set[Value] = set()
         # While autodiff linearises, nodes that read a tangent go to a list of their own.
         self.tangents: set[Value] = set()
@@ -151,8 +150,9 @@ class Trace:
     def apply(
         self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
     ) -> tuple[Value, ...]:
-        node = Node.create(primitive, inputs, settings)
-        primitive.check_memory(value.type for value in node.outputs)
+        settings, types, nbytes = primitive.infer(tuple([value.type for value in inputs]), settings)
+        check_fits(nbytes, primitive.name)
+        node = Node(primitive, tuple(inputs), settings, tuple(map(Value, types)))
         if self.tangents.isdisjoint(inputs):
             self.record(node)
         else:
@@ -167,12 +167,14 @@ class Trace:
         """Add a node. Where they are known already, its `results` spare computing it."""
         if self.immediate:
             if results is None:
-                arrays = [cast(Array, value.array) for value in node.inputs]
+                arrays: list[Any] = [value.array for value in node.inputs]
                 results = node.primitive.evaluate(arrays, node.settings, self.root.device)
             for value, array in zip(node.outputs, results, strict=True):
                 value.array = array
-        if node.primitive.name != "stop_gradient" and not self._differentiated.isdisjoint(node.inputs):
-            self._differentiated.update(value for value in node.outputs if is_inexact(value.type.dtype))
+        if not self._differentiated.isdisjoint(node.inputs) and node.primitive.name != "stop_gradient":
+            for value in node.outputs:
+                if is_inexact(value.type.dtype):
+                    self._differentiated.add(value)
         self.nodes.append(node)
 
     def forget(self, start: int) -> None:
@@ -212,19 +214,20 @@ class Trace:
         if storage.trace is not self:
             changed = self.borrowed[storage]
             changed.written = True
-            self._written[changed] = None
-            for other in self.borrowed.values():
-                if other.start < changed.stop and changed.start < other.stop and other is not changed:
-                    self._propagate(changed, other)
+            self._written.setdefault(changed, len(self._written))
+            for other in changed.neighbours:
+                self._propagate(changed, other)
 
     def borrow(self, storage: Storage) -> Borrowed:
         if storage not in self.borrowed:
             self.settle_on(storage.home)
             value = self.stand_in(storage)
             new = Borrowed(_NO_MEMORY if storage.array is None else storage.array, value, value)
-            for other in self._written:
-                if other.start < new.stop and new.start < other.stop:
-                    self._propagate(other, new)
+            new.neighbours += self._extents.add(*memory.bounds(outline(new.array)), new)
+            for other in new.neighbours:
+                other.neighbours.append(new)
+            for other in sorted(self._written.keys() & new.neighbours, key=self._written.__getitem__):
+                self._propagate(other, new)
             self.borrowed[storage] = new
         return self.borrowed[storage]
 

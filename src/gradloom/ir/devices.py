@@ -1,6 +1,5 @@
 """Where an array lies. One on the CPU is NumPy's, and one on the GPU is CuPy's."""
 
-import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -33,15 +32,17 @@ class Gpu(Protocol):
 
 # Back ends register here how to start their device. That raises where there is none.
 starters: dict[str, Callable[[], Gpu]] = {}
+_started: dict[str, Gpu] = {}
 
 
-@functools.cache
 def gpu() -> Gpu:
-    return starters[CUDA]()
+    if CUDA not in _started:
+        _started[CUDA] = starters[CUDA]()
+    return _started[CUDA]
 
 
 def gpu_is_in_use() -> bool:
-    return bool(gpu.cache_info().currsize)
+    return CUDA in _started
 
 
 def as_device(device: Any) -> str:
@@ -102,6 +103,8 @@ def outline(array: Array) -> Array:
 
 
 def may_share_memory(first: Array, second: Array) -> bool:
+    if type(first) is type(second) is np.ndarray:
+        return np.may_share_memory(first, second)
     return np.may_share_memory(outline(first), outline(second))
 
 

@@ -42,8 +42,7 @@ class Node:
 
     @staticmethod
     def create(primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]) -> Node:
-        settings = primitive.typed(settings)
-        types = primitive.result_types([value.type for value in inputs], settings)
+        settings, types, _ = primitive.infer(tuple([value.type for value in inputs]), settings)
         return Node(primitive, tuple(inputs), settings, tuple(map(Value, types)))
 
     @property

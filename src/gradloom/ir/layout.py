@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,13 +23,7 @@ class Layout(NamedTuple):
     @staticmethod
     def dense(shape: Shape, order: Sequence[int] | None = None) -> Layout:
         """A layout without gaps. `order` lists the axes from slowest to fastest; row-major by default."""
-        strides = [0] * len(shape)
-        stride = 1
-        for axis in reversed(range(len(shape)) if order is None else order):
-            if shape[axis] != 1:
-                strides[axis] = stride
-                stride *= shape[axis]
-        return Layout(shape, tuple(strides))
+        return _dense(shape, None if order is None else tuple(order))
 
     @staticmethod
     def of(array: Array) -> Layout:
@@ -44,7 +39,7 @@ class Layout(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from slowest to fastest. Those of stride 0 come first."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis] or math.inf)))
+        return _order(self.strides)
 
     @property
     def is_dense(self) -> bool:
@@ -53,7 +48,9 @@ class Layout(NamedTuple):
     @property
     def repeats(self) -> bool:
         """Whether some axis is a broadcast."""
-        return any(n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True))
+        return 0 in self.strides and any(
+            n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     def offsets(self) -> Array:
         """Where each element lies."""
@@ -105,6 +102,22 @@ class Layout(NamedTuple):
             strides.append(stride)
             left, stride = left // extent, stride * extent
         return Layout(shape, tuple(reversed(strides)), self.offset).tidy()
+
+
+# A graph has few distinct layouts, and the passes ask about them at every node.
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: Shape, order: tuple[int, ...] | None) -> Layout:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        if shape[axis] != 1:
+            strides[axis] = stride
+            stride *= shape[axis]
+    return Layout(shape, tuple(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis] or math.inf)))
 
 
 def are_apart(first: Sequence[range], second: Sequence[range]) -> bool:

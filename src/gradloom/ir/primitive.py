@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextvars
 import enum
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gradloom.ir.devices import CUDA, gpu, on_gpu
+from gradloom.ir.devices import CUDA, gpu, gpu_is_in_use, on_gpu
 from gradloom.ir.settings import Reduction, Settings
-from gradloom.ir.types import Array, Type, check_fits
+from gradloom.ir.types import Array, Type
 
 Rule: TypeAlias = Callable[..., Any]
 
@@ -33,6 +35,8 @@ class Kind(enum.Enum):
     OPAQUE = (
         enum.auto()
     )  # none of these: it is expanded, has a `kernel` or a schedule, or calls the reference
+
+    __hash__ = object.__hash__  # Enum's own is a Python function, and passes hash kinds all the time
 
 
 @dataclass(eq=False, repr=False)
@@ -99,27 +103,55 @@ class Primitive:
             return settings
         return self.settings.checked(self.name, settings)
 
-    def result_types(self, operands: Sequence[Type], settings: dict[str, Any]) -> list[Type]:
-        found = self.shape(*operands, **settings)
-        return found if isinstance(found, list) else [found]
-
-    def check_memory(self, results: Iterable[Type]) -> None:
-        if self.view is None:
-            for result in results:
-                check_fits(result.nbytes, self.name)
+    def infer(self, operands: tuple[Type, ...], settings: dict[str, Any]) -> Inferred:
+        """What its shape rule says of one use. Most uses repeat an earlier one, so that is remembered."""
+        if self in built_in and self.kind not in _SELDOM_REPEATED:
+            try:
+                return _remembered(self, self.shape, operands, *settings.items())
+            except TypeError:  # a setting has no hash, or the rule raises again below
+                pass
+        return _infer(self, self.shape, operands, settings)
 
     def evaluate(
         self, operands: Sequence[Array], settings: dict[str, Any], device: str | None = None
     ) -> list[Array]:
         """Compute it now: on the GPU if that is the `device`, or if an operand is there."""
-        if device == CUDA or any(map(on_gpu, operands)):
-            results: list[Array] = gpu().evaluate(self, operands, settings)
-            return results
-        # Compiled code cannot warn about overflow or NaN, so the reference must not either.
-        with np.errstate(all="ignore"):
-            found = self.reference(*operands, **settings)
-        return [np.asarray(result) for result in (found if isinstance(found, list) else [found])]
+        if device == CUDA or (gpu_is_in_use() and any(map(on_gpu, operands))):
+            return gpu().evaluate(self, operands, settings)
+        if self.kind in _SELDOM_REPEATED:  # which may print, under the caller's options
+            with np.errstate(all="ignore"):
+                found = self.reference(*operands, **settings)
+        else:
+            found = quiet.copy().run(self.reference, *operands, **settings)
+        return list(map(np.asarray, found)) if isinstance(found, list) else [np.asarray(found)]
 
+
+class Inferred(NamedTuple):
+    settings: dict[str, Any]  # typed
+    types: tuple[Type, ...]  # of the results
+    nbytes: int  # that the largest of those needs of its own
+
+
+def _infer(
+    primitive: Primitive, rule: Rule, operands: tuple[Type, ...], settings: dict[str, Any]
+) -> Inferred:
+    settings = primitive.typed(settings)
+    found = rule(*operands, **settings)
+    types = tuple(found) if isinstance(found, list) else (found,)
+    return Inferred(settings, types, 0 if primitive.view else max((x.nbytes for x in types), default=0))
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(primitive: Primitive, rule: Rule, operands: tuple[Type, ...], *settings: Any) -> Inferred:
+    return _infer(primitive, rule, operands, dict(settings))
+
+
+_SELDOM_REPEATED = Kind.CONTROL, Kind.OPAQUE
+
+# Compiled code cannot warn about overflow or NaN, so references must not either. NumPy keeps that choice in a
+# context variable, and running in a copy of this context costs a tenth of what `np.errstate` does.
+quiet = contextvars.Context()
+quiet.run(np.seterr, all="ignore")
 
 # Gradloom's own primitives, with the rules that they came with. Its source says all about them.
 built_in: dict[Primitive, dict[str, Any]] = {}

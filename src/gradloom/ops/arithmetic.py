@@ -17,7 +17,7 @@ from gradloom.ir.types import bool_, float64, is_inexact
 from gradloom.ops.arguments import as_integer
 from gradloom.ops.complex_parts import from_parts
 from gradloom.ops.elementary import hypot, log
-from gradloom.ops.elementwise import apply, pointwise, scale_p, where
+from gradloom.ops.elementwise import apply, broadcast_and_bind, pointwise, scale_p, where
 from gradloom.ops.logic import and_p, greater, isfinite, isnan, less, or_p
 from gradloom.ops.rules import Tangents, linear, no_slope, slopes, total, zeros_of
 
@@ -114,8 +114,8 @@ nextafter_p = pointwise(
 
 @behind_method
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    x1, x2 = promote(x1, x2)
-    return apply(or_p if x1.dtype == bool_ else add_p, x1, x2)
+    operands = promote(x1, x2)
+    return broadcast_and_bind(or_p if operands[0].dtype.kind == "b" else add_p, operands)
 
 
 @behind_method
@@ -125,8 +125,8 @@ def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 @behind_method
 def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    x1, x2 = promote(x1, x2)
-    return apply(and_p if x1.dtype == bool_ else multiply_p, x1, x2)
+    operands = promote(x1, x2)
+    return broadcast_and_bind(and_p if operands[0].dtype.kind == "b" else multiply_p, operands)
 
 
 @behind_method

@@ -1,5 +1,6 @@
 """Declaring and applying ops on each element, and the two that every chain rule rests on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,15 @@ import numpy as np
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tracing import state
 from gradloom.ir import DType, Kind, Primitive, Type
-from gradloom.ir.primitive import Rule
-from gradloom.ir.types import bool_
+from gradloom.ir.devices import gpu_is_in_use
+from gradloom.ir.primitive import Rule, quiet
+from gradloom.ir.types import bool_, check_fits
+from gradloom.ops.arguments import common_shape
 from gradloom.ops.manipulation import broadcast_together
 from gradloom.ops.rules import bilinear, linear
+from gradloom.ops.views import broadcast_p
 
 _KINDS = {"i": "integer", "u": "integer", "b": "bool", "f": "real floating-point", "c": "complex"}
 
@@ -43,7 +48,28 @@ def pointwise(
 
 def apply(primitive: Primitive, *operands: TensorLike, floating: bool = False) -> Tensor:
     """Apply a pointwise op to operands of any shapes and dtypes that broadcast and promote."""
-    return bind(primitive, *broadcast_together(primitive.name, promote(*operands, floating=floating)))
+    return broadcast_and_bind(primitive, promote(*operands, floating=floating))
+
+
+def broadcast_and_bind(primitive: Primitive, operands: Sequence[Tensor]) -> Tensor:
+    """Most ops of any program come through here, so it makes no tensors for the broadcast operands."""
+    shape = operands[0].shape
+    for x in operands:
+        if x.shape != shape and x.shape:
+            shape = common_shape(primitive.name, shape, x.shape) if shape else x.shape
+    if (trace := state.trace) is not None:
+        values = []
+        for x in operands:
+            values.append(x._value())
+            if x.shape != shape:
+                values[-1:] = trace.apply(broadcast_p, values[-1:], {"shape": shape})
+        return Tensor.of_value(trace.apply(primitive, values, {})[0])
+    if type(primitive.reference) is not np.ufunc or gpu_is_in_use():
+        return bind(primitive, *broadcast_together(primitive.name, operands))
+    # A ufunc broadcasts by itself, and its result is always fresh.
+    check_fits(primitive.infer(tuple([Type(shape, x.dtype) for x in operands]), {}).nbytes, primitive.name)
+    result = quiet.copy().run(primitive.reference, *[x._array() for x in operands], order="C")
+    return Tensor.of_array(np.asarray(result), all(x._storage.home is None for x in operands))
 
 
 def _transpose_scale(cotangent: Tensor, gate: Any, factor: Any) -> list[Tensor | None]:
@@ -85,4 +111,4 @@ where_p = Primitive(
 
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` holds, else `x2`. The side not chosen brings no NaN into the gradient."""
-    return bind(where_p, *broadcast_together("where", [as_tensor(condition, bool_), *promote(x1, x2)]))
+    return broadcast_and_bind(where_p, [as_tensor(condition, bool_), *promote(x1, x2)])

@@ -77,6 +77,17 @@ def _broadcast_type(x: Type, *, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
+def _broadcast(x: Array, *, shape: Shape) -> Array:
+    if type(x) is not np.ndarray or not x.flags.c_contiguous or not x.size:
+        return np.broadcast_to(x, shape)
+    strides = [0] * (len(shape) - x.ndim) + [
+        0 if n == 1 else s for n, s in zip(x.shape, x.strides, strict=True)
+    ]
+    view = np.ndarray(shape, x.dtype, x, 0, strides)  # in a quarter of the time of np.broadcast_to
+    view.setflags(write=False)
+    return view
+
+
 def _unbroadcast(cotangent: Tensor, x: Type, *, shape: Shape) -> list[Tensor]:
     padded = (1,) * (len(shape) - len(x.shape)) + x.shape
     axes = tuple(axis for axis, extent in enumerate(shape) if extent != padded[axis])
@@ -93,7 +104,7 @@ broadcast_p = Primitive(
     Kind.VIEW,
     settings=Shaping,
     shape=_broadcast_type,
-    reference=lambda x, shape: np.broadcast_to(x, shape),
+    reference=_broadcast,
     view=Layout.broadcast,
     derivative=linear("broadcast"),
     transpose=_unbroadcast,
