@@ -53,6 +53,7 @@ def _root_of_one_less_square(x: Tensor) -> Tensor:
 
 
 def _root_of_square_less_one(x: Tensor) -> Tensor:
+    x = x if x.dtype.kind == "c" else abs(x)
     return sqrt(x - 1) * sqrt(x + 1)  # the root of their product would overflow
 
 
