@@ -155,3 +155,14 @@ def test_optimiser_state_that_cannot_be_its_own_changes_nothing(damage, message)
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
     assert optimizer.state_dict()["steps"] == optimizer.state_dict()["state"]["w"]["step"].item() == 2
+
+
+def test_the_same_holds_on_the_gpu(cuda):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2)).to_device(cuda)
+    model[1].weight = model[0].weight
+    saved = {name: x.astype(gl.float64) + 1 for name, x in model.state_dict().items()}
+    model.load_state_dict(saved)
+    assert (model[1].weight.tolist(), model[1].num_batches_tracked.item()) == ([2, 2], 1)
+    for name, message in (("1.weight", "equal values"), ("0.num_batches_tracked", "int64 can hold")):
+        with pytest.raises(ValueError, match=message):
+            model.load_state_dict({**saved, name: saved[name] + 0.5})
