@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 
 OURS = "gradloom"
-OWN_SCRIPTS = ("crowding", "growth", "workers")
+OWN_SCRIPTS = ("crowding", "depth", "growth", "tables", "workers")
 ROUNDS = 7
 STARTS = 5
 HOPELESS = 3  # a peer that takes this many times as long as another gets no more rounds
@@ -84,12 +84,19 @@ def step_times(name):
         return medians
 
 
-def first_step(who, cache, then_memory=False):
-    """Seconds from a new process to the end of its first lenet step, or its peak bytes over 100 steps."""
+def first_step(who, workload, cache):
+    """Seconds from a new process to the end of its first step, and that step's loss."""
     started = time.perf_counter()
+    with contextlib.closing(Contender(who, workload, cache)) as contender:
+        loss = contender.ask("step")
+        return time.perf_counter() - started, loss
+
+
+def peak_bytes(who, cache):
+    """Of a process that takes 100 lenet steps."""
     with contextlib.closing(Contender(who, "lenet", cache)) as contender:
         contender.ask("step")
-        return contender.ask("memory") if then_memory else time.perf_counter() - started
+        return contender.ask("memory")
 
 
 def row(name, measured, scale, unit, target):
@@ -97,32 +104,30 @@ def row(name, measured, scale, unit, target):
     peer = min(measured, key=measured.get)
     ratio = measured[peer] / ours
     figures = f"{ours * scale:.3g} {unit} | {peer}, {measured[peer] * scale:.3g} {unit}"
-    goal = "None" if target is None else f"{target:g}×{'' if ratio >= target else ', missed'}"
+    goal = "None" if target is None else f"{target:.2g}×{'' if ratio >= target else ', missed'}"
     return f"| {name} | {figures} | {ratio:.2f}× | {goal} |"
 
 
-def start_rows():
+def start_rows(title, workload, cold_target, warm_target):
     cold, warm, peer = [], [], []
     for _ in range(STARTS):
         with tempfile.TemporaryDirectory() as cache:
-            for times, who in ((cold, OURS), (warm, OURS), (peer, "torch")):
-                times.append(first_step(who, cache))
-    yield row("start, cold cache", {OURS: median(cold), "torch": median(peer)}, 1, "s", 1)
-    yield row("start, warm cache", {OURS: median(warm), "torch": median(peer)}, 1, "s", 2)
+            steps = [first_step(who, workload, cache) for who in (OURS, OURS, "torch")]
+        for times, (seconds, loss) in zip((cold, warm, peer), steps, strict=True):
+            times.append(seconds)
+            if workload != "lenet":  # whose dropout cannot agree
+                np.testing.assert_allclose(loss, steps[-1][1], rtol=1e-4)
+    yield row(f"{title}, cold cache", {OURS: median(cold), "torch": median(peer)}, 1, "s", cold_target)
+    yield row(f"{title}, warm cache", {OURS: median(warm), "torch": median(peer)}, 1, "s", warm_target)
 
 
 def memory_row():
     with tempfile.TemporaryDirectory() as cache:
-        peaks = {
-            who: first_step(who, cache, then_memory=True) for who in (OURS, "torch", "torch:channels-last")
-        }
+        peaks = {who: peak_bytes(who, cache) for who in (OURS, "torch", "torch:channels-last")}
     return row("memory", peaks, 2**-20, "MiB", 1.5)
 
 
 def import_row():
-    """As installed: pip compiles a package's bytecode, but not that of an editable one."""
-    compileall.compile_dir(importlib.util.find_spec(OURS).submodule_search_locations[0], quiet=1)
-
     def seconds(module):
         script = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
         return float(subprocess.check_output([sys.executable, "-c", script]))
@@ -143,7 +148,7 @@ def wiring_row():
 
 
 def main():
-    known = [*WORKLOADS, "start", "import", "memory", "wiring", *OWN_SCRIPTS]
+    known = [*WORKLOADS, "start", "deep-start", "import", "memory", "wiring", *OWN_SCRIPTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
     chosen = parser.parse_args().workloads or set(known) - ONLY_ON_REQUEST
@@ -151,10 +156,13 @@ def main():
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     if hasattr(os, "sched_setaffinity"):  # the only way to hold XLA to a number of cores
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    # As installed: pip compiles a package's bytecode, but not that of an editable one.
+    compileall.compile_dir(importlib.util.find_spec(OURS).submodule_search_locations[0], quiet=1)
     rows = [
         row(name, step_times(name), 1e3, "ms", WORKLOADS[name].target) for name in WORKLOADS if name in chosen
     ]
-    rows += start_rows() if "start" in chosen else []
+    rows += start_rows("start", "lenet", 1, 2) if "start" in chosen else []
+    rows += start_rows("deep start", "deep", 1.2, 2) if "deep-start" in chosen else []
     rows += [import_row()] if "import" in chosen else []
     rows += [memory_row()] if "memory" in chosen else []
     rows += [wiring_row()] if "wiring" in chosen else []

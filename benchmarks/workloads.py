@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.recurrences import LOSSES
+
 THREADS = 2
 
 
@@ -30,9 +32,14 @@ _AVX2_ALONE = {
 WORKLOADS = {
     "lenet": Workload(1.7, _LENET_PEERS),
     "mlp": Workload(2.5, ("torch", "jax")),
+    "mlp-eager": Workload(1 / 3, ("torch",), "mlp", {"eager": True}),
     "statespace": Workload(4.0, ("torch",)),
     "lstm": Workload(3.0, ("torch", "torch:packed", "jax")),
     "while": Workload(5.0, ("torch", "jax"), "while_"),
+    **{
+        f"loop-{name}": Workload(1.5, ("jax",), "recurrence", {"name": name}, {"JAX_ENABLE_X64": "1"})
+        for name in LOSSES
+    },
     "reset": Workload(1.0, ("torch",)),
     "topk": Workload(2.0, ("torch", "jax")),
     "columns": Workload(1.0, ("torch", "jax", "numpy")),
@@ -46,8 +53,9 @@ WORKLOADS = {
     "lenet-512": Workload(1.0, _LENET_PEERS, "lenet", {"batch": 512}),
     "lenet-avx2": Workload(1.0, _LENET_PEERS, "lenet", environment=_AVX2_ALONE),
     "lenet-cuda": Workload(2.0, ("torch", "torch:channels-last"), "lenet", {"device": "cuda"}),
+    "deep": Workload(None, ("torch",), "transformer", {"layers": 24, "optimizer": "AdamW"}),
 }
-ONLY_ON_REQUEST = {"lenet-cuda"}
+ONLY_ON_REQUEST = {"lenet-cuda", "deep"}
 
 
 def normal(*shape, seed=0):
@@ -163,14 +171,14 @@ def resnet_inputs():
 LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 4, 128, 4, 64, 256
 
 
-def transformer_inputs():
+def transformer_inputs(layers):
     """The matrices of a causal language model, 16 texts, and for each position labels to cycle through."""
     shapes = {
         "tokens.weight": (VOCABULARY, WIDTH),
         "places": (CONTEXT, WIDTH),
         "head.weight": (VOCABULARY, WIDTH),
     }
-    for layer in range(LAYERS):
+    for layer in range(layers):
         sizes = {
             "self_attn.in_proj_": (3, 1),
             "self_attn.out_proj.": (1, 1),

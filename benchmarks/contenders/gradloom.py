@@ -1,6 +1,8 @@
+import functools
 import itertools
 
 import gradloom as gl
+from benchmarks.recurrences import LOSSES, recurrence_inputs
 from benchmarks.workloads import (
     CONTEXT,
     HEADS,
@@ -34,18 +36,18 @@ VERSION = gl.__version__
 gl.set_num_threads(THREADS)
 
 
-def _training(model, optimizer, weights, inputs, labels, device="cpu"):
+def _training(model, optimizer, weights, inputs, labels, device="cpu", eager=False):
     assert not model.load_state_dict(weights, strict=False).unexpected_keys
     x, *ys = (gl.asarray(array, device=device) for array in (inputs, *labels))
     ys = itertools.cycle(ys)
 
-    @gl.jit
     def step(x, y):
         value, grads = gl.value_and_grad(lambda model: nn.cross_entropy(model(x), y))(model)
         optimizer.step(grads)
         return value
 
-    return lambda: step(x, next(ys)).item()
+    run = step if eager else gl.jit(step)
+    return lambda: run(x, next(ys)).item()
 
 
 def lenet(dropout=0.5, batch=64, device="cpu"):
@@ -53,9 +55,9 @@ def lenet(dropout=0.5, batch=64, device="cpu"):
     return _training(model, model.optimizer(**lenet_settings(batch)), *lenet_inputs(batch), device)
 
 
-def mlp():
+def mlp(eager=False):
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    return _training(model, optim.Adam(model), *mlp_inputs())
+    return _training(model, optim.Adam(model), *mlp_inputs(), eager=eager)
 
 
 def resnet():
@@ -66,10 +68,10 @@ def resnet():
 
 
 class _LanguageModel(nn.Module):
-    def __init__(self):
+    def __init__(self, layers):
         self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(gl.zeros((CONTEXT, WIDTH)))
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.layers = [nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(LAYERS)]
+        self.layers = [nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(layers)]
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
 
     def forward(self, texts):
@@ -79,9 +81,9 @@ class _LanguageModel(nn.Module):
         return self.head(x).reshape(-1, VOCABULARY)
 
 
-def transformer():
-    model = _LanguageModel()
-    return _training(model, optim.Adam(model, 1e-4), *transformer_inputs())
+def transformer(layers=LAYERS, optimizer="Adam"):
+    model = _LanguageModel(layers)
+    return _training(model, getattr(optim, optimizer)(model, 1e-4), *transformer_inputs(layers))
 
 
 def gru():
@@ -123,6 +125,12 @@ def while_():
         ].sum()
 
     inputs, gradient = [*map(gl.asarray, while_inputs())], gl.jit(gl.grad(settled))
+    return lambda: gradient(*inputs)
+
+
+def recurrence(name):
+    gradient = gl.jit(gl.grad(functools.partial(LOSSES[name], gl, gl.scan)))
+    inputs = [*map(gl.asarray, recurrence_inputs(name))]
     return lambda: gradient(*inputs)
 
 

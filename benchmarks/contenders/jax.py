@@ -1,10 +1,12 @@
 """Each step is one jitted function with its state donated, in the layouts that XLA likes best on a CPU."""
 
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks.recurrences import LOSSES, recurrence_inputs
 from benchmarks.workloads import (
     HEADS,
     LAYERS,
@@ -157,7 +159,7 @@ def resnet():
 
 
 def transformer():
-    weights, texts, labels = transformer_inputs()
+    weights, texts, labels = transformer_inputs(LAYERS)
     params = _turned(weights) | {name: jnp.asarray(weights[name]) for name in ("tokens.weight", "places")}
     for layer in (f"layers.{number}" for number in range(LAYERS)):
         params |= _norm(f"{layer}.norm1", WIDTH) | _norm(f"{layer}.norm2", WIDTH)
@@ -226,6 +228,12 @@ def while_():
         return jax.lax.scan(step, (jnp.zeros_like(u), 1.0), length=WHILE_BOUND)[0][0].sum()
 
     inputs, gradient = [*map(jnp.asarray, while_inputs())], jax.jit(jax.grad(settled))
+    return lambda: gradient(*inputs).block_until_ready()
+
+
+def recurrence(name):
+    gradient = jax.jit(jax.grad(functools.partial(LOSSES[name], jnp, jax.lax.scan)))
+    inputs = [*map(jnp.asarray, recurrence_inputs(name))]
     return lambda: gradient(*inputs).block_until_ready()
 
 

@@ -77,7 +77,7 @@ def lenet(variant="", dropout=0.5, batch=64, device="cpu"):
     return _training(model, optimizer, weights, x, labels, compiled=variant == "compiled")
 
 
-def mlp():
+def mlp(eager=True):
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(inplace=True), nn.Linear(128, 10))
     weights, inputs, labels = mlp_inputs()
     return _training(
@@ -110,12 +110,12 @@ def resnet(variant=""):
 
 
 class _LanguageModel(nn.Module):
-    def __init__(self):
+    def __init__(self, layers):
         super().__init__()
         self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(CONTEXT, WIDTH))
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(LAYERS)
+            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(layers)
         )
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
@@ -127,9 +127,9 @@ class _LanguageModel(nn.Module):
         return self.head(x).reshape(-1, VOCABULARY)
 
 
-def transformer(variant=""):
-    model, (weights, texts, labels) = _LanguageModel(), transformer_inputs()
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+def transformer(variant="", layers=LAYERS, optimizer="Adam"):
+    model, (weights, texts, labels) = _LanguageModel(layers), transformer_inputs(layers)
+    optimizer = getattr(torch.optim, optimizer)(model.parameters(), 1e-4, fused=True)
     return _training(model, optimizer, weights, torch.from_numpy(texts), labels, compiled=bool(variant))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,20 @@ from gradloom.ops.arguments import integers
 from gradloom.ops.creation import ones, zeros
 from gradloom.ops.elementary import sqrt
 from gradloom.ops.gather import refuse
+from gradloom.ops.reduction import mean as mean_of
 from gradloom.sequence.packed import Packed, masked
 
 
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    mean = x.mean(axes, keepdims=True)
-    return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
+def moments(
+    x: Tensor, axes: Sequence[int], average: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, with the axes kept."""
+    average = average or partial(mean_of, axis=axes, keepdims=True)
+    # Normalising magnifies the mean's rounding error, which is all that is left of equal numbers. So the
+    # mean of the remainders corrects it. That is zero but for rounding, and needs no gradient.
+    rough = average(x)
+    mean = rough + average(x - rough).detach()
+    return mean, average((x - mean) ** 2)
 
 
 def _standardised(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
@@ -84,10 +93,9 @@ def batch_norm(
         real = packed.mask.reshape(-1)
         count = (real.sum() * math.prod(x.shape[2:])).astype(x.dtype)
         refuse(count < 2, f"{name}: expected several frames in training; use a larger batch, or call eval()")
-        mean = masked(real, x).sum(axes, keepdims=True) / count
-        variance = masked(real, (x - mean) ** 2).sum(axes, keepdims=True) / count
+        mean, variance = moments(x, axes, lambda terms: masked(real, terms).sum(axes, keepdims=True) / count)
     else:
-        mean, variance = _moments(x, axes) if training else running
+        mean, variance = moments(x, axes) if training else running
     if training:
         for statistic, sample in zip(running, (mean, variance * (count / (count - 1))), strict=False):
             statistic += momentum * (sample[0].detach() - statistic)
@@ -107,7 +115,7 @@ def layer_norm(
     check_not_negative("layer_norm", "eps", eps)
     (x,) = promote(input, floating=True)
     axes = _last_axes("layer_norm", x, normalized_shape)
-    return _affine("layer_norm", _standardised(x, *_moments(x, axes), eps), weight, bias, x.shape[axes[0] :])
+    return _affine("layer_norm", _standardised(x, *moments(x, axes), eps), weight, bias, x.shape[axes[0] :])
 
 
 @per_frame
@@ -142,7 +150,7 @@ def group_norm(
             f"group_norm: expected (batch, channels, ...) in {num_groups} equal groups, got {x.shape}"
         )
     grouped = x.reshape((len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    standard = _standardised(grouped, *_moments(grouped, range(2, grouped.ndim)), eps)
+    standard = _standardised(grouped, *moments(grouped, range(2, grouped.ndim)), eps)
     return _affine("group_norm", standard.reshape(x.shape), weight, bias, x.shape[1:2], x.ndim - 2)
 
 

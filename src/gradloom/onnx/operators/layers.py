@@ -1,21 +1,16 @@
 """Normalisation."""
 
 import math
-from collections.abc import Sequence
 
 from gradloom import linalg
 from gradloom.core.tensor import Tensor
+from gradloom.nn.normalization import moments
 from gradloom.onnx.operators.registry import Untrained, operator
 from gradloom.ops import sliding
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.elementary import rsqrt
 from gradloom.ops.elementwise import where
 from gradloom.ops.window import Slide
-
-
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    mean = x.mean(axes, keepdims=True)
-    return mean, ((x - mean) ** 2).mean(axes, keepdims=True)
 
 
 def by_channel(vector: Tensor, like: Tensor) -> Tensor:
@@ -37,7 +32,7 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:
     running = [mean, variance]
     if training_mode or outputs > 1:
-        mean, variance = (moment.ravel() for moment in _moments(x, (0, *range(2, x.ndim))))
+        mean, variance = (moment.ravel() for moment in moments(x, (0, *range(2, x.ndim))))
         running = [
             old * momentum + new * (1 - momentum) for old, new in zip(running, (mean, variance), strict=True)
         ]
@@ -47,7 +42,7 @@ def batch_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    mean, variance = _moments(x, range(2, x.ndim))
+    mean, variance = moments(x, range(2, x.ndim))
     return (x - mean) * (rsqrt(variance + epsilon) * by_channel(scale, x)) + by_channel(bias, x)
 
 
@@ -62,7 +57,7 @@ def layer_norm(
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
     """ONNX's own body subtracts the squared mean from the mean square, which cancels badly."""
-    mean, variance = _moments(x, range(as_axis("LayerNormalization", axis, x.ndim), x.ndim))
+    mean, variance = moments(x, range(as_axis("LayerNormalization", axis, x.ndim), x.ndim))
     inverse = rsqrt(variance + epsilon)
     y = (x - mean) * inverse * scale
     return y if bias is None else y + bias, mean, inverse
@@ -74,7 +69,7 @@ def group_norm(
 ) -> Tensor:
     """Before opset 21, the scale and the bias were each group's, and not each channel's."""
     groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    mean, variance = _moments(groups, range(2, groups.ndim))
+    mean, variance = moments(groups, range(2, groups.ndim))
     scale, bias = (vector.reshape(num_groups, -1, *[1] * (x.ndim - 2)) for vector in (scale, bias))
     return ((groups - mean) * rsqrt(variance + epsilon) * scale + bias).reshape(x.shape)
 
