@@ -8,7 +8,7 @@ from gradloom.backends.cpu import get_num_threads
 from gradloom.backends.cpu.callbacks import arrays_at
 from gradloom.backends.interpreter import Interpreter, decoded
 from gradloom.compiler import Options
-from gradloom.compiler.layouts import reads_in_step, replacements
+from gradloom.compiler.layouts import reads_elementwise, replacements
 from gradloom.core.memory import address, geometry
 
 
@@ -65,4 +65,6 @@ def _check_hazards(kernel, reads, writes):
             if value in reads and position >= len(replacements(node)):
                 for written in writes.values():
                     if np.shares_memory(reads[value], written):
-                        assert reads_in_step(node, position) and geometry(reads[value]) == geometry(written)
+                        assert reads_elementwise(node, position) and geometry(reads[value]) == geometry(
+                            written
+                        )

@@ -70,7 +70,7 @@ newaxis = None
 
 # Imported when first used, so that `import gradloom` is quick and needs no extra.
 _PACKAGES = ("data", "distributed", "onnx", "samediff", "spatial")
-_HOMES = {
+_LAZY = {
     "profile": "transforms.jit.profile",
     **dict.fromkeys(("Graph", "trace"), "graphs"),
     **dict.fromkeys(("Callback", "Checkpoint", "EarlyStopping", "History", "Run"), "training"),
@@ -89,12 +89,12 @@ else:  # type checkers should still catch a wrong name
     def __getattr__(name):
         if name in _PACKAGES:
             return _import_module(f"{__name__}.{name}")
-        if name in _HOMES:
-            return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _LAZY:
+            return getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)
         return _missing_in(__name__)(name)
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        return list(__all__)
 
 __all__ = [
     "Callback", "Checkpoint", "EarlyStopping", "Graph", "History", "RecompileWarning", "Run", "Tensor",

@@ -10,6 +10,7 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind_all
 from gradloom.core.errors import user_line
+from gradloom.core.namespaces import showing
 from gradloom.core.tape import Tape
 from gradloom.core.tensor import Number, Tensor
 from gradloom.ir import Array, Kind, Node, Primitive, Value
@@ -18,6 +19,7 @@ from gradloom.ir.settings import Settings
 from gradloom.ops.rules import no_slope
 
 __all__ = ["find_nan", "print"]
+__dir__ = showing(__all__)
 
 _TENSOR = object()
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from gradloom.core.convert import as_tensor, is_scalar, promote
+from gradloom.core.namespaces import showing
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import float64, real_dtype
 from gradloom.ops.arguments import Axes, as_axes, takes_axis
@@ -13,6 +14,7 @@ from gradloom.ops.logic import isfinite
 from gradloom.ops.reduction import in_safe_range
 
 __all__ = ["vector_norm"]
+__dir__ = showing(__all__)
 
 
 @takes_axis

@@ -13,13 +13,14 @@ import numpy as np
 from gradloom.core.checks import check_option, check_probability, require
 from gradloom.core.convert import as_tensor, is_scalar, promote
 from gradloom.core.dispatch import bind, constant, write
+from gradloom.core.namespaces import showing
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
-from gradloom.ops.creation import home, positions
+from gradloom.ops.creation import device_for, positions
 from gradloom.ops.elementary import cos, log, sqrt
 from gradloom.ops.gather import take
 from gradloom.ops.manipulation import broadcast_to, stack
@@ -38,6 +39,7 @@ __all__ = [
     "set_state",
     "uniform",
 ]
+__dir__ = showing(__all__)
 
 # The seed, then how many numbers have been drawn. Compiled code reads and writes it like any tensor.
 _shared = Tensor.of_array(np.array([secrets.randbits(64), 0], uint64), portable=True)
@@ -206,7 +208,7 @@ def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
         "categorical: expected logits with no NaN and some class above -inf in each row; check their mask",
     )
     # The largest logit plus Gumbel noise. Noise of -inf would rule a class out, so the draw stays above 0.
-    noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype, home(scores)).clip(1e-30)))
+    noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype, device_for(scores)).clip(1e-30)))
     return (scores + noise).argmax(-1)
 
 
@@ -215,4 +217,4 @@ def permutation(x: int | TensorLike, *, device: str | None = None) -> Tensor:
     if isinstance(x, int | np.integer):
         return argsort(_bits(as_shape("permutation", int(x)), device))
     rows = as_tensor(x) if device is None else as_tensor(x).to_device(device)
-    return take(rows, permutation(len(rows), device=home(rows)), axis=0)
+    return take(rows, permutation(len(rows), device=device_for(rows)), axis=0)

@@ -10,7 +10,7 @@ from gradloom.codegen import Builder, Expr, Index, Pointer, Ref, Variable
 from gradloom.codegen.loops import Dim, Point, Strides, coalesce
 from gradloom.compiler import Access, Kernel
 from gradloom.compiler.fusion import domain
-from gradloom.compiler.layouts import kept_axes, reads_in_step, results_in_step
+from gradloom.compiler.layouts import elementwise_results, kept_axes, reads_elementwise
 from gradloom.ir import DType, Kind, Layout, Node, Shape, Value
 from gradloom.ir.types import float32, float64, int64, uint64
 from gradloom.ops.contract import Contraction
@@ -56,12 +56,14 @@ class KernelBody(abc.ABC):
         # The nodes that work on a reduction's results, and those that run at each point of the domain.
         self.epilogue = [node for node in kernel.nodes if reduces and domain(node) != kernel.domain]
         self._body = [node for node in kernel.nodes if node not in self.epilogue]
-        in_step = {v: None for n in self._body for i, v in enumerate(n.inputs) if reads_in_step(n, i)}
-        stored = [v for n in self._body if n.primitive.kind is not Kind.REDUCE for v in results_in_step(n)]
+        elementwise = {v: None for n in self._body for i, v in enumerate(n.inputs) if reads_elementwise(n, i)}
+        stored = [
+            v for n in self._body if n.primitive.kind is not Kind.REDUCE for v in elementwise_results(n)
+        ]
         # The accesses that follow the domain, stores first.
         self.streams = [kernel.writes[value] for value in stored if value in kernel.writes]
         self.streams += [
-            kernel.reads[v] for v in in_step if v in kernel.reads and kernel.reads[v].number is None
+            kernel.reads[v] for v in elementwise if v in kernel.reads and kernel.reads[v].number is None
         ]
 
     @property
@@ -171,7 +173,9 @@ class Reductions:
         """Those of all that lies along the results, by axis of the domain. They limit merging loops."""
         kernel, epilogue = self.body.kernel, self.body.epilogue
         accesses = {**kernel.reads, **kernel.writes}
-        touched = [v for member in epilogue for i, v in enumerate(member.inputs) if reads_in_step(member, i)]
+        touched = [
+            v for member in epilogue for i, v in enumerate(member.inputs) if reads_elementwise(member, i)
+        ]
         touched += [*self.outputs, *(member.output for member in epilogue)]
         layouts = [accesses[v].layout for v in touched if v in accesses]
         if not kernel.writes.keys() & touched:  # loops over terms and over results must still not merge

@@ -11,7 +11,7 @@ from gradloom.backends.interface import Backend, Callee, Code, Executable, Routi
 from gradloom.compiler import Kernel, Lowered, lower, make_plan
 from gradloom.compiler.fingerprints import graph_fingerprint, kernel_fingerprint
 from gradloom.core.memory import paused_collection
-from gradloom.ir import Graph, Layout, cgroups
+from gradloom.ir import IRGraph, Layout, cgroups
 
 Item = TypeVar("Item")
 
@@ -21,7 +21,7 @@ routines: weakref.WeakValueDictionary[str, Routine] = weakref.WeakValueDictionar
 
 
 def compile_graph(
-    graph: Graph, layouts: Sequence[Layout], overwrites: Mapping[int, int], backend: Backend
+    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], backend: Backend
 ) -> Executable:
     """`layouts` are the inputs', and `overwrites` maps an output's position to the input that it replaces."""
     with llvm.lock, paused_collection():

@@ -158,9 +158,9 @@ class Builder:
         self.place(after)
 
     @contextmanager
-    def loop(self) -> Iterator[Loop]:
+    def loop(self) -> Iterator[LoopExit]:
         """Repeat the body until `leave_if` ends it."""
-        head, loop = self.label(), Loop(self, self.label())
+        head, loop = self.label(), LoopExit(self, self.label())
         self.place(head)
         yield loop
         self.emit(f"br label %{head}")
@@ -186,7 +186,7 @@ class Builder:
 
 
 @dataclass
-class Loop:
+class LoopExit:
     builder: Builder
     after: str
 

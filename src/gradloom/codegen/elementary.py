@@ -32,7 +32,7 @@ def from_c(name: str) -> Callable[..., Expr]:
         builder, dtype = operands[0].builder, operands[0].dtype
         if name == "erfc" and dtype != float64:  # Windows' erfcf errs by more than 4 ulp
             return call(operands[0].astype(float64)).astype(dtype)
-        function, lanes = name + "f" * (dtype.itemsize == 4), max(x.lanes for x in operands)
+        function, lanes = name if dtype == float64 else f"{name}f", max(x.lanes for x in operands)
         columns = ([x.spread(lanes).lane(lane) for x in operands] for lane in range(lanes))
         return builder.vector([Expr(builder, builder.call(c[0].type, function, *c), dtype) for c in columns])
 

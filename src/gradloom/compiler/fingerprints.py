@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom.compiler.plan import Kernel
-from gradloom.ir import Array, Graph, Kind, Layout, Value
+from gradloom.ir import Array, IRGraph, Kind, Layout, Value
 from gradloom.ir.primitive import built_in, built_ins_are_intact
 from gradloom.ir.settings import Lineage, Token
 
@@ -85,7 +85,7 @@ class GraphFingerprint(NamedTuple):
 
 
 def graph_fingerprint(
-    graph: Graph, layouts: Sequence[Layout], overwrites: Mapping[int, int]
+    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int]
 ) -> GraphFingerprint | None:
     if not built_ins_are_intact():
         return None
@@ -119,7 +119,7 @@ class _Describer:
         numbers = self._numbers
         return [numbers[value] if value in numbers else self._declared(value) for value in values]
 
-    def graph(self, graph: Graph) -> list[Any]:
+    def graph(self, graph: IRGraph) -> list[Any]:
         description: list[Any] = [self._new(graph), [self._declared(value) for value in graph.inputs]]
         for node in graph.nodes:
             if node.primitive not in built_in:
@@ -133,12 +133,12 @@ class _Describer:
         return description
 
     def _setting(self, setting: Any) -> Any:
-        if isinstance(setting, Graph):
+        if isinstance(setting, IRGraph):
             return self._numbers[setting] if setting in self._numbers else self.graph(setting)
         if isinstance(setting, Lineage):
             return self._new(setting), self._setting(setting.parent)
         if isinstance(setting, Token):
             return self._new(setting)
-        if type(setting) is tuple and setting and isinstance(setting[0], Graph):
+        if type(setting) is tuple and setting and isinstance(setting[0], IRGraph):
             return list(map(self._setting, setting))
         return _plain(setting)

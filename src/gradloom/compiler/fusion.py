@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradloom.compiler.layouts import PlacedGraph, is_pointwise, results_in_step
+from gradloom.compiler.layouts import PlacedGraph, elementwise_results, is_pointwise
 from gradloom.ir import Kind, Node, Shape, Value
 from gradloom.ir.settings import Reduction
 
@@ -16,7 +16,7 @@ _LEAST_TRANSPOSED_BYTES = 2**19  # what is smaller stays in the cache, however i
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """Its nodes run over `domain`, but for those that follow a reduction, which run over its result."""
 
     domain: Shape
@@ -27,9 +27,9 @@ class Group:
     anchors: list[Node] = field(
         default_factory=list
     )  # the nodes that are not pointwise, and so shape its loops
-    merged_into: Group | None = None
+    merged_into: FusionGroup | None = None
 
-    def absorb(self, source: Group) -> None:
+    def absorb(self, source: FusionGroup) -> None:
         self.nodes[:0], self.anchors[:0] = source.nodes, source.anchors
         self.has_effect |= source.has_effect
         if any(node.primitive.kind is Kind.REDUCE for node in source.anchors):
@@ -54,7 +54,7 @@ def _yields_elements(node: Node) -> bool:
     )
 
 
-def _can_merge(source: Group, group: Group) -> bool:
+def _can_merge(source: FusionGroup, group: FusionGroup) -> bool:
     if (
         len(source.nodes) + len(group.nodes) > _MOST_NODES
         and group.nodes[-1].primitive.kind is not Kind.REDUCE
@@ -81,8 +81,8 @@ def _can_share_loops(nodes: Sequence[Node]) -> bool:
     return not (products and any(node.primitive.scalar_axes for node in nodes))
 
 
-def _needs_transpose(graph: PlacedGraph, source: Group, node: Node) -> bool:
-    """Whether the node pairs a product's result with a large operand that lies along another axis.
+def _needs_transpose(graph: PlacedGraph, source: FusionGroup, node: Node) -> bool:
+    """Whether the node pairs a product's result with a large operand that is contiguous along another axis.
 
     The product would reach that operand an element at a time. Apart, a loop transposes it in strips.
     """
@@ -94,21 +94,21 @@ def _needs_transpose(graph: PlacedGraph, source: Group, node: Node) -> bool:
     return len({layout.order[-1] for layout in layouts if not layout.repeats}) > 1
 
 
-def fuse(graph: PlacedGraph) -> list[Group]:
+def fuse(graph: PlacedGraph) -> list[FusionGroup]:
     """The groups, in an order that can run."""
-    groups: dict[Group, None] = {}
-    owners: dict[Value, Group] = {}
+    groups: dict[FusionGroup, None] = {}
+    owners: dict[Value, FusionGroup] = {}
     in_register: set[Value] = set()
-    last_effect: Group | None = None
+    last_effect: FusionGroup | None = None
     for node in graph.nodes:
-        sources: dict[Group, bool] = {}  # and whether all that it reads of each is in registers
-        for value, place, in_step in graph.operands(node):
+        sources: dict[FusionGroup, bool] = {}  # and whether all that it reads of each is in registers
+        for value, place, elementwise in graph.operands(node):
             if place.base in owners:
                 source = owners[place.base]
                 while source.merged_into is not None:
                     source = owners[place.base] = source.merged_into
-                sources[source] = sources.get(source, True) and in_step and value in in_register
-        group = Group(domain(node), [node], has_effect=node.has_effect)
+                sources[source] = sources.get(source, True) and elementwise and value in in_register
+        group = FusionGroup(domain(node), [node], has_effect=node.has_effect)
         if node.primitive.kind is not Kind.POINTWISE:
             group.anchors.append(node)
         if group.has_effect and last_effect is not None:
@@ -128,7 +128,7 @@ def fuse(graph: PlacedGraph) -> list[Group]:
         for value in node.outputs:
             owners[value] = group
         if _yields_elements(node):
-            in_register.update(results_in_step(node))
+            in_register.update(elementwise_results(node))
         if group.has_effect:
             last_effect = group
     return list(groups)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradloom.ir import Graph, Kind, Layout, Node, Value
+from gradloom.ir import IRGraph, Kind, Layout, Node, Value
 from gradloom.ir.layout import are_apart
 from gradloom.ir.settings import Arrangement, Control, Reduction, Slicing
 from gradloom.ops.views import Unset, arrange_p, unset_p
@@ -34,7 +34,7 @@ class PlacedGraph:
     def operands(self, node: Node) -> Iterator[tuple[Value, Place, bool]]:
         """Each operand, its place, and whether the node reads it only at the element in hand."""
         for position, value in enumerate(node.inputs):
-            yield value, self.places[value], reads_in_step(node, position)
+            yield value, self.places[value], reads_elementwise(node, position)
 
     def bases_read(self, nodes: Iterable[Node]) -> set[Value | None]:
         return {self.places[value].base for node in nodes for value in node.inputs}
@@ -57,12 +57,12 @@ def has_elements(node: Node) -> bool:
     return node.primitive.kind is not Kind.INDEXED or node.primitive.indexed is not None
 
 
-def reads_in_step(node: Node, position: int) -> bool:
+def reads_elementwise(node: Node, position: int) -> bool:
     kind = node.primitive.kind
     return is_pointwise(node) or kind is Kind.REDUCE or (kind is Kind.UPDATE and position == 1)
 
 
-def results_in_step(node: Node) -> Sequence[Value]:
+def elementwise_results(node: Node) -> Sequence[Value]:
     """The results that follow a kernel's loops. A sparse product's samples are stored as they arise."""
     return node.outputs[:1] if node.primitive.kind is Kind.SPARSE else node.outputs
 
@@ -88,7 +88,7 @@ def kept_axes(reduction: Node) -> dict[int, int]:
 
 
 def choose_layouts(
-    graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int]
+    graph: IRGraph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int]
 ) -> PlacedGraph:
     required = [
         input_layouts[overwrites[position]] if position in overwrites else Layout.dense(value.type.shape)
@@ -112,7 +112,7 @@ def choose_layouts(
     return chooser.graph
 
 
-def _starts_of_whole_fills(graph: Graph) -> set[Value]:
+def _starts_of_whole_fills(graph: IRGraph) -> set[Value]:
     """The first results of those chains of updates which replace every element, as a concatenation does."""
     uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     # For the end of each chain: its start, and the elements and slices that it has replaced so far.
@@ -192,7 +192,7 @@ class _Chooser:
             strides = self.places[value].layout.strides
             if node.primitive.kind is Kind.SPARSE and strides[1:] not in ((), (0,), (1,)):
                 value = inputs[position] = self._copy(value)  # each row is read many times, as vectors
-            if self.places[value].base is None and not reads_in_step(node, position):
+            if self.places[value].base is None and not reads_elementwise(node, position):
                 inputs[position] = self._copy(value)
         node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
         layouts = [self.places[value].layout for value in inputs[: len(replaced)]]

@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from gradloom.compiler.arena import pack_arena
-from gradloom.compiler.fusion import Group
-from gradloom.compiler.layouts import PlacedGraph, reads_in_step, replacements, results_in_step
+from gradloom.compiler.fusion import FusionGroup
+from gradloom.compiler.layouts import PlacedGraph, elementwise_results, reads_elementwise, replacements
 from gradloom.compiler.plan import Access, Allocation, Kernel, Plan
 from gradloom.ir import Array, Kind, Layout, Node, Value
 from gradloom.ir.settings import Arrangement, Slicing
 from gradloom.ops.views import arrange_p, unset_p
 
 
-def plan_memory(graph: PlacedGraph, groups: Sequence[Group], plan_control: Callable[[Kernel], None]) -> Plan:
+def plan_memory(
+    graph: PlacedGraph, groups: Sequence[FusionGroup], plan_control: Callable[[Kernel], None]
+) -> Plan:
     """`plan_control` fills in the plans of the graphs that a branch or a loop holds."""
     planner = _Planner(graph, groups)
     for group in groups:
@@ -34,13 +36,13 @@ def plan_memory(graph: PlacedGraph, groups: Sequence[Group], plan_control: Calla
 
 
 class _Planner:
-    def __init__(self, graph: PlacedGraph, groups: Sequence[Group]) -> None:
+    def __init__(self, graph: PlacedGraph, groups: Sequence[FusionGroup]) -> None:
         self.graph = graph
         self.kernels: list[Kernel] = []
         self.buffers = {value: Allocation(value.type.nbytes, slot) for slot, value in enumerate(graph.inputs)}
         self.constants: dict[Allocation, Array] = {}
         self._uses: dict[Allocation | None, list[int]] = defaultdict(list)  # positions in `kernels`
-        self._last_reader: dict[Value | None, Group | None] = {}
+        self._last_reader: dict[Value | None, FusionGroup | None] = {}
         for group in groups:
             self._last_reader.update(dict.fromkeys(graph.bases_read(group.nodes), group))
         self._last_reader.update(dict.fromkeys(graph.outputs))
@@ -74,7 +76,7 @@ class _Planner:
         written = Access(target, source.layout, source.dtype)
         self._append(Kernel(value.type.shape, [node], {value: source}, {node.output: written}))
 
-    def add(self, group: Group) -> None:
+    def add(self, group: FusionGroup) -> None:
         made = {value for node in group.nodes for value in node.outputs}
         reads = {
             value: self._access(value) for node in group.nodes for value in node.inputs if value not in made
@@ -85,7 +87,7 @@ class _Planner:
                 self._access(node.output)
                 return
             replaced = len(replacements(node))
-            in_registers = () if node.primitive.kind is Kind.CONTROL else results_in_step(node)
+            in_registers = () if node.primitive.kind is Kind.CONTROL else elementwise_results(node)
             for position, value in enumerate(node.outputs):
                 if position < replaced:
                     writes[value] = self._update(group, node, position)
@@ -93,7 +95,7 @@ class _Planner:
                     writes[value] = self._access(value)
         self._append(Kernel(group.domain, group.nodes, reads, writes))
 
-    def _update(self, group: Group, node: Node, changed: int) -> Access:
+    def _update(self, group: FusionGroup, node: Node, changed: int) -> Access:
         """Where the node writes: over the operand if nothing needs that any more, else over a copy."""
         old, new = node.inputs[changed], node.outputs[changed]
         base, layout = self.graph.places[old]
@@ -104,9 +106,9 @@ class _Planner:
         foreign = base.array is not None or self.buffers[base].slot is not None
         allowed = not foreign or (new in self._becomes and self.buffers[self._becomes[new]] is source.buffer)
         others = [
-            (place.layout, in_step)
+            (place.layout, elementwise)
             for member in group.nodes
-            for position, (_, place, in_step) in enumerate(self.graph.operands(member))
+            for position, (_, place, elementwise) in enumerate(self.graph.operands(member))
             if place.base is base and (member, position) != (node, changed)
         ]
         if allowed and self._last_reader[base] is group and _reads_before_writing(others, layout):
@@ -126,7 +128,7 @@ class _Planner:
         (written,) = (access.layout for access in kernel.writes.values() if access.buffer is new)
         layouts = {operand: access.layout for operand, access in kernel.reads.items() if access.buffer is old}
         reads = [
-            (layouts[operand], reads_in_step(node, position))
+            (layouts[operand], reads_elementwise(node, position))
             for node in kernel.nodes
             for position, operand in enumerate(node.inputs)
             if operand in layouts
@@ -139,4 +141,6 @@ class _Planner:
 
 def _reads_before_writing(reads: Iterable[tuple[Layout, bool]], written: Layout) -> bool:
     """Whether a kernel reads an element that it writes only at the point where it then writes it."""
-    return all((in_step and layout == written) or not layout.overlaps(written) for layout, in_step in reads)
+    return all(
+        (elementwise and layout == written) or not layout.overlaps(written) for layout, elementwise in reads
+    )

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from gradloom.compiler.costs import is_expensive
 from gradloom.compiler.inlining import is_small
 from gradloom.compiler.pairing import pair_sparse
-from gradloom.compiler.totals import Term, add_up, as_additions, running_totals, take_terms
+from gradloom.compiler.totals import TotalTerm, add_up, as_additions, running_totals, take_terms
 from gradloom.compiler.weights import with_arranged_weights
 from gradloom.core.dispatch import bind
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace
-from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+from gradloom.ir import IRGraph, Kind, Node, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ir.invariants import split_invariants
 from gradloom.ir.settings import Loop, Scan
@@ -37,7 +37,7 @@ _MOST_NARROW_ELEMENTS, _LEAST_TRIPS, _MOST_NARROW_BYTES = 8, 64, 2**23
 _MOST_TINY_MULTIPLY_ADDS = 64
 
 
-def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]:
+def optimise_loop(node: Node, simplify: Callable[[IRGraph], IRGraph]) -> list[Value]:
     """Record the loop in the active trace, between the work that has left it. `simplify` is for its body."""
     loop = _Motion(node)
     if loop.length > 1:
@@ -49,7 +49,7 @@ def optimise_loop(node: Node, simplify: Callable[[Graph], Graph]) -> list[Value]
     return loop.record(simplify)
 
 
-def _without_copies(body: Graph) -> Graph:
+def _without_copies(body: IRGraph) -> IRGraph:
     """Tracing names values anew by copying them, which would hide the additions to a carry."""
     sources: dict[Value, Value] = {}
     nodes = []
@@ -59,7 +59,7 @@ def _without_copies(body: Graph) -> Graph:
             sources[node.output] = inputs[0]
         else:
             nodes.append(Node(node.primitive, inputs, node.settings, node.outputs))
-    return Graph(body.inputs, nodes, [sources.get(value, value) for value in body.outputs])
+    return IRGraph(body.inputs, nodes, [sources.get(value, value) for value in body.outputs])
 
 
 def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
@@ -86,8 +86,10 @@ class _Motion:
                 self._constants[inner] = outer
             else:  # the body may as well know that it is a literal, or that it has it twice
                 self._nodes.insert(0, Node(copy_p, (same,), {}, (inner,)))
-        self._terms: list[Term] = []
-        self._lookups: dict[Value, tuple[Term, Tensor]] = {}  # with their indices, by their tables' total
+        self._terms: list[TotalTerm] = []
+        self._lookups: dict[
+            Value, tuple[TotalTerm, Tensor]
+        ] = {}  # with their indices, by their tables' total
         self._addends: list[Value] = []
         self._sunk: set[Node] = set()
         self._is_small = is_small(body.nodes)
@@ -116,7 +118,7 @@ class _Motion:
         nodes = live_nodes(
             [n for n in self._nodes if known.keys().isdisjoint(n.outputs)], values, effects=False
         )
-        found = run_batched(Graph(list(known), nodes, list(values)), list(known.values()))
+        found = run_batched(IRGraph(list(known), nodes, list(values)), list(known.values()))
         return [as_batched(x, value, self.length) for x, value in zip(found, values, strict=True)]
 
     def hoist(self) -> None:
@@ -131,7 +133,7 @@ class _Motion:
                 (self._slices[node.output],) = self._for_all_trips(node.outputs, {})
                 self._nodes.remove(node)
 
-    def _take_terms(self, name: str, movable: Callable[[Node], bool]) -> list[Term]:
+    def _take_terms(self, name: str, movable: Callable[[Node], bool]) -> list[TotalTerm]:
         kept = [*self._results, *self._factors]
         self._nodes = live_nodes(self._nodes, [*self._next.values(), *kept])
         return take_terms(self._nodes, self._next, kept, name, movable)
@@ -186,7 +188,7 @@ class _Motion:
             if leaving and carry.type.dtype.kind == "f" and self._fits(leaving):
                 self._nodes = nodes
                 self._next[carry] = add_up(nodes, [carry, *(x for x in addends if x not in later)])
-                self._terms += [Term(carry, Node.create(sum_p, [x], {"axes": ()}), []) for x in leaving]
+                self._terms += [TotalTerm(carry, Node.create(sum_p, [x], {"axes": ()}), []) for x in leaving]
                 self._addends += leaving
 
     def sink(self) -> None:
@@ -213,13 +215,13 @@ class _Motion:
             value for value in needed if (value in varying or value in held) and value not in self._slices
         ]
 
-    def record(self, simplify: Callable[[Graph], Graph]) -> list[Value]:
+    def record(self, simplify: Callable[[IRGraph], IRGraph]) -> list[Value]:
         factors = self._factors
         stacked = self._to_stack([*self._results, *factors]) if self.length else self._results
         outputs = [*self._next.values(), *stacked]
         inputs = [*self._initial, *self._slices, *self._constants]
         body = self._hoisted(
-            with_arranged_weights(simplify(Graph(inputs, self._nodes, outputs)), self._constants)
+            with_arranged_weights(simplify(IRGraph(inputs, self._nodes, outputs)), self._constants)
         )
         outer = self._initial | self._slices | self._constants
         sliced = sum(value in self._slices for value in body.inputs)
@@ -239,10 +241,10 @@ class _Motion:
             final[term.carry] = final[term.carry] + term.viewed(bind(take_p, final.pop(total), indices))
         return [x._value() for x in (*final.values(), *results)]
 
-    def _hoisted(self, body: Graph) -> Graph:
+    def _hoisted(self, body: IRGraph) -> IRGraph:
         """The body without the work that is the same on every trip, whose results become constants."""
         before, body = split_invariants(body, len(self._initial) + len(self._slices))
         self._constants |= zip(before.outputs, inline(before, list(self._constants.values())), strict=True)
         read = {*_operands(body.nodes), *body.outputs}
         others = [value for value in (*self._slices, *self._constants) if value in read]
-        return Graph([*self._initial, *others], body.nodes, body.outputs)
+        return IRGraph([*self._initial, *others], body.nodes, body.outputs)

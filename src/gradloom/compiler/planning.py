@@ -13,7 +13,7 @@ from gradloom.compiler.plan import Kernel, Plan
 from gradloom.compiler.schedule import schedule
 from gradloom.compiler.simplify import simplify
 from gradloom.compiler.splitting import split_scan
-from gradloom.ir import Graph, Layout, Node
+from gradloom.ir import IRGraph, Layout, Node
 from gradloom.ir.settings import Control, Loop, Scan
 
 
@@ -26,13 +26,13 @@ class Options(NamedTuple):
 
 
 def make_plan(
-    graph: Graph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options
+    graph: IRGraph, input_layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options
 ) -> Plan:
     """Run all passes. `overwrites` maps an output's position to that of the dense input it replaces."""
     return _plan(simplify(graph), input_layouts, overwrites, options)
 
 
-def _plan(graph: Graph, layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options) -> Plan:
+def _plan(graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options) -> Plan:
     placed = choose_layouts(graph, layouts, overwrites)
     return plan_memory(placed, schedule(placed, fuse(placed)), partial(_plan_control, options))
 
@@ -66,7 +66,7 @@ def _plan_control(options: Options, kernel: Kernel) -> None:
     for graph in graphs:
         changed = [place for place in range(carried) if graph.outputs[place] is not graph.inputs[place]]
         outputs = [*(graph.outputs[place] for place in changed), *graph.outputs[carried:]]
-        plan = _plan(Graph(graph.inputs, graph.nodes, outputs), layouts, dict(enumerate(changed)), options)
+        plan = _plan(IRGraph(graph.inputs, graph.nodes, outputs), layouts, dict(enumerate(changed)), options)
         kernel.plans.append(plan)
         for inner in plan.kernels:
             inner.serial = inlines or kernel.parts > 1

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+from gradloom.ir import IRGraph, Kind, Node, Value, live_nodes
 from gradloom.ir.settings import Cond, Control, Loop, While
 
 
-def merge_repeated_loops(graph: Graph) -> Graph:
+def merge_repeated_loops(graph: IRGraph) -> IRGraph:
     """A gradient runs its loop again, to save more. That run can take the place of the first."""
     nodes, places = list[Node](), dict[object, int]()
     renamed: dict[Value, Value] = {}
@@ -24,10 +24,10 @@ def merge_repeated_loops(graph: Graph) -> Graph:
         nodes[place : place + 1] = [node]
         if lineage and not node.prints:
             places[lineage, node.inputs] = place
-    return Graph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
+    return IRGraph(graph.inputs, nodes, [renamed.get(value, value) for value in graph.outputs])
 
 
-def prune(graph: Graph) -> Graph:
+def prune(graph: IRGraph) -> IRGraph:
     needed, nodes = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs) or node.has_effect:
@@ -35,10 +35,10 @@ def prune(graph: Graph) -> Graph:
                 node = _restricted(node, [value in needed for value in node.outputs])
             needed.update(node.inputs)
             nodes.append(node)
-    return Graph(graph.inputs, nodes[::-1], graph.outputs)
+    return IRGraph(graph.inputs, nodes[::-1], graph.outputs)
 
 
-def _inputs_read(graphs: Sequence[Graph], kept: Sequence[bool]) -> list[bool]:
+def _inputs_read(graphs: Sequence[IRGraph], kept: Sequence[bool]) -> list[bool]:
     read: set[Value] = set()
     for graph in graphs:
         outputs = list(itertools.compress(graph.outputs, kept))
@@ -66,9 +66,9 @@ def _restricted(node: Node, kept: list[bool]) -> Node:
     if isinstance(settings, Loop):
         node = node.with_settings(sliced=sum(read[carried : carried + settings.sliced]))
 
-    def restrict(graph: Graph) -> Graph:
+    def restrict(graph: IRGraph) -> IRGraph:
         outputs = list(itertools.compress(graph.outputs, kept))
-        return Graph([graph.inputs[place] for place in places], live_nodes(graph.nodes, outputs), outputs)
+        return IRGraph([graph.inputs[place] for place in places], live_nodes(graph.nodes, outputs), outputs)
 
     inputs = (*(node.inputs[place] for place in places), *node.inputs[len(read) :])
     outputs = tuple(itertools.compress(node.outputs, kept))
@@ -95,7 +95,7 @@ def without_copies(node: Node) -> tuple[Node, list[Value]]:
     ]
     inputs = [*sources.values(), *(place for place in range(len(operands)) if place not in sources.values())]
     branches = tuple(
-        Graph([g.inputs[p] for p in inputs], g.nodes, [g.outputs[p] for p in results]) for g in graphs
+        IRGraph([g.inputs[p] for p in inputs], g.nodes, [g.outputs[p] for p in results]) for g in graphs
     )
     new = Node.create(
         node.primitive,

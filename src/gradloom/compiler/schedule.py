@@ -6,17 +6,17 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gradloom.compiler.fusion import Group
+from gradloom.compiler.fusion import FusionGroup
 from gradloom.compiler.layouts import PlacedGraph, replacements
 from gradloom.ir import Kind, Value
 
 
-def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
+def schedule(graph: PlacedGraph, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
     """Fusion moves a sum down to its last consumer, such as the optimiser. This moves both back up."""
     needs, prefers = _dependencies(graph, groups)
     positions = {node: position for position, node in enumerate(graph.nodes)}
 
-    def urgency(group: Group) -> int:
+    def urgency(group: FusionGroup) -> int:
         # Scalars cost nothing to keep, and must not hold others back.
         if math.prod(group.domain) == 1 and not group.nodes[0].graphs:
             return -1
@@ -37,7 +37,7 @@ def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
 
     for index in range(len(groups)):
         offer(index)
-    done: dict[int, Group] = {}
+    done: dict[int, FusionGroup] = {}
     while ready:
         index = heapq.heappop(ready)[-1]
         if index not in done:
@@ -49,7 +49,7 @@ def schedule(graph: PlacedGraph, groups: Sequence[Group]) -> list[Group]:
     return list(done.values())
 
 
-def _dependencies(graph: PlacedGraph, groups: Sequence[Group]) -> tuple[list[set[int]], list[set[int]]]:
+def _dependencies(graph: PlacedGraph, groups: Sequence[FusionGroup]) -> tuple[list[set[int]], list[set[int]]]:
     """For each group: those that must run before it, and those that read memory it would overwrite."""
     owners = {value: i for i, group in enumerate(groups) for node in group.nodes for value in node.outputs}
     readers: dict[Value | None, set[int]] = defaultdict(set)

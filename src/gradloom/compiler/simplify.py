@@ -12,7 +12,7 @@ from gradloom.compiler.pruning import merge_repeated_loops, prune, without_copie
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
-from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir import IRGraph, Kind, Node, Primitive, Type, Value, live_nodes
 from gradloom.ir.layout import are_apart
 from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Slicing
 from gradloom.ops.arguments import common_shape
@@ -23,14 +23,14 @@ Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
 _MOST_UPDATES_SEARCHED = 16  # so that a long chain of writes does not take quadratic time
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: IRGraph) -> IRGraph:
     graph = _rewrite(graph, enters_graphs=False)
     if any(node.primitive.kind is Kind.CONTROL for node in graph.nodes):
         graph = _rewrite(prune(merge_repeated_loops(graph)), enters_graphs=True)
-    return Graph(graph.inputs, pair_sparse(graph.nodes), graph.outputs)
+    return IRGraph(graph.inputs, pair_sparse(graph.nodes), graph.outputs)
 
 
-def _rewrite(graph: Graph, enters_graphs: bool) -> Graph:
+def _rewrite(graph: IRGraph, enters_graphs: bool) -> IRGraph:
     nodes = live_nodes(graph.nodes, graph.outputs)
     uses = Counter([*graph.outputs, *(value for node in nodes for value in node.inputs)])
     shared = {value for value, count in uses.items() if count > 1}
@@ -42,7 +42,7 @@ def _rewrite(graph: Graph, enters_graphs: bool) -> Graph:
             results = simplifier.apply(node.primitive, inputs, node.settings)
             renamed.update(zip(node.outputs, results, strict=True))
     outputs = [renamed.get(value, value) for value in graph.outputs]
-    return Graph(graph.inputs, live_nodes(simplifier.nodes, outputs), outputs)
+    return IRGraph(graph.inputs, live_nodes(simplifier.nodes, outputs), outputs)
 
 
 class _Simplifier(Trace):

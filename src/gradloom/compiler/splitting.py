@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gradloom.compiler.layouts import has_elements, is_pointwise, kept_axes
 from gradloom.compiler.plan import Ends
-from gradloom.ir import Graph, Kind, Layout, Node, Shape, Type, Value
+from gradloom.ir import IRGraph, Kind, Layout, Node, Shape, Type, Value
 from gradloom.ir.settings import Permutation, Reduction, Scan, Shaping, Slicing
 from gradloom.ops.contract import Contraction, multiply_adds
 
@@ -24,7 +24,7 @@ _ELEMENT_WORK = 4
 class Split(NamedTuple):
     """One part's body and input layouts, and the bytes to the next part in each of the scan's ends."""
 
-    body: Graph
+    body: IRGraph
     layouts: list[Layout]
     parts: int
     strides: Ends[int]
@@ -69,7 +69,7 @@ def _work(node: Node) -> int:
     return 0 if node.primitive.kind is Kind.VIEW else _ELEMENT_WORK * node.output.type.size
 
 
-def _axes(body: Graph, given: Sequence[tuple[Value, int]]) -> dict[Value, int | None] | None:
+def _axes(body: IRGraph, given: Sequence[tuple[Value, int]]) -> dict[Value, int | None] | None:
     """The axis along which each value must be cut, or None where it is needed whole. One cannot be both."""
     axes: dict[Value, int | None] = {}
 
@@ -121,7 +121,7 @@ def _cut(shape: Shape, axis: int | None, parts: int) -> Shape:
     return tuple(extent // parts if own == axis else extent for own, extent in enumerate(shape))
 
 
-def _part(body: Graph, axes: dict[Value, int | None], parts: int) -> Graph:
+def _part(body: IRGraph, axes: dict[Value, int | None], parts: int) -> IRGraph:
     smaller = {
         value: Value(Type(_cut(value.type.shape, axis, parts), value.type.dtype))
         for value, axis in axes.items()
@@ -141,4 +141,4 @@ def _part(body: Graph, axes: dict[Value, int | None], parts: int) -> Graph:
             ranges, whole = settings.ranges, range(output.type.shape[axis])
             part = part.with_settings(ranges=(*ranges[:axis], whole, *ranges[axis + 1 :]))
         nodes.append(part)
-    return Graph(renamed(body.inputs), nodes, renamed(body.outputs))
+    return IRGraph(renamed(body.inputs), nodes, renamed(body.outputs))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Graph, Kind, Node, Value
+from gradloom.ir import IRGraph, Kind, Node, Value
 from gradloom.ir.settings import Reduction
 from gradloom.ops.arithmetic import add_p, negative_p, subtract_p
 from gradloom.ops.contract import Contraction, Labels, contract
 
 
-class Term(NamedTuple):
+class TotalTerm(NamedTuple):
     """What each trip adds to a carry: the result of `source`, by way of some views."""
 
     carry: Value
@@ -29,7 +29,7 @@ class Term(NamedTuple):
 
     def viewed(self, total: Tensor) -> Tensor:
         last = self.views[-1] if self.views else self.source
-        return inline(Graph([self.source.output], self.views, [last.output]), [total])[0]
+        return inline(IRGraph([self.source.output], self.views, [last.output]), [total])[0]
 
 
 def _uses(nodes: Iterable[Node], results: Iterable[Value]) -> Counter[Value]:
@@ -81,7 +81,7 @@ def take_terms(
     results: Sequence[Value],
     name: str,
     movable: Callable[[Node], bool],
-) -> list[Term]:
+) -> list[TotalTerm]:
     """Take the movable results of one primitive out of the running totals.
 
     `carries` maps each to its next value. It is changed, and `nodes` gains the additions that remain.
@@ -101,7 +101,7 @@ def take_terms(
             while view := made_by(inner, "transpose", "reshape", "copy"):
                 inner, views = view.inputs[0], [view, *views]
             if (source := made_by(inner, name)) and movable(source):
-                terms.append(Term(carry, source, views))
+                terms.append(TotalTerm(carry, source, views))
             else:
                 others.append(value)
         if terms:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
-from gradloom.ir import Graph, Kind, Node, Value
+from gradloom.ir import IRGraph, Kind, Node, Value
 from gradloom.ir.graph import dependents
 from gradloom.ops.contract import Contraction
 from gradloom.ops.views import arrange_p, zero_pad
@@ -23,7 +23,7 @@ def _arranged(weight: Tensor, transposed: bool) -> Tensor:
     return matrix.mT if transposed else matrix
 
 
-def with_arranged_weights(body: Graph, constants: Iterable[Value]) -> Graph:
+def with_arranged_weights(body: IRGraph, constants: Iterable[Value]) -> IRGraph:
     """The body with a copy of each constant matrix of a product. The copy is then hoisted."""
     varying, trace = dependents(body.nodes, set(body.inputs).difference(constants)), Trace()
     with trace.active():
@@ -36,4 +36,4 @@ def with_arranged_weights(body: Graph, constants: Iterable[Value]) -> Graph:
                         inputs[place] = _arranged(Tensor.of_value(inputs[place]), transposed)._value()
                 node = Node(node.primitive, tuple(inputs), node.settings, node.outputs)
             trace.nodes.append(node)
-    return Graph(body.inputs, trace.nodes, body.outputs)
+    return IRGraph(body.inputs, trace.nodes, body.outputs)

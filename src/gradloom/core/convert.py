@@ -12,7 +12,7 @@ from gradloom.core.frames import Framed
 from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
 from gradloom.ir import DType, Type
-from gradloom.ir.primitive import quiet, registry
+from gradloom.ir.primitive import registry, without_warnings
 from gradloom.ir.types import (
     as_dtype,
     bool_,
@@ -153,7 +153,8 @@ def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
     """The operands in one dtype, which with `floating` is no integer."""
     if (dtype := _one_float_dtype(operands)) is not None:
         return [
-            x if isinstance(x, Tensor) else constant(quiet.copy().run(np.array, x, dtype)) for x in operands
+            x if isinstance(x, Tensor) else constant(without_warnings.copy().run(np.array, x, dtype))
+            for x in operands
         ]
     converted: list[Any] = [x if is_scalar(x) or is_number_list(x) else as_tensor(x) for x in operands]
     dtypes, scalars, lists = [], [], []

@@ -22,11 +22,11 @@ def _applied(primitive: Primitive, operands: Sequence[Tensor], settings: dict[st
     settings, _, nbytes = primitive.infer(tuple([operand.type for operand in operands]), settings)
     check_fits(nbytes, primitive.name)
     arrays = [native(operand._array()) for operand in operands]
-    homes = [operand._storage.home for operand in operands]
-    if CUDA in homes and CPU in homes:
+    devices = [operand._storage.pinned_device for operand in operands]
+    if CUDA in devices and CPU in devices:
         raise mixed(primitive.name)
-    results = primitive.evaluate(arrays, settings, CPU if CPU in homes else state.device)
-    return [Tensor.of_array(_fresh(result, arrays), CPU not in homes) for result in results]
+    results = primitive.evaluate(arrays, settings, CPU if CPU in devices else state.device)
+    return [Tensor.of_array(_fresh(result, arrays), CPU not in devices) for result in results]
 
 
 def _fresh(result: Array, operands: Sequence[Array]) -> Array:
@@ -44,7 +44,7 @@ def bind(primitive: Primitive, *operands: Tensor, **settings: Any) -> Tensor:
     settings, (result,), _ = primitive.infer((base.type,), settings)
     if state.trace is None:
         view = primitive.reference(native(base._array()), **settings)
-        return Tensor.of_array(view, portable=base._storage.home is None)
+        return Tensor.of_array(view, portable=base._storage.pinned_device is None)
     if primitive.view(base._layout(), **settings) is None:
         return _applied(primitive, operands, settings)[0]
     return Tensor.of_storage(base._storage, result, (*base._steps, (primitive, settings)))
@@ -69,7 +69,7 @@ def write(target: Tensor, source: Tensor) -> None:
     if frozen or any(primitive.restore is None for primitive, _ in target._steps):
         raise read_only()
     if trace is None:
-        if {storage.home, source._storage.home} == {CPU, CUDA}:
+        if {storage.pinned_device, source._storage.pinned_device} == {CPU, CUDA}:
             raise mixed("assignment")
         fill(target._array(), source._array())
     else:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Borrowed, Storage, Trace, active_trace
-from gradloom.ir import Array, Graph, Node, Type, Value, live_nodes
+from gradloom.ir import Array, IRGraph, Node, Type, Value, live_nodes
 
 
 class Change(NamedTuple):
@@ -25,7 +25,7 @@ class Change(NamedTuple):
 class Closure:
     """A graph. Its last inputs are what its function `captured`, and its last outputs are its `changes`."""
 
-    graph: Graph
+    graph: IRGraph
     captured: list[Value]
     changes: list[Change]
 
@@ -123,7 +123,7 @@ class Scope(Trace):
         used = {*results, *(b.input for b in changed.values()), *(v for node in nodes for v in node.inputs)}
         captured = {inner: outer for inner, outer in self._captured.items() if inner in used}
         changes = [Change(storage, b.input, b.written) for storage, b in changed.items()]
-        return Closure(Graph([*self._inputs, *captured], nodes, results), list(captured.values()), changes)
+        return Closure(IRGraph([*self._inputs, *captured], nodes, results), list(captured.values()), changes)
 
     def forget_contents(self) -> None:
         for value in self._own:
@@ -138,7 +138,7 @@ def closure_of(function: Callable[..., Sequence[Tensor]], types: Iterable[Type])
     return scope.close(outputs)
 
 
-def inline(graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+def inline(graph: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
     """Apply the graph's nodes anew, in the active trace."""
     trace, renamed = active_trace(), dict(zip(graph.inputs, map(Tensor._value, operands), strict=True))
     for node in graph.nodes:

@@ -169,7 +169,7 @@ class Tensor:
         storage = self._storage
         if storage.trace is not None:
             return storage.trace.root.device or CPU
-        return storage.home or CPU
+        return storage.pinned_device or CPU
 
     @property
     def real(self) -> Tensor:
@@ -187,7 +187,7 @@ class Tensor:
             return (
                 self if device_of(array) == device else Tensor.of_array(dense_copy(array, self.dtype, device))
             )
-        if (self._storage.home or state.trace.root.device or device) != device:
+        if (self._storage.pinned_device or state.trace.root.device or device) != device:
             raise TracingError(
                 "to_device: a function under jit or grad runs on one device, so it cannot move a tensor "
                 f"between 'cpu' and 'cuda'; move it before the call.{user_line()}"
@@ -311,7 +311,7 @@ class Tensor:
         name, array = type(self).__name__, self._shown()
         if array is None:
             return f"{name}(traced {self.type})"
-        details = f"dtype={self.dtype}" + ", device='cuda'" * (self.device == CUDA)
+        details = f"dtype={self.dtype}, device='cuda'" if self.device == CUDA else f"dtype={self.dtype}"
         return f"{name}({np.array2string(moved(array, CPU), separator=', ', prefix=name + '(')}, {details})"
 
     def __format__(self, spec: str) -> str:

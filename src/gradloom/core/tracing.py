@@ -12,8 +12,8 @@ import numpy as np
 
 from gradloom.core import memory
 from gradloom.core.errors import TracingError, user_line
-from gradloom.ir import Array, Graph, Layout, Node, Primitive, Type, Value, live_nodes
-from gradloom.ir.devices import CPU, CUDA, mixed, moved, on_gpu, outline
+from gradloom.ir import Array, IRGraph, Layout, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir.devices import CPU, CUDA, address_proxy, mixed, moved, on_gpu
 from gradloom.ir.primitive import registry
 from gradloom.ir.types import as_dtype, check_fits, is_inexact
 
@@ -40,11 +40,13 @@ class Storage:
         self.portable = portable
 
     @property
-    def home(self) -> str | None:
+    def pinned_device(self) -> str | None:
         """The device that ops on its array must run on, if there is one."""
         if self.array is None:
             return None
-        return CUDA if on_gpu(self.array) else None if self.portable or not self.array.ndim else CPU
+        if on_gpu(self.array):
+            return CUDA
+        return None if self.portable or not self.array.ndim else CPU
 
     @property
     def layout(self) -> Layout:
@@ -69,13 +71,13 @@ class Borrowed:
 _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps nothing
 
 
-class _State(threading.local):
+class _ThreadState(threading.local):
     trace: Trace | None = None
     device: str | None = None  # see `making_on`
     order = 0  # how many derivatives will be taken of the code that is running
 
 
-state = _State()
+state = _ThreadState()
 
 
 def active_trace() -> Trace:
@@ -220,10 +222,10 @@ class Trace:
 
     def borrow(self, storage: Storage) -> Borrowed:
         if storage not in self.borrowed:
-            self.settle_on(storage.home)
+            self.settle_on(storage.pinned_device)
             value = self.stand_in(storage)
             new = Borrowed(_NO_MEMORY if storage.array is None else storage.array, value, value)
-            new.neighbours += self._extents.add(*memory.bounds(outline(new.array)), new)
+            new.neighbours += self._extents.add(*memory.bounds(address_proxy(new.array)), new)
             for other in new.neighbours:
                 other.neighbours.append(new)
             for other in sorted(self._written.keys() & new.neighbours, key=self._written.__getitem__):
@@ -238,7 +240,7 @@ class Trace:
 
     def _propagate(self, source: Borrowed, target: Borrowed) -> None:
         """Show a write in another outside array that shares memory with the written one."""
-        written, read = outline(source.array), outline(target.array)
+        written, read = address_proxy(source.array), address_proxy(target.array)
         if not memory.overlaps(written, read):
             return
         if source.array.dtype != target.array.dtype:
@@ -268,7 +270,7 @@ class Trace:
                 "Choose between values with gl.where, or between branches with gl.cond; "
                 "print with gl.debug.print; or move this line out of the traced function."
             )
-        return moved(Graph(inputs, nodes, [value]).quiet.evaluate(*arrays)[0], CPU)
+        return moved(IRGraph(inputs, nodes, [value]).without_prints.evaluate(*arrays)[0], CPU)
 
     def specialise(self, storage: Storage) -> None:
         """Let Python look at what an outside storage held when the call began."""

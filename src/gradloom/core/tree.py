@@ -9,7 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.core.module import Module, state_of, with_state
+from gradloom.core.namespaces import showing
 from gradloom.core.tensor import Tensor
+
+__all__ = ["flatten", "leaves", "map", "named_leaves", "paths", "register", "unflatten"]
+__dir__ = showing(__all__)
 
 # None for a leaf, else (type, what rebuilds it, the children's structures). Plain tuples hash quickly.
 Structure: TypeAlias = tuple[type, Any, tuple["Structure", ...]] | None
@@ -191,14 +195,14 @@ def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
 
 def spread(what: str, prefix: Any, tree: Any, with_buffers: bool = False) -> list[Any]:
     """For each of the leaves of `tree`, the leaf or None that stands at or above its place in `prefix`."""
-    outline, children = None if prefix is None else _children(prefix), _children(tree, with_buffers)
-    if outline is None:
+    shallow, children = None if prefix is None else _children(prefix), _children(tree, with_buffers)
+    if shallow is None:
         return [prefix] * len(leaves(tree, with_buffers))
-    if children is None or outline.keys() != children.keys():
+    if children is None or shallow.keys() != children.keys():
         expected = "one item" if children is None else f"one item, or one for each of {list(children)}"
-        raise ValueError(f"{what}: expected {expected}, got items for {list(outline)}")
+        raise ValueError(f"{what}: expected {expected}, got items for {list(shallow)}")
     return [
-        leaf for key, child in children.items() for leaf in spread(what, outline[key], child, with_buffers)
+        leaf for key, child in children.items() for leaf in spread(what, shallow[key], child, with_buffers)
     ]
 
 

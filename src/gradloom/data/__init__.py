@@ -1,5 +1,6 @@
 """Reading data from files, splitting it, and cutting it into batches; and tables as a network's inputs."""
 
+from gradloom.core.namespaces import showing
 from gradloom.data.arrays import read_arrays
 from gradloom.data.batching import Batches, split
 from gradloom.data.columns import read_table_like, table_encoding, table_inputs, table_targets
@@ -27,3 +28,4 @@ __all__ = [
     "table_inputs",
     "table_targets",
 ]
+__dir__ = showing(__all__)

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from gradloom.core.module import Module
 from gradloom.core.parameter import Buffer
-from gradloom.distributed.references import OWN_CODE, held_by, named_globals, reached
+from gradloom.distributed.references import held_by, named_globals, reached
 from gradloom.optim import Optimizer
 from gradloom.optim.groups import Group
 from gradloom.transforms.jit.names import mentions
+from gradloom.transforms.jit.watcher import is_followed
 
 T = TypeVar("T")
 
@@ -58,14 +59,14 @@ def warn_of_fixed_names(root: Any) -> None:
 
 def _fixed_names(thing: Any) -> Iterator[tuple[str, Any]]:
     for kind in (thing if isinstance(thing, type) else type(thing)).__mro__:
-        if kind in OWN_CODE:
+        if is_followed(kind):
             for name, value in vars(kind).items():
                 yield f"{kind.__name__}.{name}", value
     if isinstance(thing, FunctionType):
         named = named_globals(thing)
         for mention in mentions(thing.__code__):
             module = named.get(mention.name)
-            if isinstance(module, ModuleType) and module in OWN_CODE and mention.lookups:
+            if isinstance(module, ModuleType) and mention.lookups and is_followed(module):
                 name = mention.lookups[0].key
                 yield f"{mention.name}.{name}", vars(module).get(name)
 

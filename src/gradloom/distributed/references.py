@@ -11,16 +11,14 @@ import numpy as np
 from gradloom.core.tensor import Tensor
 from gradloom.transforms.jit.function import Jitted
 from gradloom.transforms.jit.names import mentions
-from gradloom.transforms.jit.packages import OwnCode
-
-OWN_CODE = OwnCode()
+from gradloom.transforms.jit.watcher import is_followed
 
 _OPAQUE = (type(None), int, float, complex, str, bytes, np.generic, np.ndarray, Tensor, type, ModuleType)
 
 
 def named_globals(function: FunctionType) -> dict[str, Any]:
     """A library's globals are not followed."""
-    if function not in OWN_CODE:
+    if not is_followed(function):
         return {}
     names = [mention.name for mention in mentions(function.__code__) if mention.scope == "global"]
     return {name: function.__globals__[name] for name in names if name in function.__globals__}

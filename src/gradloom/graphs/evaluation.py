@@ -121,7 +121,7 @@ def _folded(trace: Trace, start: int, results: Sequence[Tensor]) -> Sequence[Any
         and all(node.inputs and node.outputs and not node.graphs for node in nodes)
     ):
         with contextlib.suppress(IndexError, ValueError):  # to be raised only if the code is reached
-            arrays = ir.Graph([], nodes, values).evaluate()
+            arrays = ir.IRGraph([], nodes, values).evaluate()
             del trace.nodes[start:]
             return arrays
     return [Tensor.of_value(value) for value in values]

@@ -118,7 +118,7 @@ class Namer:
             steps.append(Step(name, op, inputs, outputs, run, settings, scopes, effect=node.has_effect))
         return steps
 
-    def _scope(self, graph: ir.Graph) -> Dataflow:
+    def _scope(self, graph: ir.IRGraph) -> Dataflow:
         inputs = tuple(self.names.get(value) or self.claim(value, "argument") for value in graph.inputs)
         steps = self.steps(graph.nodes)
         outputs = tuple(self.read(value, steps) for value in graph.outputs)

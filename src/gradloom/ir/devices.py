@@ -93,7 +93,7 @@ def is_writable(array: Array) -> bool:
     return array.flags.writeable
 
 
-def outline(array: Array) -> Array:
+def address_proxy(array: Array) -> Array:
     """A NumPy array at the same addresses, for questions about overlap. Its elements must not be read."""
     if not on_gpu(array):
         return array
@@ -105,7 +105,7 @@ def outline(array: Array) -> Array:
 def may_share_memory(first: Array, second: Array) -> bool:
     if type(first) is type(second) is np.ndarray:
         return np.may_share_memory(first, second)
-    return np.may_share_memory(outline(first), outline(second))
+    return np.may_share_memory(address_proxy(first), address_proxy(second))
 
 
 def fill(target: Array, contents: Array) -> None:

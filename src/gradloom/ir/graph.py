@@ -50,7 +50,7 @@ class Node:
         return self.outputs[0]
 
     @property
-    def graphs(self) -> list[Graph]:
+    def graphs(self) -> list[IRGraph]:
         if not isinstance(self.settings, Nested):
             return []
         return [graph for setting in self.settings.values() for graph in graphs_in(setting)]
@@ -58,11 +58,11 @@ class Node:
     def with_settings(self, **changes: Any) -> Node:
         return Node(self.primitive, self.inputs, self.primitive.typed(self.settings | changes), self.outputs)
 
-    def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
+    def with_graphs(self, change: Callable[[IRGraph], IRGraph]) -> Node:
         changes: dict[str, Any] = {}
         for name, setting in self.settings.items():
             if graphs := tuple(map(change, graphs_in(setting))):
-                changes[name] = graphs[0] if isinstance(setting, Graph) else graphs
+                changes[name] = graphs[0] if isinstance(setting, IRGraph) else graphs
         return self.with_settings(**changes)
 
     @property
@@ -74,14 +74,18 @@ class Node:
     @property
     def prints(self) -> bool:
         """Whether it has an effect that must not happen twice. One with a result only checks that result."""
-        return (self.primitive.effect and not self.outputs) or any(g.quiet is not g for g in self.graphs)
+        return (self.primitive.effect and not self.outputs) or any(
+            g.without_prints is not g for g in self.graphs
+        )
 
     def describe(self, name: Callable[[Value], str]) -> str:
         results = ", ".join(f"{name(value)}: {value.type}" for value in self.outputs)
         arguments, scopes = list(map(name, self.inputs)), []
         for key, setting in self.settings.items():
             if graphs := graphs_in(setting):
-                titles = [key] if isinstance(setting, Graph) else [f"{key}[{n}]" for n in range(len(graphs))]
+                titles = (
+                    [key] if isinstance(setting, IRGraph) else [f"{key}[{n}]" for n in range(len(graphs))]
+                )
                 scopes += [graph.describe(title, name) for title, graph in zip(titles, graphs, strict=True)]
             elif not isinstance(setting, Lineage):
                 arguments.append(f"{key}={setting}")
@@ -89,14 +93,14 @@ class Node:
         return "\n".join([line, *(textwrap.indent(scope, "  ") for scope in scopes)])
 
 
-def graphs_in(setting: Any) -> tuple[Graph, ...]:
-    if isinstance(setting, Graph):
+def graphs_in(setting: Any) -> tuple[IRGraph, ...]:
+    if isinstance(setting, IRGraph):
         return (setting,)
-    return setting if type(setting) is tuple and setting and isinstance(setting[0], Graph) else ()
+    return setting if type(setting) is tuple and setting and isinstance(setting[0], IRGraph) else ()
 
 
 @dataclass(eq=False)
-class Graph:
+class IRGraph:
     """A pure function: nodes in an order that can run. A value that no node or input gives is a constant."""
 
     inputs: list[Value]
@@ -108,12 +112,14 @@ class Graph:
         return any(node.has_effect for node in self.nodes)
 
     @functools.cached_property
-    def quiet(self) -> Graph:
+    def without_prints(self) -> IRGraph:
         """The graph for computing its results a second time, which prints nothing."""
         if not any(node.prints for node in self.nodes):
             return self
-        nodes = [n.with_graphs(lambda graph: graph.quiet) for n in self.nodes if n.outputs or n.graphs]
-        return Graph(self.inputs, live_nodes(nodes, self.outputs), self.outputs)
+        nodes = [
+            n.with_graphs(lambda graph: graph.without_prints) for n in self.nodes if n.outputs or n.graphs
+        ]
+        return IRGraph(self.inputs, live_nodes(nodes, self.outputs), self.outputs)
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         """Run the graph on the primitives' references."""

@@ -1,10 +1,10 @@
 """Finding the work in a loop's body that is the same on every trip."""
 
-from gradloom.ir.graph import Graph, dependents, live_nodes
+from gradloom.ir.graph import IRGraph, dependents, live_nodes
 from gradloom.ir.primitive import Kind
 
 
-def split_invariants(body: Graph, changing: int) -> tuple[Graph, Graph]:
+def split_invariants(body: IRGraph, changing: int) -> tuple[IRGraph, IRGraph]:
     """A graph on the inputs after the `changing` ones, and a body that takes its results as more inputs.
 
     Views stay, since they cost nothing and kernels are better for seeing through them. So does what may
@@ -20,6 +20,6 @@ def split_invariants(body: Graph, changing: int) -> tuple[Graph, Graph]:
     nodes = live_nodes([node for node in body.nodes if node not in leaving], body.outputs)
     read = {*body.outputs, *(value for node in nodes for value in node.inputs)}
     wanted = [value for node in fixed if node in leaving for value in node.outputs if value in read]
-    return Graph(constants, live_nodes(fixed, wanted), wanted), Graph(
+    return IRGraph(constants, live_nodes(fixed, wanted), wanted), IRGraph(
         [*body.inputs, *wanted], nodes, body.outputs
     )

@@ -86,7 +86,7 @@ class Layout(NamedTuple):
         """The same elements in a new shape, or None where strides cannot express that."""
         if 0 in shape:
             return Layout.dense(shape)
-        runs: list[tuple[int, int]] = []  # (extent, stride) of each stretch of evenly spaced elements
+        runs: list[tuple[int, int]] = []  # (extent, stride) of each run of evenly spaced elements
         for extent, stride in zip(self.shape, self.strides, strict=True):
             if runs and runs[-1][1] == extent * stride:
                 runs[-1] = (runs[-1][0] * extent, stride)

@@ -122,7 +122,7 @@ class Primitive:
             with np.errstate(all="ignore"):
                 found = self.reference(*operands, **settings)
         else:
-            found = quiet.copy().run(self.reference, *operands, **settings)
+            found = without_warnings.copy().run(self.reference, *operands, **settings)
         return list(map(np.asarray, found)) if isinstance(found, list) else [np.asarray(found)]
 
 
@@ -150,8 +150,8 @@ _SELDOM_REPEATED = Kind.CONTROL, Kind.OPAQUE
 
 # Compiled code cannot warn about overflow or NaN, so references must not either. NumPy keeps that choice in a
 # context variable, and running in a copy of this context costs a tenth of what `np.errstate` does.
-quiet = contextvars.Context()
-quiet.run(np.seterr, all="ignore")
+without_warnings = contextvars.Context()
+without_warnings.run(np.seterr, all="ignore")
 
 # Gradloom's own primitives, with the rules that they came with. Its source says all about them.
 built_in: dict[Primitive, dict[str, Any]] = {}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 from gradloom.ir.types import Shape
 
 if TYPE_CHECKING:
-    from gradloom.ir.graph import Graph, Node
+    from gradloom.ir.graph import IRGraph, Node
 
 
 @dataclass_transform(kw_only_default=True)
@@ -88,7 +88,7 @@ class Control(Nested):
 
 
 class Cond(Control):
-    branches: tuple[Graph, ...]
+    branches: tuple[IRGraph, ...]
 
 
 class Token:
@@ -105,7 +105,7 @@ class Lineage(Token):
 class Loop(Control):
     """After the carries come `sliced` operands, of which each trip gets one item, and then constants."""
 
-    body: Graph
+    body: IRGraph
     sliced: int
     lineage: Lineage
 

@@ -4,6 +4,7 @@
 # isort: skip_file
 from typing import TYPE_CHECKING
 
+from gradloom.core.namespaces import showing
 from gradloom.core.errors import missing_in as _missing_in
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
@@ -57,3 +58,4 @@ __all__ = [
     "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
     "stack_modules", "tanh",
 ]
+__dir__ = showing(__all__)

@@ -9,7 +9,7 @@ from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.activations import deliver
-from gradloom.ops.creation import home, ones
+from gradloom.ops.creation import device_for, ones
 from gradloom.ops.elementwise import where
 
 
@@ -20,7 +20,7 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     x = as_tensor(input)
     if not training:
         return x
-    dropped = random.bernoulli(x.shape, p, device=home(x))
+    dropped = random.bernoulli(x.shape, p, device=device_for(x))
     if isinstance(p, int | float) and p == 0:
         # Unused, the draw costs nothing when compiled, and later ones still do not depend on `p`.
         return deliver(x / 1, x, inplace)
@@ -31,7 +31,7 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
 def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of (batch, channels, ...)."""
     x = as_tensor(input)
-    kept = dropout(ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype, device=home(x)), p, training)
+    kept = dropout(ones((*x.shape[:2], *[1] * (x.ndim - 2)), x.dtype, device=device_for(x)), p, training)
     return deliver(x * kept, x, inplace)
 
 

@@ -6,8 +6,23 @@ import math
 
 from gradloom import random
 from gradloom.core.checks import check_not_negative
+from gradloom.core.namespaces import showing
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ops.creation import home
+from gradloom.ops.creation import device_for
+
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+__dir__ = showing(__all__)
 
 _GAINS = {
     **dict.fromkeys(("linear", "conv1d", "conv2d", "conv_transpose2d", "sigmoid"), 1.0),
@@ -42,12 +57,12 @@ def ones_(tensor: Tensor) -> Tensor:
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
-    return constant_(tensor, random.uniform(tensor.shape, a, b, tensor.dtype, device=home(tensor)))
+    return constant_(tensor, random.uniform(tensor.shape, a, b, tensor.dtype, device=device_for(tensor)))
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     check_not_negative("normal_", "a std", std)
-    return constant_(tensor, random.normal(tensor.shape, mean, std, tensor.dtype, device=home(tensor)))
+    return constant_(tensor, random.normal(tensor.shape, mean, std, tensor.dtype, device=device_for(tensor)))
 
 
 def _deviation(tensor: Tensor, gain: float, mode: str) -> float:

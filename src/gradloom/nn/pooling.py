@@ -15,7 +15,7 @@ from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import integers
 from gradloom.ops.convolution import conv_p
-from gradloom.ops.creation import home, ones
+from gradloom.ops.creation import device_for, ones
 from gradloom.ops.manipulation import stack
 from gradloom.ops.pooling import max_pool2d, pool_window
 from gradloom.ops.window import Slide, pair
@@ -43,7 +43,7 @@ def avg_pool2d(
     (x,) = promote(input, floating=True)
     window = pool_window("avg_pool2d", x.shape, kernel_size, stride, padding, 1, ceil_mode)
     images, channels = x if x.ndim == 4 else x[None], x.shape[-3]
-    weight = ones((channels, 1, window[0].size, window[1].size), x.dtype, device=home(x))
+    weight = ones((channels, 1, window[0].size, window[1].size), x.dtype, device=device_for(x))
     sums = bind(conv_p, images, weight, window=window, groups=channels)
     sums = sums if x.ndim == 4 else sums[0]
     if divisor_override is not None:

@@ -17,7 +17,7 @@ from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import check_fits
 from gradloom.ops.arguments import as_axis, as_shape, integers
-from gradloom.ops.creation import full, home, zeros
+from gradloom.ops.creation import device_for, full, zeros
 from gradloom.ops.elementary import log1p_exp
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_p
@@ -138,7 +138,7 @@ class SparseStateSpace(Module):
                 f"step or more, got shape {weight.shape}, {inputs} inputs, {outputs} outputs, {steps} steps"
             )
         self.weight = SparseParameter(weight)
-        self.bias = Parameter(zeros(neurons, weight.dtype, device=home(weight.values)))
+        self.bias = Parameter(zeros(neurons, weight.dtype, device=device_for(weight.values)))
         self.activation = UniversalActivation(neurons, init, dtype=weight.dtype)
 
     def forward(self, input: TensorLike, states: bool = False) -> Any:

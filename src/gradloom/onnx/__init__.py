@@ -1,5 +1,6 @@
 """Reading and writing ONNX files."""
 
+from gradloom.core.namespaces import showing
 from gradloom.formats.extras import require
 
 require("onnx", "onnx", "gl.onnx")
@@ -9,3 +10,4 @@ from gradloom.onnx.loading import load  # noqa: E402
 from gradloom.onnx.saving import save  # noqa: E402
 
 __all__ = ["backend", "load", "save"]
+__dir__ = showing(__all__)

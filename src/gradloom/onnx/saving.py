@@ -203,7 +203,7 @@ def _block(graph: Graph, inputs: Mapping[str, Declared], sizes: Mapping[str, int
             names[borrowed.input] = variables.get(storage) or translator.constant(
                 np.zeros(*borrowed.input.type)
             )
-        found = translator.graph(ir.Graph(list(names), list(trace.nodes), results), list(names.values()))
+        found = translator.graph(ir.IRGraph(list(names), list(trace.nodes), results), list(names.values()))
     if translator.missing:
         raise UnsupportedError(f"onnx.save: ONNX has nothing for {', '.join(sorted(translator.missing))}")
     for name, source, value in zip(graph.outputs, found, results, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
-from gradloom.ir import DType, Graph, Node, Type, Value, live_nodes
+from gradloom.ir import DType, IRGraph, Node, Type, Value, live_nodes
 from gradloom.ir.types import bool_, float32, int64, uint64
 from gradloom.onnx import integers
 from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
@@ -50,7 +50,7 @@ class Translator(Emitter):
         self.unexpanded: dict[str, tuple[str, Type]] = {}  # what each broadcast value was made from
         self.flags: dict[str, str] = {}  # the same, for numbers that were bools
 
-    def graph(self, graph: Graph, inputs: Sequence[str]) -> list[str]:
+    def graph(self, graph: IRGraph, inputs: Sequence[str]) -> list[str]:
         names = dict(zip(graph.inputs, inputs, strict=True))
 
         def read(value: Value) -> str:

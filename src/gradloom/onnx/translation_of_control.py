@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.ir import Graph, Node, Type, Value
+from gradloom.ir import IRGraph, Node, Type, Value
 from gradloom.ir.types import bool_, int64
 from gradloom.onnx.translation import Translator, rule
 from gradloom.transforms.control.loop_rules import by_role
@@ -18,7 +18,7 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 
 @rule("cond")
-def _branch(t: Translator, node: Node, *inputs: str, branches: Sequence[Graph], carried: int) -> list[str]:
+def _branch(t: Translator, node: Node, *inputs: str, branches: Sequence[IRGraph], carried: int) -> list[str]:
     def among(first: int, stop: int) -> list[str]:
         if stop - first == 1:
             return t.graph(branches[first], inputs[:-1])
@@ -61,7 +61,7 @@ def _scan(
     t: Translator,
     node: Node,
     *inputs: str,
-    body: Graph,
+    body: IRGraph,
     carried: int,
     sliced: int,
     length: int,
@@ -90,7 +90,7 @@ def _scan(
 
 
 @rule("while")
-def _while(t: Translator, node: Node, *inputs: str, body: Graph, carried: int, **_: Any) -> list[str]:
+def _while(t: Translator, node: Node, *inputs: str, body: IRGraph, carried: int, **_: Any) -> list[str]:
     state, constants = inputs[:carried], inputs[carried:]
     return _loop(t, "", state[0], state, body.outputs, lambda _, *x: t.graph(body, [*x, *constants]))
 
@@ -100,15 +100,15 @@ def _while_gradient(
     t: Translator,
     node: Node,
     *inputs: str,
-    loop: Graph,
-    forward: Graph,
-    backward: Graph,
-    moving: Sequence[bool],
+    loop: IRGraph,
+    forward: IRGraph,
+    backward: IRGraph,
+    active: Sequence[bool],
 ) -> list[str]:
     """What the first loop stacks is the tape that the second reads from its end."""
     carried = len(loop.outputs)
-    operands, seeds, captured = by_role(inputs, len(moving), sum(moving[:carried]))
-    saving = Graph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
+    operands, seeds, captured = by_role(inputs, len(active), sum(active[:carried]))
+    saving = IRGraph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
     *tapes, flags = _while(t, node, *operands, body=saving, carried=carried)[carried:]
     count, constants = t.op("Size", flags), operands[carried:]
     totals = [t.expand(t.number(0, v.type.dtype), v.type.shape) for v in node.outputs[len(seeds) :]]

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Graph, Kind, Node, Primitive, Type, Value
+from gradloom.ir import IRGraph, Kind, Node, Primitive, Type, Value
 from gradloom.ir.settings import Reduction
 from gradloom.ops.manipulation import stack
 from gradloom.ops.rules import all_batched, batch_size, next_axes, repeated, zeros_of
@@ -19,7 +19,7 @@ def as_batched(x: Tensor, like: Value, size: int) -> Tensor:
     return x if is_batched(x, like) else repeated(x, size)
 
 
-def run_batched(graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+def run_batched(graph: IRGraph, operands: Sequence[Tensor]) -> list[Tensor]:
     """The graph's results. Those that no batched operand reaches are computed once, and lack the axis."""
     known = dict(zip(graph.inputs, operands, strict=True))
 

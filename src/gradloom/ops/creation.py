@@ -93,9 +93,9 @@ iota_p = Primitive(
 )
 
 
-def home(x: Tensor) -> str | None:
+def device_for(x: Tensor) -> str | None:
     """The `device` for a new tensor that is to meet `x`."""
-    return None if state.trace is not None else x._storage.home
+    return None if state.trace is not None else x._storage.pinned_device
 
 
 def on_device(tensor: Tensor, device: str | None) -> Tensor:
@@ -193,7 +193,7 @@ def full_like(
     x: TensorLike, /, fill_value: TensorLike, dtype: Any = None, *, device: str | None = None
 ) -> Tensor:
     x = as_tensor(x)
-    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device or home(x))
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device or device_for(x))
 
 
 def zeros_like(x: TensorLike, /, dtype: Any = None, *, device: str | None = None) -> Tensor:

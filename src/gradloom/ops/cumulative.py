@@ -12,7 +12,7 @@ from gradloom.ir import Array, Kind, Primitive
 from gradloom.ir.settings import AlongAxis
 from gradloom.ir.types import accumulator_dtype, as_dtype, bool_, is_inexact, total_dtype
 from gradloom.ops.arguments import as_axis, as_integer, takes_axis
-from gradloom.ops.creation import full, home
+from gradloom.ops.creation import device_for, full
 from gradloom.ops.elementwise import scale_p
 from gradloom.ops.gaps import without_gaps
 from gradloom.ops.manipulation import along, broadcast_to, concat, flip, moveaxis, ravel
@@ -72,7 +72,8 @@ cumulative_prod_p: Primitive = Primitive(
 
 def _led_by(number: int, x: Tensor, axis: int) -> Tensor:
     return concat(
-        [full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), number, x.dtype, device=home(x)), x], axis=axis
+        [full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), number, x.dtype, device=device_for(x)), x],
+        axis=axis,
     )
 
 

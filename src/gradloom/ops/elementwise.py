@@ -11,7 +11,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import state
 from gradloom.ir import DType, Kind, Primitive, Type
 from gradloom.ir.devices import gpu_is_in_use
-from gradloom.ir.primitive import Rule, quiet
+from gradloom.ir.primitive import Rule, without_warnings
 from gradloom.ir.types import bool_, check_fits
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.manipulation import broadcast_together
@@ -68,8 +68,8 @@ def broadcast_and_bind(primitive: Primitive, operands: Sequence[Tensor]) -> Tens
         return bind(primitive, *broadcast_together(primitive.name, operands))
     # A ufunc broadcasts by itself, and its result is always fresh.
     check_fits(primitive.infer(tuple([Type(shape, x.dtype) for x in operands]), {}).nbytes, primitive.name)
-    result = quiet.copy().run(primitive.reference, *[x._array() for x in operands], order="C")
-    return Tensor.of_array(np.asarray(result), all(x._storage.home is None for x in operands))
+    result = without_warnings.copy().run(primitive.reference, *[x._array() for x in operands], order="C")
+    return Tensor.of_array(np.asarray(result), all(x._storage.pinned_device is None for x in operands))
 
 
 def _transpose_scale(cotangent: Tensor, gate: Any, factor: Any) -> list[Tensor | None]:

@@ -20,7 +20,7 @@ from gradloom.ops.arguments import (
     takes_axis,
 )
 from gradloom.ops.arithmetic import minimum
-from gradloom.ops.creation import full, home, iota, zeros
+from gradloom.ops.creation import device_for, full, iota, zeros
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_p
 from gradloom.ops.manipulation import along, broadcast_to, concat, matrices, moveaxis, ravel, reshape
@@ -47,7 +47,7 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
             [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)],
             constant_values,
             x.dtype,
-            device=home(x),
+            device=device_for(x),
         )
         padded[tuple(slice(start, start + n) for n, (start, _) in zip(x.shape, widths, strict=True))] = x
         return padded
@@ -143,6 +143,6 @@ def diag(x: TensorLike, /, k: int = 0) -> Tensor:
         raise ValueError(f"diag: expected a vector or a matrix, got shape {x.shape}; use gl.diagonal")
     if x.ndim == 2:
         return diagonal(x, k)
-    matrix = zeros((len(x) + abs(k),) * 2, x.dtype, device=home(x))
+    matrix = zeros((len(x) + abs(k),) * 2, x.dtype, device=device_for(x))
     matrix[iota(len(x)) + max(0, -k), iota(len(x)) + max(0, k)] = x
     return matrix

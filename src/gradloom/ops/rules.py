@@ -8,10 +8,26 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.core.dispatch import bind, bind_all, constant
+from gradloom.core.namespaces import showing
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Type
 from gradloom.ir.primitive import Rule, registry
 from gradloom.ir.types import is_inexact
+
+__all__ = [
+    "all_batched",
+    "batch_size",
+    "bilinear",
+    "leading",
+    "linear",
+    "next_axes",
+    "next_axis",
+    "no_slope",
+    "or_zeros",
+    "slopes",
+    "zeros_of",
+]
+__dir__ = showing(__all__)
 
 Tangents: TypeAlias = Sequence[Tensor | None]
 

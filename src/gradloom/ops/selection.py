@@ -10,7 +10,7 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, takes_axis
-from gradloom.ops.creation import home, on_device
+from gradloom.ops.creation import device_for, on_device
 from gradloom.ops.gather import take
 from gradloom.ops.manipulation import broadcast_to, expand_dims, ravel, reshape
 
@@ -24,7 +24,7 @@ def known(name: str, x: TensorLike) -> Array:
 
 def _indices(array: Array, x: TensorLike) -> Tensor:
     indices = constant(np.array(array, int64))
-    return on_device(indices, home(x)) if isinstance(x, Tensor) else indices
+    return on_device(indices, device_for(x)) if isinstance(x, Tensor) else indices
 
 
 @behind_method

@@ -11,7 +11,7 @@ from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.ops.convolution import conv_p
-from gradloom.ops.creation import home, ones
+from gradloom.ops.creation import device_for, ones
 from gradloom.ops.manipulation import moveaxis, stack
 from gradloom.ops.patterns import pad
 from gradloom.ops.pooling import max_pool_p
@@ -92,7 +92,7 @@ def sum_pool(x: Tensor, slides: Sequence[Slide]) -> Tensor:
 
 def average_pool(x: Tensor, slides: Sequence[Slide], counted: Sequence[Slide] = ()) -> Tensor:
     """The divisor counts real elements, and as much padding as the `counted` slides have."""
-    real = padded(ones((1, 1, *x.shape[2:]), x.dtype, device=home(x)), counted, 1)
+    real = padded(ones((1, 1, *x.shape[2:]), x.dtype, device=device_for(x)), counted, 1)
     pairs = zip(slides, counted or [Slide(1)] * len(slides), strict=True)
     rest = [s._replace(before=s.before - own.before, after=s.after - own.after) for s, own in pairs]
     if not any(slide.before or slide.after for slide in rest):

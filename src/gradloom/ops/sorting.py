@@ -91,7 +91,7 @@ def topk(x: TensorLike, k: int | Tensor, axis: int = -1, largest: bool = True) -
     return TopK(pick_along("topk", x, indices, axis), indices)
 
 
-class Search(Settings):
+class Searching(Settings):
     side: Literal["left", "right"]
 
 
@@ -118,7 +118,7 @@ def _bisect(grid: Grid, ordered: Ref, x: Ref, places: Ref, *, side: str) -> None
 searchsorted_p = Primitive(
     "searchsorted",
     Kind.OPAQUE,
-    settings=Search,
+    settings=Searching,
     shape=lambda ordered, x, side: Type(x.shape, int64),
     reference=lambda ordered, x, side: np.searchsorted(ordered, x, side).astype(int64),
     kernel=_bisect,

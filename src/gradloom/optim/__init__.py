@@ -1,5 +1,6 @@
 """Optimisers, with PyTorch's arguments and update rules; schedules; and gradient clipping."""
 
+from gradloom.core.namespaces import showing
 from gradloom.optim.clipping import clip_grad_norm, clip_grad_value
 from gradloom.optim.optimizer import Optimizer
 from gradloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
@@ -20,3 +21,4 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
 ]
+__dir__ = showing(__all__)

@@ -1,5 +1,6 @@
 """Sequences of unequal length, packed so that several share one stream."""
 
+from gradloom.core.namespaces import showing
 from gradloom.sequence.delays import future_value, history, past_value
 from gradloom.sequence.packed import Packed
 from gradloom.sequence.packing import pack
@@ -21,3 +22,4 @@ __all__ = [
     "spread",
     "sum",
 ]
+__dir__ = showing(__all__)

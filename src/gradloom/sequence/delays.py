@@ -5,7 +5,7 @@ import operator
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ops.creation import home, iota, zeros
+from gradloom.ops.creation import device_for, iota, zeros
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, take_p
 from gradloom.ops.manipulation import concat
@@ -76,7 +76,7 @@ def history(packed: Packed, delay: int = 1, earlier: TensorLike | None = None) -
             "history: the delay is longer than a window; pass the earlier history too",
         )
     before = (
-        zeros((delay, *packed.data.shape[1:]), packed.dtype, device=home(packed.data))
+        zeros((delay, *packed.data.shape[1:]), packed.dtype, device=device_for(packed.data))
         if earlier is None
         else _last_steps("history", packed, delay, earlier)
     )

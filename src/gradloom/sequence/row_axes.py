@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from gradloom.ir import Graph, Kind, Node, Shape, Value
+from gradloom.ir import IRGraph, Kind, Node, Shape, Value
 
 # For each axis of an operand, the axis of the result that has the same places, or None.
 AxisMap: TypeAlias = list[int | None]
@@ -170,7 +170,7 @@ class RowAxes:
             return [_joined([rows, carries[0]]) for rows in carries]
         return [*carries, *results[carried:]]
 
-    def _through(self, node: Node, graph: Graph, operands: Sequence[Rows]) -> list[Rows]:
+    def _through(self, node: Node, graph: IRGraph, operands: Sequence[Rows]) -> list[Rows]:
         for inner, outer, rows in zip(graph.inputs, node.inputs, operands, strict=False):
             if inner.type.shape != outer.type.shape:
                 sliced: AxisMap = [None, *range(len(inner.type.shape))]

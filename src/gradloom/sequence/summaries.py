@@ -5,7 +5,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import accumulator_dtype, is_inexact, total_dtype
 from gradloom.ops.arithmetic import maximum
-from gradloom.ops.creation import home, stop_gradient, zeros
+from gradloom.ops.creation import device_for, stop_gradient, zeros
 from gradloom.ops.elementary import exp
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add_p, take_p
@@ -30,7 +30,7 @@ def last(packed: Packed) -> Tensor:
 
 def _wide_sum(packed: Packed) -> Tensor:
     frames = masked(packed.mask, packed.data).astype(accumulator_dtype(total_dtype(packed.dtype)))
-    totals = zeros((len(packed), *frames.shape[2:]), frames.dtype, device=home(frames))
+    totals = zeros((len(packed), *frames.shape[2:]), frames.dtype, device=device_for(frames))
     return bind(scatter_add_p, totals, packed.placement.ids, frames)
 
 

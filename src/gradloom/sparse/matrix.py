@@ -16,7 +16,7 @@ from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.types import int64
-from gradloom.ops.creation import asarray, home, zeros
+from gradloom.ops.creation import asarray, device_for, zeros
 from gradloom.ops.gather import refuse, scatter_add_p, take_p
 from gradloom.ops.manipulation import moveaxis
 from gradloom.ops.selection import nonzero
@@ -108,7 +108,7 @@ class CSR:
     def to_dense(self) -> Tensor:
         check_values(self.values, self.indices)
         places = self.rows.astype(int64) * self.shape[1] + self.indices
-        flat = zeros(math.prod(self.shape), self.dtype, device=home(self.values))
+        flat = zeros(math.prod(self.shape), self.dtype, device=device_for(self.values))
         return bind(scatter_add_p, flat, places, self.values).reshape(self.shape)
 
     def to_scipy(self) -> Any:

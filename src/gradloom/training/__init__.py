@@ -1,5 +1,6 @@
 """Training, evaluating and predicting in one call each."""
 
+from gradloom.core.namespaces import showing
 from gradloom.training.callbacks import Callback, EarlyStopping, Run
 from gradloom.training.checkpoints import Checkpoint
 from gradloom.training.history import History
@@ -18,3 +19,4 @@ __all__ = [
     "fit",
     "predict",
 ]
+__dir__ = showing(__all__)

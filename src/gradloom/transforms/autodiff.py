@@ -7,14 +7,14 @@ from typing import Any
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, active_trace, differentiating
-from gradloom.ir import Graph, Node, Value
+from gradloom.ir import IRGraph, Node, Value
 from gradloom.ir.settings import Settings
 from gradloom.ir.types import is_inexact
 from gradloom.ops.rules import Tangents, no_slope
 
 
-def sloping(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], list[Value]]:
-    """The nodes through which a slope can reach `outputs`, and the outer values from which it can."""
+def active_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], list[Value]]:
+    """Activity analysis: the nodes through which a tangent can reach `outputs`, and its possible sources."""
     needed, found = {value: None for value in outputs if is_inexact(value.type.dtype)}, []
     for node in reversed(nodes):
         reached = [needed.pop(value) for value in node.outputs if value in needed]
@@ -29,7 +29,7 @@ def push_forward(
 ) -> dict[Value, Value]:
     """The tangents that `seeds`, pairs of an input and its tangent, lead to. A missing one is zero."""
     tangents = dict(seeds)
-    for node in sloping(nodes, outputs)[0]:
+    for node in active_nodes(nodes, outputs)[0]:
         _linearise(node, tangents)
     return tangents
 
@@ -50,34 +50,34 @@ def pull_back(
     trace.tangents, trace.linear_nodes = set(unknowns.values()), []
     try:
         tangents, causes = dict(unknowns), list[Node]()
-        for node in sloping(nodes, [output for output, _ in seeds])[0]:
+        for node in active_nodes(nodes, [output for output, _ in seeds])[0]:
             trace.deriving = node
             (_set_aside if node.primitive.pullback else _linearise)(node, tangents)
             causes += [node] * (len(trace.linear_nodes) - len(causes))
         linear_nodes, linear_values = trace.linear_nodes, trace.tangents
     finally:
         trace.tangents, trace.linear_nodes = outer
-    pulled: dict[Value, Value] = {}
+    adjoints: dict[Value, Value] = {}
     for output, seed in seeds:
         if output in tangents:
-            _accumulate(pulled, tangents[output], Tensor.of_value(seed))
+            _accumulate(adjoints, tangents[output], Tensor.of_value(seed))
     start = len(trace.nodes)
     while linear_nodes:
         node, trace.deriving = linear_nodes.pop(), causes.pop()
-        (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, pulled)
+        (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, adjoints)
         if is_last:
             trace.forget(start)
     trace.deriving = None
-    return {value: pulled[unknown] for value, unknown in unknowns.items() if unknown in pulled}
+    return {value: adjoints[unknown] for value, unknown in unknowns.items() if unknown in adjoints}
 
 
 def _replayed(
-    graph: Graph, operands: Sequence[Tensor], moving: Sequence[bool]
+    graph: IRGraph, operands: Sequence[Tensor], active: Sequence[bool]
 ) -> tuple[list[Value], list[Node], list[Tensor]]:
     """The graph's inputs, nodes and results once it is applied in the active trace."""
     trace = active_trace()
     values = map(Tensor._value, operands)
-    inputs = [trace.differentiate(v) if moves else v for v, moves in zip(values, moving, strict=True)]
+    inputs = [trace.differentiate(v) if is_active else v for v, is_active in zip(values, active, strict=True)]
     start, results = len(trace.nodes), inline(graph, [Tensor.of_value(value) for value in inputs])
     return inputs, trace.nodes[start:], results
 
@@ -90,7 +90,9 @@ def _looked_up(values: Sequence[Value], found: dict[Value, Value]) -> list[Tenso
     return [Tensor.of_value(found[value]) if value in found else None for value in values]
 
 
-def graph_jvp(graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> tuple[list[Tensor], Tangents]:
+def graph_jvp(
+    graph: IRGraph, operands: Sequence[Tensor], tangents: Tangents
+) -> tuple[list[Tensor], Tangents]:
     """The graph's results and their tangents."""
     inputs, nodes, results = _replayed(graph, operands, [tangent is not None for tangent in tangents])
     outputs = [result._value() for result in results]
@@ -98,7 +100,7 @@ def graph_jvp(graph: Graph, operands: Sequence[Tensor], tangents: Tangents) -> t
 
 
 def graph_vjp(
-    graph: Graph, operands: Sequence[Tensor], wanted: Sequence[bool], cotangents: Tangents
+    graph: IRGraph, operands: Sequence[Tensor], wanted: Sequence[bool], cotangents: Tangents
 ) -> tuple[list[Tensor], Tangents]:
     """The graph's results and, from their cotangents, those of the `wanted` operands."""
     inputs, nodes, results = _replayed(graph, operands, wanted)
@@ -115,12 +117,12 @@ def forward_from_pullback(node: Node, tangents: Tangents, at: Sequence[Tensor]) 
     assert node.primitive.pullback is not None
     trace, points = active_trace(), [x._value() for x in at]
     seeds = [trace.differentiate(point) if is_inexact(point.type.dtype) else point for point in points]
-    moving, start = {seed: seed for seed in seeds if is_inexact(seed.type.dtype)}, len(trace.nodes)
+    active, start = {seed: seed for seed in seeds if is_inexact(seed.type.dtype)}, len(trace.nodes)
     with differentiating():
-        parts = node.primitive.pullback(node, _looked_up(seeds, moving), [x is not None for x in tangents])
+        parts = node.primitive.pullback(node, _looked_up(seeds, active), [x is not None for x in tangents])
     both = zip(parts, tangents, strict=True)
     pairs = [(part._value(), x._value()) for part, x in both if part is not None and x is not None]
-    return _looked_up(seeds, pull_back(trace, trace.nodes[start:], list(moving), pairs)), parts
+    return _looked_up(seeds, pull_back(trace, trace.nodes[start:], list(active), pairs)), parts
 
 
 class _SetAside(Settings):
@@ -139,24 +141,24 @@ def _set_aside(node: Node, tangents: dict[Value, Value]) -> None:
         tangents.update((value, new) for value, new in results.items() if is_inexact(value.type.dtype))
 
 
-def _pull_through(node: Node, linear: set[Value], pulled: dict[Value, Value]) -> None:
+def _pull_through(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> None:
     assert node.primitive.pullback is not None
-    if not pulled.keys().isdisjoint(node.outputs):
+    if not adjoints.keys().isdisjoint(node.outputs):
         wanted = [value in linear for value in node.inputs]
-        parts = node.primitive.pullback(_SetAside.of(node).node, _looked_up(node.outputs, pulled), wanted)
+        parts = node.primitive.pullback(_SetAside.of(node).node, _looked_up(node.outputs, adjoints), wanted)
         for value in node.outputs:
-            pulled.pop(value, None)
-        _distribute(node, parts, linear, pulled)
+            adjoints.pop(value, None)
+        _distribute(node, parts, linear, adjoints)
 
 
-def _distribute(node: Node, parts: Tangents, linear: set[Value], pulled: dict[Value, Value]) -> None:
+def _distribute(node: Node, parts: Tangents, linear: set[Value], adjoints: dict[Value, Value]) -> None:
     for value, part in zip(node.inputs, parts, strict=True):
         if value in linear and part is not None:
-            _accumulate(pulled, value, part)
+            _accumulate(adjoints, value, part)
 
 
-def _accumulate(pulled: dict[Value, Value], value: Value, part: Tensor) -> None:
-    pulled[value] = (Tensor.of_value(pulled[value]) + part if value in pulled else part)._value()
+def _accumulate(adjoints: dict[Value, Value], value: Value, part: Tensor) -> None:
+    adjoints[value] = (Tensor.of_value(adjoints[value]) + part if value in adjoints else part)._value()
 
 
 def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
@@ -180,9 +182,9 @@ def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
             tangents[value] = tangent._value()
 
 
-def _transpose(node: Node, linear: set[Value], pulled: dict[Value, Value]) -> None:
+def _transpose(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> None:
     """Move the cotangent of the node's result to its linear operands."""
-    if node.output not in pulled:
+    if node.output not in adjoints:
         return
     if node.primitive.transpose is None:
         raise NotImplementedError(
@@ -190,5 +192,5 @@ def _transpose(node: Node, linear: set[Value], pulled: dict[Value, Value]) -> No
             "multiply a tangent by a slope with the 'scale' primitive, or use gl.ops.rules.slopes"
         )
     operands: list[Any] = [value.type if value in linear else Tensor.of_value(value) for value in node.inputs]
-    parts = node.primitive.transpose(Tensor.of_value(pulled.pop(node.output)), *operands, **node.settings)
-    _distribute(node, parts, linear, pulled)
+    parts = node.primitive.transpose(Tensor.of_value(adjoints.pop(node.output)), *operands, **node.settings)
+    _distribute(node, parts, linear, adjoints)

@@ -9,7 +9,7 @@ from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.scope import Scope, closure_of, inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace, state
-from gradloom.ir import Array, Graph, Kind, Node, Primitive
+from gradloom.ir import Array, IRGraph, Kind, Node, Primitive
 from gradloom.ir.settings import Nested, Token
 from gradloom.ops.batching import run_batched
 from gradloom.ops.rules import Tangents
@@ -19,18 +19,18 @@ from gradloom.transforms.wrapper import Transformed
 
 
 class _Recomputed(Nested):
-    graph: Graph
+    graph: IRGraph
 
 
 def _recompute(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Any:
     def backward() -> Any:
         operands = [bind(alias_p, Tensor.of_value(value), token=Token()) for value in node.inputs]
-        return graph_vjp(_Recomputed.of(node).graph.quiet, operands, wanted, cotangents)[1]
+        return graph_vjp(_Recomputed.of(node).graph.without_prints, operands, wanted, cotangents)[1]
 
     return _as_one_node(backward)
 
 
-def _batch(batched: Sequence[bool], *operands: Tensor, graph: Graph) -> list[Tensor]:
+def _batch(batched: Sequence[bool], *operands: Tensor, graph: IRGraph) -> list[Tensor]:
     closure = closure_of(lambda *inputs: run_batched(graph, inputs), [x.type for x in operands])
     return bind_all(checkpoint_p, *operands, *closure.operands, graph=closure.graph)
 
@@ -42,7 +42,7 @@ checkpoint_p = Primitive(
     shape=lambda *_, graph: [value.type for value in graph.outputs],
     reference=lambda *arrays, graph: graph.evaluate(*arrays),
     expand=lambda *operands, graph: inline(graph, operands),
-    derivative=lambda tangents, _, *operands, graph: graph_jvp(graph.quiet, operands, tangents)[1],
+    derivative=lambda tangents, _, *operands, graph: graph_jvp(graph.without_prints, operands, tangents)[1],
     pullback=_recompute,
     batch=_batch,
 )

@@ -24,7 +24,7 @@ from gradloom.ops.creation import iota
 from gradloom.ops.elementary import sin
 from gradloom.ops.gather import refuse
 from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
-from gradloom.transforms.autodiff import forward_from_pullback, sloping
+from gradloom.transforms.autodiff import active_nodes, forward_from_pullback
 from gradloom.transforms.vmap import vmap
 
 
@@ -44,8 +44,8 @@ class _Rule(Token):
         cuts = np.cumsum([0, *self.counts]).tolist()
         return [operands[start:stop] for start, stop in zip(cuts, [*cuts[1:], None], strict=True)]
 
-    def refuse_captures(self, moving: Sequence[bool]) -> None:
-        if any(self.parts(moving)[-1]):
+    def refuse_captures(self, active: Sequence[bool]) -> None:
+        if any(self.parts(active)[-1]):
             raise NotImplementedError(
                 f"custom_vjp: {self.name} reads a differentiated tensor that its rule gives no gradient; "
                 "pass that tensor or module as an argument outside nondiff_argnums, or detach() it"
@@ -155,8 +155,8 @@ class custom_vjp:
 
     def _with_rule(self, fwd: Callable[..., Any], bwd: Callable[..., Any], args: Sequence[Any]) -> Any:
         trace, free = active_trace(), [place for place in range(len(args)) if place not in self._fixed]
-        fixed, moving = [args[place] for place in self._fixed], [args[place] for place in free]
-        leaves = [leaf for leaf in tree.leaves(moving) if _is_array(leaf)]
+        fixed, active = [args[place] for place in self._fixed], [args[place] for place in free]
+        leaves = [leaf for leaf in tree.leaves(active) if _is_array(leaf)]
         arguments = [Tensor.of_value(as_tensor(leaf)._value()) for leaf in leaves]
         passed = [arg if place in self._fixed else _renamed(arg) for place, arg in enumerate(args)]
         given = {leaf._value() for leaf in tree.leaves([passed[place] for place in free]) if _is_array(leaf)}
@@ -170,20 +170,22 @@ class custom_vjp:
         outputs, result_structure = tree.flatten(returned[0], with_fixed=False)
         values = [as_tensor(leaf)._value() for leaf in outputs]
         captured = [
-            Tensor.of_value(value) for value in sloping(trace.nodes[start:], values)[1] if value not in given
+            Tensor.of_value(value)
+            for value in active_nodes(trace.nodes[start:], values)[1]
+            if value not in given
         ]
         results = [Tensor.of_value(value).detach() for value in values]
         kept, kept_structure = tree.flatten(returned[1])
         residuals = [Tensor.of_value(as_tensor(leaf)._value()) for leaf in kept if _is_array(leaf)]
         types = [
-            [as_tensor(leaf).type if _is_array(leaf) else None for leaf in tree.leaves(x)] for x in moving
+            [as_tensor(leaf).type if _is_array(leaf) else None for leaf in tree.leaves(x)] for x in active
         ]
 
         def backward(residuals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
             tensors = iter(residuals)
             saved = tree.unflatten(kept_structure, [next(tensors) if _is_array(x) else x for x in kept])
             found = bwd(*fixed, saved, tree.unflatten(result_structure, cotangents))
-            return self._checked(found, moving, types)
+            return self._checked(found, active, types)
 
         rule = _Rule(self._name, (len(results), len(arguments), len(residuals)), backward)
         operands = (*results, *arguments, *residuals, *captured)

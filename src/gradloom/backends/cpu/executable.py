@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradloom.backends.cpu import callbacks, runtime, status, workspaces
-from gradloom.backends.cpu.target import team
+from gradloom.backends.cpu.target import this_thread
 from gradloom.backends.interface import Callee, Routine
 from gradloom.compiler import Program
 from gradloom.compiler.arena import aligned
@@ -52,7 +52,7 @@ class CpuExecutable:
         if self._tapes:
             # The rest of the program needs memory too, and the system kills a process that overdraws it.
             workspace.words[status.TAPE_LIMIT] = types.machine_memory() // 2
-        pool = runtime.pools[self._pool_size, team.number]
+        pool = runtime.pools[self._pool_size, this_thread.number]
         self._run(self._header_address, arrays + self._constants, workspace.address, pool)
         if workspace.words.item(status.FAILURE):
             error = self._failure(*workspace.words[:3].tolist())

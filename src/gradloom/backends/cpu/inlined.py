@@ -22,7 +22,7 @@ def generate(kernel: Kernel, lowered: Lowered, target: Target) -> KernelCode:
     code = KernelCode(kernel, target, threads=1)
     code.note = "inlined"
     with code.function(chunks=1) as (pointers, _, scratch):
-        _Translator(code, lowered, pointers, scratch).translate()
+        _FunctionWriter(code, lowered, pointers, scratch).translate()
     return code
 
 
@@ -42,7 +42,7 @@ class _InlinedCode(KernelCode):
             yield chunk, self._scratch
 
 
-class _Translator:
+class _FunctionWriter:
     def __init__(
         self, code: KernelCode, lowered: Lowered, pointers: Sequence[Pointer], scratch: Pointer
     ) -> None:

@@ -20,8 +20,8 @@ _LINE = 16
 _THREADS, _TAKEN = 0, _LINE
 _JOB_NUMBER, _KERNEL, _ARGUMENTS = range(2 * _LINE, 2 * _LINE + 3)
 _FINISHED = 3 * _LINE
-_SEATS = 4 * _LINE
-# A thread's seat. Its share holds the next chunk in the low half and the end in the high half.
+_WORKERS = 4 * _LINE
+# Each worker's own state. Its share holds the next chunk in the low half and the end in the high half.
 _SHARE, _ASLEEP, _LOCK, _SCRATCH, _POOL, _NUMBER = range(6)
 
 # About half a millisecond: longer than Python takes between steps, and waking costs a tenth of that.
@@ -32,8 +32,8 @@ _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 PYTHON_FUNCTIONS = ("PyThread_acquire_lock", "PyThread_release_lock")
 
 
-def _seat(pool: Pointer, number: Index) -> Pointer:
-    return pool + _SEATS + number * _LINE
+def _worker_state(pool: Pointer, number: Index) -> Pointer:
+    return pool + _WORKERS + number * _LINE
 
 
 def _relax(builder: Builder, spins: Expr, triple: str) -> None:
@@ -58,7 +58,7 @@ def _work(builder: Builder, pool: Pointer, number: Index, scratch: Pointer) -> N
     """Run chunks until none is left, from this thread's share first."""
     threads, finished = (pool + _THREADS).load(), builder.variable(0)
     for step in builder.range(0, threads):
-        share = _seat(pool, (builder.index(step) + number) % threads) + _SHARE
+        share = _worker_state(pool, (builder.index(step) + number) % threads) + _SHARE
         with builder.loop() as loop:
             seen = share.atomic_load()
             chunk = seen & 0xFFFFFFFF
@@ -72,25 +72,25 @@ def _work(builder: Builder, pool: Pointer, number: Index, scratch: Pointer) -> N
 
 
 def emit_worker(builder: Builder, triple: str) -> None:
-    with builder.function("worker", Pointer) as (seat,):
-        pool, last_job = (seat + _POOL).follow(), builder.variable(0)
+    with builder.function("worker", Pointer) as (worker,):
+        pool, last_job = (worker + _POOL).follow(), builder.variable(0)
         with builder.loop():
             for waiting, spins in _spin_until(builder, triple):
                 waiting.leave_if((pool + _JOB_NUMBER).atomic_load().differs(last_job.value))
                 with builder.when(spins >= _SPINS_BEFORE_SLEEP):
-                    _sleep(builder, pool, seat, last_job.value)
+                    _sleep(builder, pool, worker, last_job.value)
             last_job.value = (pool + _JOB_NUMBER).atomic_load()
-            _work(builder, pool, (seat + _NUMBER).load(), (seat + _SCRATCH).follow())
+            _work(builder, pool, (worker + _NUMBER).load(), (worker + _SCRATCH).follow())
 
 
-def _sleep(builder: Builder, pool: Pointer, seat: Pointer, last_job: Expr) -> None:
+def _sleep(builder: Builder, pool: Pointer, worker: Pointer, last_job: Expr) -> None:
     """Whoever clears the flag decides: if it is the caller, it also releases the lock once."""
-    (seat + _ASLEEP).atomic("xchg", 1)
+    (worker + _ASLEEP).atomic("xchg", 1)
     stays_awake = builder.variable(0)
     with builder.when((pool + _JOB_NUMBER).atomic_load().differs(last_job)):
-        stays_awake.value = (seat + _ASLEEP).atomic("xchg", 0)
+        stays_awake.value = (worker + _ASLEEP).atomic("xchg", 0)
     with builder.when(stays_awake.value.equals(0)):
-        builder.call("i32", "PyThread_acquire_lock", (seat + _LOCK).follow(), builder.constant(1, int32))
+        builder.call("i32", "PyThread_acquire_lock", (worker + _LOCK).follow(), builder.constant(1, int32))
 
 
 def emit_launch(
@@ -111,13 +111,13 @@ def emit_launch(
         (pool + _FINISHED).store(0)
         for number in builder.range(0, threads):
             start, end = ((chunks * n + threads - 1) // threads for n in (number, number + 1))
-            (_seat(pool, number) + _SHARE).atomic("xchg", end << 32 | start)
+            (_worker_state(pool, number) + _SHARE).atomic("xchg", end << 32 | start)
         (pool + _JOB_NUMBER).atomic("add", 1)
         for number in builder.range(1, threads):
-            seat = _seat(pool, number)
-            asleep = (seat + _ASLEEP).atomic_load().equals(1)
-            with builder.when(asleep), builder.when((seat + _ASLEEP).compare_and_swap(1, 0)):
-                builder.call("void", "PyThread_release_lock", (seat + _LOCK).follow())
+            worker = _worker_state(pool, number)
+            asleep = (worker + _ASLEEP).atomic_load().equals(1)
+            with builder.when(asleep), builder.when((worker + _ASLEEP).compare_and_swap(1, 0)):
+                builder.call("void", "PyThread_release_lock", (worker + _LOCK).follow())
         _work(builder, pool, 0, scratch)
         for waiting, _ in _spin_until(builder, triple):
             waiting.leave_if((pool + _FINISHED).atomic_load().equals(chunks))
@@ -143,18 +143,18 @@ def _allocate_for_good(nbytes: int) -> int:
 def start_pool(threads: int, worker_address: int) -> int:
     """Start `threads - 1` workers, since the caller takes part too, and return the state's address."""
     word = ctypes.c_size_t
-    size = _SEATS + threads * _LINE
+    size = _WORKERS + threads * _LINE
     pool = _allocate_for_good(8 * size)
     state = (ctypes.c_uint64 * size).from_address(pool)
     state[_THREADS] = threads
     for number in range(1, threads):
-        seat = _SEATS + number * _LINE
+        worker = _WORKERS + number * _LINE
         lock = _python_function("PyThread_allocate_lock", word)()
         _python_function("PyThread_acquire_lock", ctypes.c_int, word, ctypes.c_int)(lock, 1)
-        state[seat + _LOCK], state[seat + _SCRATCH] = lock, _allocate_for_good(SCRATCH_BYTES)
-        state[seat + _POOL], state[seat + _NUMBER] = pool, number
+        state[worker + _LOCK], state[worker + _SCRATCH] = lock, _allocate_for_good(SCRATCH_BYTES)
+        state[worker + _POOL], state[worker + _NUMBER] = pool, number
         # If the system refuses the thread, the others take its share.
         _python_function("PyThread_start_new_thread", ctypes.c_ulong, word, word)(
-            worker_address, pool + 8 * seat
+            worker_address, pool + 8 * worker
         )
     return pool

@@ -257,13 +257,13 @@ def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
 
 
 class _Pools(dict[tuple[int, int], int]):
-    """Pool addresses by thread count and team. A pool starts when it is first needed."""
+    """Pool addresses by thread count and number. A pool starts when it is first needed."""
 
-    def __missing__(self, size_and_team: tuple[int, int]) -> int:
+    def __missing__(self, size_and_number: tuple[int, int]) -> int:
         with llvm.lock:
-            if size_and_team not in self:
-                self[size_and_team] = pool.start_pool(size_and_team[0], _library().addresses[1])
-            return self[size_and_team]
+            if size_and_number not in self:
+                self[size_and_number] = pool.start_pool(size_and_number[0], _library().addresses[1])
+            return self[size_and_number]
 
 
 pools = _Pools()

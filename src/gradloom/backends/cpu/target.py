@@ -85,26 +85,29 @@ class Defaults:
         )
 
 
-class _Team(threading.local):
+class _ThisThread(threading.local):
     threads = number = 0
 
 
-settings, team = Defaults(), _Team()
+settings, this_thread = Defaults(), _ThisThread()
 
 
 @contextlib.contextmanager
 def own_threads(count: int, number: int) -> Iterator[None]:
     """Let what this thread compiles and calls run on `count` threads, of a pool for that `number` alone."""
-    outer, (team.threads, team.number) = (team.threads, team.number), (count, number)
+    outer, (this_thread.threads, this_thread.number) = (
+        (this_thread.threads, this_thread.number),
+        (count, number),
+    )
     try:
         yield
     finally:
-        team.threads, team.number = outer
+        this_thread.threads, this_thread.number = outer
 
 
 def get_num_threads() -> int:
     """How many threads compiled code runs on."""
-    return team.threads or settings.threads
+    return this_thread.threads or settings.threads
 
 
 def set_num_threads(count: int) -> None:

@@ -27,9 +27,9 @@ class GpuBuilder(Builder):
         """NVIDIA's libdevice stands in for the C library."""
         assert isinstance(function, str)
         if not _INSTRUCTIONS.match(function):
-            function = "__nv_" + re.sub(
-                r"llvm\.(\w+)\.f(32|64)", lambda m: m[1] + "f" * (m[2] == "32"), function
-            )
+            if intrinsic := re.fullmatch(r"llvm\.(\w+)\.f(32|64)", function):
+                function = f"{intrinsic[1]}f" if intrinsic[2] == "32" else intrinsic[1]
+            function = f"__nv_{function}"
         return super().call(result, function, *arguments)
 
     def special(self, register: str) -> Expr:

@@ -12,7 +12,7 @@ from gradloom.backends.cuda import device
 from gradloom.backends.cuda.backend import GpuBackend
 from gradloom.backends.driver import compile_graph
 from gradloom.backends.interface import Executable
-from gradloom.ir import Array, Graph, Kind, Layout, Node, Primitive, Type, Value
+from gradloom.ir import Array, IRGraph, Kind, Layout, Node, Primitive, Type, Value
 from gradloom.ir.devices import CUDA, moved
 from gradloom.ir.graph import graphs_in
 
@@ -55,5 +55,5 @@ def _program(
 ) -> tuple[Executable, list[Type]]:
     inputs = [Value(Type(layout.shape, dtype)) for layout, dtype in operands]
     node = Node.create(primitive, inputs, dict(settings))
-    graph, layouts = Graph(inputs, [node], list(node.outputs)), [layout for layout, _ in operands]
+    graph, layouts = IRGraph(inputs, [node], list(node.outputs)), [layout for layout, _ in operands]
     return compile_graph(graph, layouts, {}, GpuBackend()), [value.type for value in node.outputs]

@@ -88,14 +88,14 @@ def _emit_scatter(code: GpuCode, node: Node) -> None:
         (code.reserved(sort.keys, int64) + thread).store(key)
     code.add_step(sort)
 
-    def turn_and_key(place: Expr) -> tuple[Expr, Expr]:
-        turn = (code.reserved(sort.order, int64) + place.at_least(0).at_most(size - 1)).load()
-        return turn, (code.reserved(sort.keys, int64) + turn).load()
+    def position_and_key(place: Expr) -> tuple[Expr, Expr]:
+        position = (code.reserved(sort.order, int64) + place.at_least(0).at_most(size - 1)).load()
+        return position, (code.reserved(sort.keys, int64) + position).load()
 
     with code.threads(rows.type.size) as thread:
         first, point = thread // volume(within), unravel(thread % volume(within), within)
-        key = turn_and_key(first)[1]
-        with builder.when(first.equals(0) | turn_and_key(first - 1)[1].differs(key)):
+        key = position_and_key(first)[1]
+        with builder.when(first.equals(0) | position_and_key(first - 1)[1].differs(key)):
             pointer, strides = code.memory(node.output)
             element = (
                 pointer
@@ -104,9 +104,9 @@ def _emit_scatter(code: GpuCode, node: Node) -> None:
             )
             total, place = builder.variable(element.load()), builder.variable(first)
             with builder.loop() as loop:
-                turn, own = turn_and_key(place.value)
+                position, own = position_and_key(place.value)
                 loop.leave_if((place.value >= size) | own.differs(key))
-                total.value = combine(total.value, code.load(rows, unravel(turn, picking, point)))
+                total.value = combine(total.value, code.load(rows, unravel(position, picking, point)))
                 place.value += 1
             element.store(total.value)
 

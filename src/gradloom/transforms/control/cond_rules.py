@@ -8,7 +8,7 @@ from typing import Any
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.scope import Closure, closure_of, inline
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Graph, Kind, Node, Primitive, Value
+from gradloom.ir import IRGraph, Kind, Node, Primitive, Value
 from gradloom.ir.graph import dependents
 from gradloom.ir.settings import Cond
 from gradloom.ir.types import int64, is_inexact
@@ -24,7 +24,7 @@ _HARMLESS = (Kind.VIEW, Kind.POINTWISE, Kind.REDUCE, Kind.UPDATE)
 
 def with_common_inputs(
     first: Sequence[Value], closures: Sequence[Closure]
-) -> tuple[list[Tensor], tuple[Graph, ...]]:
+) -> tuple[list[Tensor], tuple[IRGraph, ...]]:
     """Operands for all the closures, which start with `first`, and graphs that each take all of them."""
     values = [*first, *{v: None for closure in closures for v in closure.captured if v not in first}]
 
@@ -47,30 +47,30 @@ def _choose(
 
 
 def _push_forward(
-    tangents: Tangents, _: Any, *operands: Tensor, branches: Sequence[Graph], carried: int
+    tangents: Tangents, _: Any, *operands: Tensor, branches: Sequence[IRGraph], carried: int
 ) -> Tangents:
-    moving = [is_inexact(value.type.dtype) for value in branches[0].outputs]
+    active = [is_inexact(value.type.dtype) for value in branches[0].outputs]
 
-    def call(branch: Graph) -> list[Tensor]:
-        results, slopes = graph_jvp(branch.quiet, operands[:-1], tangents[:-1])
-        return list(itertools.compress(or_zeros(slopes, results), moving))
+    def call(branch: IRGraph) -> list[Tensor]:
+        results, slopes = graph_jvp(branch.without_prints, operands[:-1], tangents[:-1])
+        return list(itertools.compress(or_zeros(slopes, results), active))
 
-    return placed(_choose(operands[-1], [functools.partial(call, branch) for branch in branches]), moving)
+    return placed(_choose(operands[-1], [functools.partial(call, branch) for branch in branches]), active)
 
 
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     """It runs the chosen branch again, so nothing is kept for a branch that was not taken."""
     *operands, index = map(Tensor.of_value, node.inputs)
 
-    def call(branch: Graph) -> list[Tensor]:
-        found = graph_vjp(branch.quiet, operands, wanted[:-1], cotangents)[1]
+    def call(branch: IRGraph) -> list[Tensor]:
+        found = graph_vjp(branch.without_prints, operands, wanted[:-1], cotangents)[1]
         return list(itertools.compress(or_zeros(found, operands), wanted))
 
     return placed(_choose(index, [functools.partial(call, branch) for branch in node.graphs]), wanted)
 
 
 def _batch(
-    batched: Sequence[bool], *operands: Tensor, branches: Sequence[Graph], carried: int
+    batched: Sequence[bool], *operands: Tensor, branches: Sequence[IRGraph], carried: int
 ) -> list[Tensor]:
     size, (*inputs, index) = batch_size(batched, operands), operands
     if batched[-1]:
@@ -86,7 +86,7 @@ def _batch(
         for place in range(len(branches[0].outputs))
     ]
 
-    def call(branch: Graph) -> list[Tensor]:
+    def call(branch: IRGraph) -> list[Tensor]:
         found = zip(run_batched(branch, inputs), branch.outputs, varies, strict=True)
         return [as_batched(x, value, size) if has_axis else x for x, value, has_axis in found]
 
@@ -95,7 +95,7 @@ def _batch(
 
 
 def _for_chosen(
-    branch: Graph, inputs: Sequence[Tensor], batched: Sequence[bool], chosen: Tensor
+    branch: IRGraph, inputs: Sequence[Tensor], batched: Sequence[bool], chosen: Tensor
 ) -> list[Tensor]:
     """The branch's results for a whole batch, of which only those of the `chosen` examples matter."""
     size = len(chosen)

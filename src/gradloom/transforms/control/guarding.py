@@ -10,7 +10,7 @@ import numpy as np
 
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Graph, Kind, Primitive, Value
+from gradloom.ir import IRGraph, Kind, Primitive, Value
 from gradloom.ir.types import is_inexact
 from gradloom.ops.elementwise import where
 from gradloom.ops.rules import linear
@@ -45,7 +45,7 @@ if_entered_p: Primitive = Primitive(
 )
 
 
-def inline_guarded(hoisted: Graph, operands: Sequence[Tensor], entered: Tensor) -> list[Tensor]:
+def inline_guarded(hoisted: IRGraph, operands: Sequence[Tensor], entered: Tensor) -> list[Tensor]:
     """The graph's results, which matter only if the loop is `entered`."""
     known = dict(zip(hoisted.inputs, operands, strict=True))
 

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from gradloom.core.dispatch import bind_all
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Graph, Node, Primitive, Type
+from gradloom.ir import IRGraph, Node, Primitive, Type
 from gradloom.ir.graph import dependents
 from gradloom.ir.settings import Lineage
 from gradloom.ir.types import is_inexact
 from gradloom.ops.batching import as_batched, is_batched, run_batched
 from gradloom.ops.manipulation import moveaxis
 from gradloom.ops.rules import Tangents, batch_size, or_zeros, placed
-from gradloom.transforms.autodiff import graph_jvp, sloping
+from gradloom.transforms.autodiff import active_nodes, graph_jvp
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,9 @@ def by_role(items: Sequence[Item], carried: int, sliced: int) -> tuple[list[Item
     return list(items[:carried]), list(items[carried : carried + sliced]), list(items[carried + sliced :])
 
 
-def spread_over_trips(body: Graph, nodes: Sequence[Node], carried: int, flags: Sequence[bool]) -> list[bool]:
+def spread_over_trips(
+    body: IRGraph, nodes: Sequence[Node], carried: int, flags: Sequence[bool]
+) -> list[bool]:
     """The flagged inputs, and the carries that they reach through `nodes` in any number of trips."""
     flags = list(flags)
     while True:
@@ -40,23 +42,25 @@ def spread_over_trips(body: Graph, nodes: Sequence[Node], carried: int, flags: S
         flags[:carried] = carries
 
 
-def moving_inputs(body: Graph, carried: int, flags: Sequence[bool]) -> list[bool]:
-    """The inputs that have a slope on some trip, given the operands that have one."""
-    reached = spread_over_trips(body, sloping(body.nodes, body.outputs)[0], carried, flags)
+def active_inputs(body: IRGraph, carried: int, flags: Sequence[bool]) -> list[bool]:
+    """The inputs that have a tangent on some trip, given the operands that have one."""
+    reached = spread_over_trips(body, active_nodes(body.nodes, body.outputs)[0], carried, flags)
     return [flag and is_inexact(value.type.dtype) for flag, value in zip(reached, body.inputs, strict=True)]
 
 
-def pulled_inputs(body: Graph, carried: int, wanted: Sequence[bool], cotangents: Tangents) -> list[bool]:
-    """The moving inputs that the `cotangents` of the loop's results reach."""
+def inputs_with_cotangents(
+    body: IRGraph, carried: int, wanted: Sequence[bool], cotangents: Tangents
+) -> list[bool]:
+    """The active inputs that the `cotangents` of the loop's results reach."""
     seeded = [cotangent is not None for cotangent in cotangents]
     while True:
-        sources = set(sloping(body.nodes, itertools.compress(body.outputs, seeded))[1])
+        sources = set(active_nodes(body.nodes, itertools.compress(body.outputs, seeded))[1])
         carries = [
             flag or value in sources for flag, value in zip(seeded, body.inputs[:carried], strict=False)
         ]
         if carries == seeded[:carried]:
             reached = [*carries, *(value in sources for value in body.inputs[carried:])]
-            return [a and b for a, b in zip(reached, moving_inputs(body, carried, wanted), strict=True)]
+            return [a and b for a, b in zip(reached, active_inputs(body, carried, wanted), strict=True)]
         seeded[:carried] = carries
 
 
@@ -65,30 +69,30 @@ def push_forward(
     tangents: Tangents,
     operands: Sequence[Tensor],
     *,
-    body: Graph,
+    body: IRGraph,
     carried: int,
     sliced: int,
     lineage: Lineage,
     **settings: Any,
 ) -> Tangents:
     """A loop in which each operand that has a tangent is joined by it, in the same role."""
-    moving = moving_inputs(body, carried, [tangent is not None for tangent in tangents])
+    active = active_inputs(body, carried, [tangent is not None for tangent in tangents])
     roles = [
-        [(p, False) for p in role] + [(p, True) for p in role if moving[p]]
-        for role in by_role(range(len(moving)), carried, sliced)
+        [(p, False) for p in role] + [(p, True) for p in role if active[p]]
+        for role in by_role(range(len(active)), carried, sliced)
     ]
     order, stacked = list(itertools.chain(*roles)), list[bool]()
 
     def trip(*inputs: Tensor) -> list[Tensor]:
         given = dict(zip(order, inputs, strict=True))
-        places = range(len(moving))
+        places = range(len(active))
         results, slopes = graph_jvp(
-            body.quiet, [given[p, False] for p in places], [given.get((p, True)) for p in places]
+            body.without_prints, [given[p, False] for p in places], [given.get((p, True)) for p in places]
         )
         stacked.extend(slope is not None for slope in slopes[carried:])
         return [
             *results[:carried],
-            *itertools.compress(or_zeros(slopes, results), moving[:carried] + stacked),
+            *itertools.compress(or_zeros(slopes, results), active[:carried] + stacked),
         ]
 
     closure = closure_of(trip, [body.inputs[place].type for place, _ in order])
@@ -102,11 +106,16 @@ def push_forward(
     found = bind_all(
         primitive, *(both[is_tangent][p] for p, is_tangent in order), *closure.operands, **settings
     )
-    return placed(found[carried:], moving[:carried] + stacked)
+    return placed(found[carried:], active[:carried] + stacked)
 
 
 def batch(
-    primitive: Primitive, batched: Sequence[bool], operands: Sequence[Tensor], *, body: Graph, **settings: Any
+    primitive: Primitive,
+    batched: Sequence[bool],
+    operands: Sequence[Tensor],
+    *,
+    body: IRGraph,
+    **settings: Any,
 ) -> list[Tensor]:
     """All examples take their trips together."""
     size, carried, sliced = batch_size(batched, operands), settings["carried"], settings["sliced"]

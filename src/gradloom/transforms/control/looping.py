@@ -17,7 +17,7 @@ from gradloom.core.scope import Scope, inline
 from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace
-from gradloom.ir import Graph, Primitive, Type
+from gradloom.ir import IRGraph, Primitive, Type
 from gradloom.ir.invariants import split_invariants
 from gradloom.ir.settings import Lineage
 from gradloom.ir.types import bool_, int64
@@ -213,7 +213,7 @@ def _record(
     # What a trip leaves as it is counts as a constant, so that work on it can leave the loop.
     carried = [v for v in updates if updates[v] is not v or (primitive is while_p and v is before[0])]
     inputs = list(dict.fromkeys([*carried, *sliced, *graph.inputs]))
-    body = Graph(inputs, graph.nodes, [*(updates[value] for value in carried), *results])
+    body = IRGraph(inputs, graph.nodes, [*(updates[value] for value in carried), *results])
     # Taken out now, such work is differentiated once too, and not on every trip.
     if primitive is while_p or settings["length"]:
         fixed, body = split_invariants(body, len(carried) + len(rows))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Graph, Kind, Node, Value, live_nodes
+from gradloom.ir import IRGraph, Kind, Node, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ops.rules import or_zeros, placed
 from gradloom.transforms.autodiff import graph_vjp
@@ -32,30 +32,30 @@ _CACHED_BYTES = 2**20
 class Reversal(NamedTuple):
     """`forward` is the body with more results: what it saves. `backward` is the body of a loop that
 
-    - carries the cotangents of the moving carries, then the running totals for the moving constants;
+    - carries the cotangents of the active carries, then the running totals for the active constants;
     - slices what was saved, then the first loop's slices, then the given cotangents of its stacked results;
-    - has the first loop's constants, then `captured`; and stacks the cotangents of the moving slices.
+    - has the first loop's constants, then `captured`; and stacks the cotangents of the active slices.
     """
 
-    forward: Graph
-    backward: Graph
+    forward: IRGraph
+    backward: IRGraph
     captured: list[Tensor]
 
 
 def reverse(
-    body: Graph, carried: int, sliced: int, moving: Sequence[bool], seeded: Sequence[bool]
+    body: IRGraph, carried: int, sliced: int, active: Sequence[bool], seeded: Sequence[bool]
 ) -> Reversal:
-    """`moving` tells which inputs get a cotangent, and `seeded` which of the stacked results have one."""
-    count, (carries, _, constants) = len(body.inputs), by_role(moving, carried, sliced)
+    """`active` tells which inputs get a cotangent, and `seeded` which of the stacked results have one."""
+    count, (carries, _, constants) = len(body.inputs), by_role(active, carried, sliced)
     own_carries, _, own_constants = by_role(body.inputs, carried, sliced)
     seeds = [*itertools.compress(own_carries, carries), *itertools.compress(body.outputs[carried:], seeded)]
     totals = list(itertools.compress(own_constants, constants))
 
     def both(*inputs: Tensor) -> list[Tensor]:
         operands, given, running = by_role(inputs, count, len(seeds))
-        results, found = graph_vjp(body.quiet, operands, moving, placed(given, [*carries, *seeded]))
-        pairs = by_role(list(zip(or_zeros(found, operands), moving, strict=True)), carried, sliced)
-        by_carry, by_slice, by_constant = ([x for x, moves in role if moves] for role in pairs)
+        results, found = graph_vjp(body.without_prints, operands, active, placed(given, [*carries, *seeded]))
+        pairs = by_role(list(zip(or_zeros(found, operands), active, strict=True)), carried, sliced)
+        by_carry, by_slice, by_constant = ([x for x, is_active in role if is_active] for role in pairs)
         return [*results, *by_carry, *(a + b for a, b in zip(running, by_constant, strict=True)), *by_slice]
 
     closure = closure_of(both, [value.type for value in (*body.inputs, *seeds, *totals)])
@@ -73,7 +73,9 @@ def reverse(
         saved = fewer if 3 * _bytes(fewer) <= 2 * _bytes(saved) else saved
     late = dependents(joint.nodes, joint.inputs[count:])
     early = [node for node in joint.nodes if late.isdisjoint(node.inputs)]
-    forward = Graph(inputs, live_nodes(early, [*joint.outputs[:cut], *saved]), [*joint.outputs[:cut], *saved])
+    forward = IRGraph(
+        inputs, live_nodes(early, [*joint.outputs[:cut], *saved]), [*joint.outputs[:cut], *saved]
+    )
 
     kept = set(saved)
     rest = [node for node in joint.nodes if kept.isdisjoint(node.outputs)]
@@ -82,7 +84,7 @@ def reverse(
     needed = reports.union(live_nodes(rest, roots, effects=False))
     moved = sum(carries)
     order = [*given[:moved], *running, *saved, *inputs[carried : carried + sliced], *given[moved:]]
-    backward = Graph(
+    backward = IRGraph(
         [*order, *inputs[carried + sliced :], *captured],
         [n for n in rest if n in needed],
         joint.outputs[cut:],
@@ -95,7 +97,7 @@ def _bytes(values: Iterable[Value]) -> int:
 
 
 def _worth_saving(
-    joint: Graph,
+    joint: IRGraph,
     inputs: Sequence[Value],
     carried: int,
     sliced: int,

@@ -8,21 +8,21 @@ import numpy as np
 
 from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array, Graph, Kind, Node, Primitive, Type
+from gradloom.ir import Array, IRGraph, Kind, Node, Primitive, Type
 from gradloom.ir.settings import Lineage, Scan
 from gradloom.ops.rules import Tangents, or_zeros, placed, zeros_of
 from gradloom.transforms.control import loop_rules
-from gradloom.transforms.control.loop_rules import by_role, pulled_inputs
+from gradloom.transforms.control.loop_rules import by_role, inputs_with_cotangents
 from gradloom.transforms.control.reversal import reverse as reverse_trip
 
 
-def _types(*_: Type, body: Graph, carried: int, length: int, **settings: Any) -> list[Type]:
+def _types(*_: Type, body: IRGraph, carried: int, length: int, **settings: Any) -> list[Type]:
     types = [value.type for value in body.outputs]
     return [*types[:carried], *(Type((length, *shape), dtype) for shape, dtype in types[carried:])]
 
 
 def _scan(
-    *arrays: Array, body: Graph, carried: int, sliced: int, length: int, reverse: bool, **_: Any
+    *arrays: Array, body: IRGraph, carried: int, sliced: int, length: int, reverse: bool, **_: Any
 ) -> list[Array]:
     state, rows, constants = by_role(arrays, carried, sliced)
     stacked = [np.empty(*type) for type in _types(body=body, carried=carried, length=length)[carried:]]
@@ -38,17 +38,17 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
     """One loop goes forward again and saves, and another goes back. The compiler merges the first two."""
     settings, operands = Scan.of(node), [Tensor.of_value(value) for value in node.inputs]
     body, carried, sliced = settings.body, settings.carried, settings.sliced
-    moving, seeds = (
-        pulled_inputs(body, carried, wanted, cotangents),
+    active, seeds = (
+        inputs_with_cotangents(body, carried, wanted, cotangents),
         [c for c in cotangents[carried:] if c is not None],
     )
-    if not any(moving):
+    if not any(active):
         return [None] * len(operands)
-    reversal = reverse_trip(body, carried, sliced, moving, [c is not None for c in cotangents[carried:]])
+    reversal = reverse_trip(body, carried, sliced, active, [c is not None for c in cotangents[carried:]])
     again = settings | {"body": reversal.forward, "lineage": Lineage(settings.lineage)}
     saved = bind_all(scan_p, *operands, **again)[len(body.outputs) :]
 
-    (carries, rows, constants), flags = by_role(operands, carried, sliced), by_role(moving, carried, sliced)
+    (carries, rows, constants), flags = by_role(operands, carried, sliced), by_role(active, carried, sliced)
     state = list(itertools.compress(or_zeros(cotangents[:carried], carries), flags[0]))
     totals = [zeros_of(x) for x in itertools.compress(constants, flags[2])]
     found = bind_all(
@@ -62,7 +62,7 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
         lineage=Lineage(),
     )
     by_carry, by_constant, by_slice = by_role(found, len(state), len(totals))
-    return placed([*by_carry, *by_slice, *by_constant], moving)
+    return placed([*by_carry, *by_slice, *by_constant], active)
 
 
 scan_p: Primitive = Primitive(

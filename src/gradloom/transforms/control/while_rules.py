@@ -13,7 +13,7 @@ import numpy as np
 from gradloom.core.dispatch import bind_all
 from gradloom.core.scope import closure_of, inline
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array, Graph, Kind, Node, Primitive, Type
+from gradloom.ir import Array, IRGraph, Kind, Node, Primitive, Type
 from gradloom.ir.settings import Lineage, Nested, While
 from gradloom.ir.types import int64
 from gradloom.ops.batching import as_batched, run_batched
@@ -21,7 +21,7 @@ from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, plac
 from gradloom.transforms.autodiff import forward_from_pullback, graph_jvp, graph_vjp
 from gradloom.transforms.control import loop_rules
 from gradloom.transforms.control.cond_rules import cond_p
-from gradloom.transforms.control.loop_rules import by_role, pulled_inputs, spread_over_trips
+from gradloom.transforms.control.loop_rules import by_role, inputs_with_cotangents, spread_over_trips
 from gradloom.transforms.control.reversal import reverse
 
 # What a `while` stacks goes on a tape, and what it slices comes off one, last item first. In the graph, a
@@ -29,7 +29,7 @@ from gradloom.transforms.control.reversal import reverse
 TAPE = Type((3,), int64)
 
 
-def _while(*arrays: Array, body: Graph, carried: int, **_: Any) -> list[Array]:
+def _while(*arrays: Array, body: IRGraph, carried: int, **_: Any) -> list[Array]:
     state = list(arrays[:carried])
     while state[0]:
         state = body.evaluate(*state, *arrays[carried:])
@@ -41,7 +41,7 @@ def _batch(batched: Sequence[bool], *operands: Tensor, **settings: Any) -> list[
     if not spread_over_trips(body, body.nodes, carried, batched)[0]:
         return loop_rules.batch(while_p, batched, operands, **settings)
     # It runs until the last example stops, and those that have stopped take a branch that changes nothing.
-    branches = Graph(body.inputs, [], body.inputs[:carried]), body
+    branches = IRGraph(body.inputs, [], body.inputs[:carried]), body
 
     def trip(_: Tensor, *inputs: Tensor) -> list[Tensor]:
         assert cond_p.batch is not None
@@ -57,17 +57,22 @@ def _batch(batched: Sequence[bool], *operands: Tensor, **settings: Any) -> list[
 
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     body, carried = While.of(node).body, While.of(node).carried
-    operands, moving = (
+    operands, active = (
         [Tensor.of_value(value) for value in node.inputs],
-        pulled_inputs(body, carried, wanted, cotangents),
+        inputs_with_cotangents(body, carried, wanted, cotangents),
     )
-    if not any(moving):
+    if not any(active):
         return [None] * len(operands)
-    forward, backward, captured = reverse(body, carried, 0, moving, [])
-    seeds = itertools.compress(or_zeros(cotangents, operands[:carried]), moving)
+    forward, backward, captured = reverse(body, carried, 0, active, [])
+    seeds = itertools.compress(or_zeros(cotangents, operands[:carried]), active)
     loop = closure_of(lambda *x: bind_all(while_p, *x, **node.settings), [x.type for x in operands]).graph
-    settings = {"loop": loop.quiet, "forward": forward, "backward": backward, "moving": tuple(moving)}
-    return placed(bind_all(while_vjp_p, *operands, *seeds, *captured, **settings), moving)
+    settings = {
+        "loop": loop.without_prints,
+        "forward": forward,
+        "backward": backward,
+        "active": tuple(active),
+    }
+    return placed(bind_all(while_vjp_p, *operands, *seeds, *captured, **settings), active)
 
 
 while_p: Primitive = Primitive(
@@ -87,47 +92,47 @@ while_p: Primitive = Primitive(
 
 
 class _WhileGradient(Nested):
-    loop: Graph
-    forward: Graph
-    backward: Graph
-    moving: tuple[bool, ...]
+    loop: IRGraph
+    forward: IRGraph
+    backward: IRGraph
+    active: tuple[bool, ...]
 
 
 def _parts(
-    items: Sequence[Any], loop: Graph, moving: Sequence[bool]
+    items: Sequence[Any], loop: IRGraph, active: Sequence[bool]
 ) -> tuple[list[Any], list[Any], list[Any]]:
-    """The loop's own operands, the cotangents of its moving carries, and what the backward trip captures."""
-    return by_role(items, len(moving), sum(moving[: len(loop.outputs)]))
+    """The loop's own operands, the cotangents of its active carries, and what the backward trip captures."""
+    return by_role(items, len(active), sum(active[: len(loop.outputs)]))
 
 
 def _gradient(
-    *arrays: Array, loop: Graph, forward: Graph, backward: Graph, moving: Sequence[bool]
+    *arrays: Array, loop: IRGraph, forward: IRGraph, backward: IRGraph, active: Sequence[bool]
 ) -> list[Array]:
-    (operands, seeds, captured), carried, tape = _parts(arrays, loop, moving), len(loop.outputs), []
+    (operands, seeds, captured), carried, tape = _parts(arrays, loop, active), len(loop.outputs), []
     state, constants = operands[:carried], operands[carried:]
     while state[0]:
         results = forward.evaluate(*state, *constants)
         state = results[:carried]
         tape.append(results[carried:])
-    state = [*seeds, *map(np.zeros_like, itertools.compress(constants, moving[carried:]))]
+    state = [*seeds, *map(np.zeros_like, itertools.compress(constants, active[carried:]))]
     while tape:
         state = backward.evaluate(*state, *tape.pop(), *constants, *captured)
     return state
 
 
 def _expand_gradient(
-    *tensors: Tensor, loop: Graph, forward: Graph, backward: Graph, moving: Sequence[bool]
+    *tensors: Tensor, loop: IRGraph, forward: IRGraph, backward: IRGraph, active: Sequence[bool]
 ) -> list[Tensor]:
     (operands, seeds, captured), (node,), carried = (
-        _parts(tensors, loop, moving),
+        _parts(tensors, loop, active),
         loop.nodes,
         len(loop.outputs),
     )
     # The flag goes on a tape too, so that one counts the trips even where nothing else is saved.
-    saving = Graph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
+    saving = IRGraph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
     settings = node.settings | {"body": saving, "lineage": Lineage(While.of(node).lineage)}
     *tapes, counter = bind_all(while_p, *operands, **settings)[carried:]
-    state = [*seeds, *map(zeros_of, itertools.compress(operands[carried:], moving[carried:]))]
+    state = [*seeds, *map(zeros_of, itertools.compress(operands[carried:], active[carried:]))]
 
     def trip(_: Tensor, left: Tensor, *inputs: Tensor) -> list[Tensor]:
         return [left > 1, left - 1, *inline(backward, inputs)]
@@ -140,14 +145,14 @@ def _expand_gradient(
 
 def _pull_back_gradient(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
     """The gradient is J(x)ᵀc. Its product with a cotangent v is c·J(x)v, and J(x)v is a plain loop."""
-    loop, moving = _WhileGradient.of(node).loop, _WhileGradient.of(node).moving
-    operands, seeds, captured = _parts([Tensor.of_value(value) for value in node.inputs], loop, moving)
+    loop, active = _WhileGradient.of(node).loop, _WhileGradient.of(node).active
+    operands, seeds, captured = _parts([Tensor.of_value(value) for value in node.inputs], loop, active)
     given = iter(cotangents)
-    directions = [next(given) if moves else None for moves in moving]
+    directions = [next(given) if is_active else None for is_active in active]
 
     def slopes(*inputs: Tensor) -> list[Tensor]:
         results, found = graph_jvp(loop, inputs, directions)
-        return list(itertools.compress(or_zeros(found, results), moving))
+        return list(itertools.compress(or_zeros(found, results), active))
 
     closure = closure_of(slopes, [x.type for x in operands])
     flags = [*wanted[: len(operands)], *[False] * len(closure.captured)]
@@ -161,27 +166,27 @@ def _push_forward_gradient(tangents: Tangents, _: Any, *operands: Tensor, **sett
 
 
 def _batch_gradient(
-    batched: Sequence[bool], *tensors: Tensor, loop: Graph, moving: Sequence[bool], **_: Graph
+    batched: Sequence[bool], *tensors: Tensor, loop: IRGraph, active: Sequence[bool], **_: IRGraph
 ) -> list[Tensor]:
-    """Each example gets its own copy of what moves, and so its own part of the batched loop's gradient."""
-    size, own = batch_size(batched, tensors), tensors[: len(moving)]
-    spread, seeds = _parts(all_batched(batched, tensors), loop, moving)[:2]
-    operands = [whole if moves else x for x, whole, moves in zip(own, spread, moving, strict=True)]
+    """Each example gets its own copy of what is active, and so its own part of the loop's gradient."""
+    size, own = batch_size(batched, tensors), tensors[: len(active)]
+    spread, seeds = _parts(all_batched(batched, tensors), loop, active)[:2]
+    operands = [whole if is_active else x for x, whole, is_active in zip(own, spread, active, strict=True)]
 
     def run(*inputs: Tensor) -> list[Tensor]:
         return [as_batched(*pair, size) for pair in zip(run_batched(loop, inputs), loop.outputs, strict=True)]
 
     graph = closure_of(run, [x.type for x in operands]).graph
-    found = graph_vjp(graph, operands, moving, placed(seeds, moving[: len(loop.outputs)]))[1]
-    return list(itertools.compress(or_zeros(found, operands), moving))
+    found = graph_vjp(graph, operands, active, placed(seeds, active[: len(loop.outputs)]))[1]
+    return list(itertools.compress(or_zeros(found, operands), active))
 
 
-# The cotangents of a loop's moving operands.
+# The cotangents of a loop's active operands.
 while_vjp_p: Primitive = Primitive(
     "while_vjp",
     Kind.OPAQUE,
     settings=_WhileGradient,
-    shape=lambda *types, moving, **_: list(itertools.compress(types, moving)),
+    shape=lambda *types, active, **_: list(itertools.compress(types, active)),
     reference=_gradient,
     expand=_expand_gradient,
     derivative=_push_forward_gradient,

@@ -121,7 +121,7 @@ def _flat_structure(count: int) -> tree.Structure:
 
 
 def _needs_cpu(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf._storage.home == CPU
+    return isinstance(leaf, Tensor) and leaf._storage.pinned_device == CPU
 
 
 def _plain(leaf: Array) -> Array:

@@ -10,7 +10,7 @@ from gradloom.transforms.jit.sites import Site
 MISSING = object()
 
 
-class Source(NamedTuple):
+class Accessor(NamedTuple):
     """A way to reach a value: its name for messages, and a function that fetches it."""
 
     name: str
@@ -26,12 +26,12 @@ class Source(NamedTuple):
         return Guard(self.name, read, read(), self.announced)
 
 
-def fixed(name: str, value: Any) -> Source:
-    return Source(name, lambda: value, announced=True)
+def fixed(name: str, value: Any) -> Accessor:
+    return Accessor(name, lambda: value, announced=True)
 
 
-def attribute(holder: Any, key: str, name: str) -> Source:
-    return Source(f"{name}.{key}", partial(getattr, holder, key, MISSING))
+def attribute(holder: Any, key: str, name: str) -> Accessor:
+    return Accessor(f"{name}.{key}", partial(getattr, holder, key, MISSING))
 
 
 def unchanged(read: Read) -> Read:

@@ -26,14 +26,14 @@ from gradloom.core.module import Module, state_of, with_state
 from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
-from gradloom.ir import Array, Graph, Layout, Value
-from gradloom.ir.devices import CPU, dense_copy, device_of, fill, is_writable, outline
+from gradloom.ir import Array, IRGraph, Layout, Value
+from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, fill, is_writable
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
 from gradloom.transforms.jit.packages import package_of, packages_in
 from gradloom.transforms.jit.sharing import Sharing
-from gradloom.transforms.jit.sources import Source
+from gradloom.transforms.jit.sources import Accessor
 from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Watcher
 
@@ -43,7 +43,7 @@ _serialised: weakref.WeakSet[Variant] = weakref.WeakSet()
 def _renew_locks() -> None:
     """A thread that held one at the fork does not exist in the child."""
     for variant in _serialised:
-        variant._turn = threading.RLock()
+        variant._lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -105,8 +105,8 @@ class Variant:
         captures = Captures(trace, watcher.captures.values(), guards)
         self.backend = _backend(self.device)
         setup = [
-            Source("threads", cpu.get_num_threads).guard(),
-            Source("target", partial(getattr, cpu.settings, "target")).guard(),
+            Accessor("threads", cpu.get_num_threads).guard(),
+            Accessor("target", partial(getattr, cpu.settings, "target")).guard(),
         ]
         self._guards = Guards([*guards, *captures.guards, *setup])
         self.hashed = captures.hashed
@@ -122,7 +122,7 @@ class Variant:
         self._generator = next(
             (slot for slot, storage in enumerate(storages) if random.is_state(storage)), None
         )
-        self.graph = Graph(
+        self.graph = IRGraph(
             [b.input for b in inputs], trace.nodes, results + [inputs[i].current for i in written]
         )
 
@@ -159,13 +159,13 @@ class Variant:
         self.first_inputs = arrays[:varying]  # for the call that was traced, which then drops them
         self._fetched_signatures = list(map(signature, arrays[varying - len(self._fetchers) : varying]))
         self._written_arguments = [slot for slot in written if slot < varying]
-        self._sharing = Sharing(list(map(outline, arrays)), varying, set(written))
+        self._sharing = Sharing(list(map(address_proxy, arrays)), varying, set(written))
         # These are copied for each call, which spares kernels other devices, byte orders, aliases and gaps.
         self._staged = {
             slot: inputs[slot].input.type.dtype
             for slot, array in enumerate(arrays)
             if device_of(array) != self.device
-            or not is_native(outline(array))
+            or not is_native(address_proxy(array))
             or slot in self._sharing.slots
             or (slot in written and not Layout.of(array).is_dense)
         }
@@ -173,9 +173,9 @@ class Variant:
             Layout.dense(a.shape) if i in self._staged else Layout.of(a) for i, a in enumerate(arrays)
         ]
         # Calls that write captured tensors, the random state among them, take turns.
-        self._turn: Any = contextlib.nullcontext()
+        self._lock: Any = contextlib.nullcontext()
         if len(written) > len(self._written_arguments):
-            self._turn = threading.RLock()
+            self._lock = threading.RLock()
             _serialised.add(self)
 
     def plan(self) -> Plan:
@@ -201,21 +201,21 @@ class Variant:
         for slot, number in self._inspected.items():
             if inputs[slot].tobytes() != number:
                 return "a float argument or a size whose value Python code reads"
-        outlines = varying if self.device == CPU else list(map(outline, varying))
-        return varying if self._sharing.matches(outlines) else "the memory that its tensors share"
+        proxies = varying if self.device == CPU else list(map(address_proxy, varying))
+        return varying if self._sharing.matches(proxies) else "the memory that its tensors share"
 
     def __call__(self, varying: Sequence[Array]) -> Any:
         for written in self._written_arguments:
             if not is_writable(varying[written]):
                 raise read_only()
         outputs = [self.backend.empty(*type) for type in self._result_types]
-        inputs, turn = (*varying, *self._fixed), self._turn
+        inputs, lock = (*varying, *self._fixed), self._lock
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
             generator, is_shared = random.state_memory()
             inputs = (*inputs[:slot], generator, *inputs[slot + 1 :])
             if not is_shared and self._written == [*self._written_arguments, slot]:
-                turn = contextlib.nullcontext()
-        with turn:
+                lock = contextlib.nullcontext()
+        with lock:
             if self._staged:
                 self._call_staged(inputs, outputs)
             else:

@@ -30,7 +30,7 @@ from gradloom.transforms.jit.guards import PLAIN, Guard
 from gradloom.transforms.jit.names import LENGTH, Lookup, mentions
 from gradloom.transforms.jit.packages import holds_no_settings, imports_gradloom, package_of
 from gradloom.transforms.jit.sites import Site, user_site
-from gradloom.transforms.jit.sources import MISSING, Source, attribute, fixed, item_of, unchanged
+from gradloom.transforms.jit.sources import MISSING, Accessor, attribute, fixed, item_of, unchanged
 
 _METADATA = {"shape", "ndim", "size", "dtype", LENGTH.key}
 _NAMESPACES = {"SimpleNamespace", "Namespace"}
@@ -49,12 +49,12 @@ class Capture:
     """A tensor or NumPy array that the function reaches, with each way to it."""
 
     value: Any
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, Accessor] = field(default_factory=dict)
     uses: int = 0  # mentions of more than its shape
     sites: set[Site | None] = field(default_factory=set)  # of those
 
 
-def _outline(container: Any) -> tuple[Any, ...]:
+def _structure_of(container: Any) -> tuple[Any, ...]:
     return type(container), tuple(container) if isinstance(container, Mapping) else len(container)
 
 
@@ -176,7 +176,7 @@ class Watcher:
         self._visited[key] = thing
         return True
 
-    def _add(self, key: Any, source: Source, aspect: Any = None) -> Guard:
+    def _add(self, key: Any, source: Accessor, aspect: Any = None) -> Guard:
         return self._guards.setdefault((key, aspect), (source.guard(aspect), source.containers))[0]
 
     def notice(self, holder: Watched, name: str, assigned: bool) -> None:
@@ -196,24 +196,24 @@ class Watcher:
         elif name in attributes or inherited is MISSING or name == "training":
             site = user_site() if isinstance(attributes.get(name), np.ndarray) else None
             self._follow(
-                (id(holder), name), Source(label, partial(attributes.get, name, MISSING), True, site=site)
+                (id(holder), name), Accessor(label, partial(attributes.get, name, MISSING), True, site=site)
             )
         elif isinstance(method := _function_behind(inherited), FunctionType):
             self._enter_method(method, holder)
         elif hasattr(inherited, "__get__"):
             self.enter(inherited, label)
         else:
-            self._follow((id(holder), name), Source(label, partial(object.__getattribute__, holder, name)))
+            self._follow((id(holder), name), Accessor(label, partial(object.__getattribute__, holder, name)))
 
     def _watch_members(self, holder: Watched, attributes: dict[str, Any]) -> None:
         def names() -> tuple[str, ...]:
             return tuple(key for key, value in attributes.items() if any(members_of([value])))
 
-        self._add((id(holder), "__dict__"), Source(f"the members of {type(holder).__name__}", names, True))
+        self._add((id(holder), "__dict__"), Accessor(f"the members of {type(holder).__name__}", names, True))
         for key in names():
             self.notice(holder, key, assigned=False)
 
-    def _follow(self, key: Any, source: Source, lookups: Sequence[Lookup] = ()) -> None:
+    def _follow(self, key: Any, source: Accessor, lookups: Sequence[Lookup] = ()) -> None:
         """Guard what `source` gives, then go on along `lookups` or, past their end, into all of it."""
         self._step()
         value = source.read()
@@ -234,7 +234,7 @@ class Watcher:
             else:
                 self.enter(value, source.name)
 
-    def _follow_items(self, key: Any, source: Source, container: Any, lookups: Sequence[Lookup]) -> None:
+    def _follow_items(self, key: Any, source: Accessor, container: Any, lookups: Sequence[Lookup]) -> None:
         """Items are fetched through `source`, so a container may be replaced by one just like it."""
         if id(container) in source.containers or len(source.containers) > _DEEPEST:
             return
@@ -252,7 +252,7 @@ class Watcher:
             if self._first_visit(container, key):
                 self._add((key, "contents"), inside._replace(read=unchanged(source.read)))
         else:
-            outline = self._add(key, inside, _outline)
+            outline = self._add(key, inside, _structure_of)
             if isinstance(container, Sequence):
                 self._lengths.append((id(container), outline))
             lookups = ()
@@ -296,7 +296,7 @@ class Watcher:
             for key in ("func", "args", "keywords"):
                 self._follow((id(thing), key), attribute(thing, key, name)._replace(announced=True))
         elif isinstance(thing, set):
-            self._add(id(thing), Source(name, unchanged(lambda: thing)))
+            self._add(id(thing), Accessor(name, unchanged(lambda: thing)))
         elif inspect.getattr_static(thing, "__wrapped__", None) is not None:
             self.enter(thing.__wrapped__, name)
         elif type(thing).__name__ in _NAMESPACES or self._enters(
@@ -338,12 +338,12 @@ class Watcher:
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, lookups, site in mentions(code):
             if scope == "global" and is_own and name in function.__globals__:
-                source = Source(name, partial(function.__globals__.get, name, MISSING), site=site)
+                source = Accessor(name, partial(function.__globals__.get, name, MISSING), site=site)
                 self._follow((id(function.__globals__), name), source, lookups)
             elif scope == "cell" and name in cells and _is_filled(cells[name]):
                 self._follow(
                     id(cells[name]),
-                    Source(name, partial(getattr, cells[name], "cell_contents"), site=site),
+                    Accessor(name, partial(getattr, cells[name], "cell_contents"), site=site),
                     lookups,
                 )
             elif scope != "global" and name in arguments:
@@ -352,6 +352,11 @@ class Watcher:
             self._follow(
                 (id(function), key), fixed(f"a default of {function.__name__}", getattr(function, key))
             )
+
+
+def is_followed(thing: Any) -> bool:
+    """Whether a walk goes into a function, a class or a module, and so takes it for the user's code."""
+    return Watcher()._enters(thing)
 
 
 def _function_behind(member: Any) -> Any:

@@ -45,8 +45,8 @@ def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim
     return [*(dim for dim in dims if dim is not vector), vector], lanes
 
 
-def _turned_loops(code: KernelCode, dims: Sequence[Dim]) -> list[Dim]:
-    """Where an operand lies across the vectors, as in a transpose: the loops along which it does lie."""
+def _transposed_loops(code: KernelCode, dims: Sequence[Dim]) -> list[Dim]:
+    """Where an operand is transposed, and so strided along the vectors: the loops with smaller strides."""
     if len(dims) < 2 or dims[-1].extent <= 2 * _STRIP:
         return []
     strides = max(map(strides_of, code.streams), key=lambda s: abs(s[dims[-1].axis]), default={})
@@ -66,14 +66,14 @@ def _sparse_streams(code: KernelCode) -> int:
 
 def emit_elementwise(code: KernelCode) -> None:
     builder, (dims, lanes) = code.builder, loop_order(code)
-    turned = _turned_loops(code, dims)
-    outer = [dim for dim in dims[:-1] if dim not in turned]
+    transposed = _transposed_loops(code, dims)
+    outer = [dim for dim in dims[:-1] if dim not in transposed]
     chunks = code.chunks_for(volume(dims) * (code.work_per_point + _MISS_WORK * _sparse_streams(code)))
-    blocks = Blocks([*outer, *turned, *dims[-1:]], ceil_div(volume(dims), chunks), lanes)
+    blocks = Blocks([*outer, *transposed, *dims[-1:]], ceil_div(volume(dims), chunks), lanes)
     with code.phase(blocks.count) as (chunk, _):
         spans = blocks.spans(builder, chunk)
         for start in loops(builder, spans[: len(outer)]):
-            for inner in _strips(builder, spans[len(outer) :]) if turned else [spans[len(outer) :]]:
+            for inner in _strips(builder, spans[len(outer) :]) if transposed else [spans[len(outer) :]]:
                 for point in vector_loops(builder, inner, lanes, start):
                     code.compute(point)
 

@@ -42,11 +42,11 @@ def pack(
         cursor.value = builder.constant(0)
         for steps in vector_loops(builder, depth, UNROLL, panel):
             corner = source + steps.offset(strides)
-            store(panel, _turned(corner, panel.lanes, panel.step(strides), steps.lanes), width)
+            store(panel, _transposed(corner, panel.lanes, panel.step(strides), steps.lanes), width)
             cursor.value += steps.lanes * width
 
 
-def _turned(source: Pointer, columns: int, pitch: int, steps: int) -> list[Expr]:
+def _transposed(source: Pointer, columns: int, pitch: int, steps: int) -> list[Expr]:
     """For each of `steps` consecutive elements, the vector of `columns` that lie `pitch` apart."""
     if steps != 4 or columns % 4:
         return [(source + step).load(columns, pitch) for step in range(steps)]

@@ -1,8 +1,8 @@
 """The positions of each row's best elements, in order.
 
-A row is read twice, as vectors. The first pass finds a bar that enough elements reach. The second collects
-those that do, usually few more than are wanted, and each of them then counts the ones that beat it.
-Whenever the collection fills up, it is cut down to the best, and that raises the bar.
+A row is read twice, as vectors. The first pass finds a threshold that enough elements reach. The second
+collects those that do, usually few more than are wanted, and each of them then counts the ones that beat it.
+Whenever the collection fills up, it is cut down to the best, and that raises the threshold.
 """
 
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class _Ranker:
         self.dtype = int64 if self.x.type.dtype.itemsize == 8 else int32
         self.lanes, self.worst = code.target.lanes(self.dtype), int(np.iinfo(self.dtype).min)
         self.stride = min(4 * self.lanes, 32)  # elements that the second pass tests at once
-        # Twice as many groups as are wanted put the bar close to where it belongs.
+        # Twice as many groups as are wanted put the threshold close to where it belongs.
         self.groups = round_up(2 * self.count, self.stride)
         self.capacity = 2 * self.groups
         room = self.capacity + 2 * self.stride
@@ -72,10 +72,10 @@ class _Ranker:
 
     def rank(self, row: Point) -> None:
         builder, held = self.builder, self.builder.variable(0)
-        bar = builder.variable(self._first_bar(row))
+        threshold = builder.variable(self._first_bar(row))
         for point in vector_loops(builder, whole([self.along]), self.stride, row):
             keys = self._key(point)
-            for lane in self._set_lanes(keys >= bar.value):
+            for lane in self._set_lanes(keys >= threshold.value):
                 place = point.coordinates[self.along.axis] + lane
                 (self.keys + held.value).store(self._key(row.at(self.along.axis, place)))
                 (self.places + held.value).store(place)
@@ -88,7 +88,10 @@ class _Ranker:
                         (self.places + rank).store((self.sorted_places + rank).load())
                     # A later element must beat the last of these, since it loses a tie.
                     last = (self.keys + (self.count - 1)).load()
-                    held.value, bar.value = builder.constant(self.count), last.at_most(~self.worst - 1) + 1
+                    held.value, threshold.value = (
+                        builder.constant(self.count),
+                        last.at_most(~self.worst - 1) + 1,
+                    )
         self._sort(held.value)
         result, strides = self.code.memory(self.node.output)
         for rank in builder.range(0, self.count):
@@ -105,13 +108,15 @@ class _Ranker:
                 coordinates = row.at(self.along.axis, start + group).coordinates
                 best.value = best.value.at_least(self._key(Point(coordinates, self.along.axis, self.stride)))
             (self.keys + group).store(best.value)
-        bar = builder.variable(builder.constant(self.worst, self.dtype, self.lanes))
+        threshold = builder.variable(builder.constant(self.worst, self.dtype, self.lanes))
         for group in builder.range(0, groups, self.lanes):
             mine, reaching = (self.keys + group).load(self.lanes), self._counter()
             for other in builder.range(0, groups):
                 reaching.value += ((self.keys + other).load() >= mine).astype(self.dtype)
-            bar.value = bar.value.at_least((reaching.value >= self.count).select(mine, self.worst))
-        highest = bar.value
+            threshold.value = threshold.value.at_least(
+                (reaching.value >= self.count).select(mine, self.worst)
+            )
+        highest = threshold.value
         while highest.lanes > 1:
             half = highest.lanes // 2
             highest = highest.part(0, half).at_least(highest.part(half, half))

@@ -29,10 +29,10 @@ _MOST_LIGHT_WORK = 8
 
 
 def emit_reduction(code: KernelCode, node: Node) -> None:
-    _Reduction(code, node).emit()
+    _ReductionSchedule(code, node).emit()
 
 
-class _Reduction(Reductions):
+class _ReductionSchedule(Reductions):
     """A chunk is a block of results and a block of their terms.
 
     Where there are too few results to occupy the threads, the terms are split as well, and a second phase
@@ -78,7 +78,9 @@ class _Reduction(Reductions):
             part = chunk % terms.count
             spans = results.spans(builder, chunk // terms.count), terms.spans(builder, part)
             found = (
-                self._across(*spans, scratch.of(self.dtype)) if self.along_results else self._along(*spans)
+                self._vectors_along_results(*spans, scratch.of(self.dtype))
+                if self.along_results
+                else self._vectors_along_terms(*spans)
             )
             for point, totals in found:
                 if terms.count == 1:
@@ -106,24 +108,24 @@ class _Reduction(Reductions):
                 span.dim, start, start + length if even else self.builder.minimum(start + length, span.stop)
             )
 
-    def _across(
+    def _vectors_along_results(
         self, kept: Sequence[Span], terms: Sequence[Span], scratch: Pointer
     ) -> Iterator[tuple[Point, list[Expr]]]:
         """Vectors run along the results: a few rows of terms at a time are added to a row of accumulators."""
         builder, row = self.builder, kept[-1]
 
-        def stretches(outer: Point) -> Iterator[tuple[Point, list[Pointer]]]:
+        def segments(outer: Point) -> Iterator[tuple[Point, list[Pointer]]]:
             for point in vector_loops(builder, [row], self.lanes, outer):
                 first = scratch + (point.coordinates[row.dim.axis] - row.start) * len(self.outputs)
                 yield point, [first + which * point.lanes for which in range(len(self.outputs))]
 
         for outer in loops(builder, kept[:-1]):
-            for point, places in stretches(outer):
+            for point, places in segments(outer):
                 for place in places:
                     place.store(builder.constant(self.neutral, self.dtype, point.lanes))
             for term in loops(builder, terms[:-1], outer):
                 for rows in self._runs(terms[-1], self.rows_together):
-                    for point, places in stretches(term):
+                    for point, places in segments(term):
                         partials = self.accumulators(point.lanes)
                         for inner in loops(builder, [rows], point):
                             self.add(partials, self.terms(inner))
@@ -131,10 +133,12 @@ class _Reduction(Reductions):
                             place.store(
                                 self.combine(place.load(point.lanes), partial.value.astype(self.dtype))
                             )
-            for point, places in stretches(outer):
+            for point, places in segments(outer):
                 yield point, [place.load(point.lanes) for place in places]
 
-    def _along(self, kept: Sequence[Span], terms: Sequence[Span]) -> Iterator[tuple[Point, list[Expr]]]:
+    def _vectors_along_terms(
+        self, kept: Sequence[Span], terms: Sequence[Span]
+    ) -> Iterator[tuple[Point, list[Expr]]]:
         """Vectors run along the terms of a few results at a time, and their lanes are combined at the end."""
         builder, extent = self.builder, terms[-1].dim.extent
         widths = sorted({min(self.lanes, extent), extent % self.lanes} - {0})

@@ -17,17 +17,17 @@ def _prefetch(code: KernelCode, matrix: Value, vector: Value, entry: Index, firs
         (row + first + column).prefetch()
 
 
-def _prefetch_streams(code: KernelCode, stretch: Point) -> None:
+def _prefetch_streams(code: KernelCode, segment: Point) -> None:
     """Ask for what the fused nodes will touch in the next row."""
     for value, access in (code.kernel.reads | code.kernel.writes).items():
         if access.buffer and access in code.streams and access.layout.strides[1:] == (1,):
             start, strides = code.memory(value)
-            for column in range(0, stretch.lanes, LINE_BYTES // access.dtype.itemsize):
-                (start + stretch.offset(strides) + (strides[0] + column)).prefetch()
+            for column in range(0, segment.lanes, LINE_BYTES // access.dtype.itemsize):
+                (start + segment.offset(strides) + (strides[0] + column)).prefetch()
 
 
 def emit_sparse_product(code: KernelCode, node: Node) -> None:
-    """A stretch of a row is summed in registers, and then goes through the fused nodes a vector at a time."""
+    """A segment of a row is summed in registers, and then goes through the fused nodes a vector at a time."""
     builder, (values, x, indptr, indices, *_) = code.builder, node.inputs
     (rows, columns), entries, dtype = node.output.type.shape, values.type.size, x.type.dtype
     lanes, samples = code.target.lanes(dtype), len(node.outputs) > 1
@@ -37,14 +37,14 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
         (weights, weight_strides), step, sums = code.memory(values), code.memory(x)[1][1], scratch.of(dtype)
         for row in loops(builder, blocks.spans(builder, chunk)):
             first, stop = (code.index(indptr, row.coordinates[0] + n, entries) for n in (0, 1))
-            for stretch in vector_loops(builder, whole([Dim(1, columns)]), _SUMMED_VECTORS * lanes, row):
-                start = stretch.coordinates[1]
-                total = builder.variable(builder.constant(0, dtype, stretch.lanes))
-                _prefetch_streams(code, stretch)
-                held = code.load(node.inputs[-1], stretch) if samples else None
+            for segment in vector_loops(builder, whole([Dim(1, columns)]), _SUMMED_VECTORS * lanes, row):
+                start = segment.coordinates[1]
+                total = builder.variable(builder.constant(0, dtype, segment.lanes))
+                _prefetch_streams(code, segment)
+                held = code.load(node.inputs[-1], segment) if samples else None
                 for entry in builder.range(first, stop):
-                    _prefetch(code, x, indices, entry, start * step, stretch.lanes)
-                    term = (code.row(x, indices, entry) + start * step).load(stretch.lanes, step)
+                    _prefetch(code, x, indices, entry, start * step, segment.lanes)
+                    term = (code.row(x, indices, entry) + start * step).load(segment.lanes, step)
                     total.value = term.multiply_add((weights + entry * weight_strides[0]).load(), total.value)
                     if held is not None:
                         place, dot = (
@@ -55,7 +55,7 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
                             dot.value += place.load()
                         place.store(dot.value)
                 sums.store(total.value)
-                for part in vector_loops(builder, whole([Dim(1, stretch.lanes)]), 2 * lanes):
+                for part in vector_loops(builder, whole([Dim(1, segment.lanes)]), 2 * lanes):
                     point = Point({**row.coordinates, 1: start + part.coordinates[1]}, 1, part.lanes)
                     code.compute(point, {node.output: (sums + part.coordinates[1]).load(part.lanes)})
 
@@ -67,19 +67,19 @@ def emit_sparse_sample(code: KernelCode, node: Node) -> None:
     lanes = code.target.lanes(dtype)
     chunks = code.chunks_for(entries * (2 * depth + 16 * code.work_per_point))
     blocks = Blocks([Dim(0, rows)], ceil_div(rows, chunks))
-    stretch = min(depth, _SUMMED_VECTORS * lanes)
+    segment = min(depth, _SUMMED_VECTORS * lanes)
     with code.phase(blocks.count) as (chunk, _):
         (left, strides), step = code.memory(a), code.memory(b)[1][1]
         for row in loops(builder, blocks.spans(builder, chunk)):
             first, stop = (code.index(indptr, row.coordinates[0] + n, entries) for n in (0, 1))
             own = left + row.offset(strides)
-            held = own.load(stretch, strides[1])  # the usual short row stays in registers
+            held = own.load(segment, strides[1])  # the usual short row stays in registers
             for entry in builder.range(first, stop):
-                _prefetch(code, b, indices, entry, 0, stretch)
+                _prefetch(code, b, indices, entry, 0, segment)
                 other = code.row(b, indices, entry)
-                total = builder.variable(_dot(held, other.load(stretch, step), lanes))
-                for part in vector_loops(builder, whole([Dim(1, depth - stretch)]), stretch):
-                    start = part.coordinates[1] + stretch
+                total = builder.variable(_dot(held, other.load(segment, step), lanes))
+                for part in vector_loops(builder, whole([Dim(1, depth - segment)]), segment):
+                    start = part.coordinates[1] + segment
                     pair = (
                         (own + start * strides[1]).load(part.lanes, strides[1]),
                         (other + start * step).load(part.lanes, step),

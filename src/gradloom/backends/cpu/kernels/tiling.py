@@ -48,7 +48,7 @@ class Roles:
 
     @property
     def transposes(self) -> bool:
-        """Whether `right` lies along the depth, so that packing must turn it."""
+        """Whether `right` lies along the depth, so that packing must transpose it."""
         return self.right.strides[self.columns.axis] != 1 and self.right.strides[self.depth[-1].axis] == 1
 
 
@@ -71,7 +71,9 @@ class Tiling:
 
 
 def choose_tiling(code: KernelCode, node: Node) -> Tiling:
-    ranked = (Search(code, roles, node.output.type.dtype).best() for roles in choices_of_roles(code, node))
+    ranked = (
+        TilingSearch(code, roles, node.output.type.dtype).best() for roles in choices_of_roles(code, node)
+    )
     return min(ranked, key=lambda pair: pair[0])[1]
 
 
@@ -112,7 +114,7 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int, float]:
     return min(options, key=lambda o: ceil_div(rows, o[0]) * ceil_div(vectors, o[1]) * o[2])
 
 
-class Search:
+class TilingSearch:
     """The tilings worth trying for one choice of roles, and what each would cost.
 
     Each block holds so many `terms`: products of this shape that are computed together.

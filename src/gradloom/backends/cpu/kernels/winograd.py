@@ -20,7 +20,7 @@ import numpy as np
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
 from gradloom.backends.cpu.kernels.product import Tile, TiledProduct
-from gradloom.backends.cpu.kernels.tiling import Operand, Roles, Search, choices_of_roles
+from gradloom.backends.cpu.kernels.tiling import Operand, Roles, TilingSearch, choices_of_roles
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import (
     Dim,
@@ -127,7 +127,7 @@ class WinogradProduct(TiledProduct):
         self.sliding, self.grouped, self.terms = sliding, sliding.grouped, sliding.terms
         self.inputs, self.weights, self.outputs = transforms(sliding.results.extent, sliding.taps.extent)
         dtype, group = node.output.type.dtype, sliding.results.extent
-        tiling = Search(code, self.grouped, dtype, self.terms).best()[1]
+        tiling = TilingSearch(code, self.grouped, dtype, self.terms).best()[1]
         self.height, lanes = tiling.tile_rows, code.target.lanes(dtype)
         self.along_depth = self.grouped.left.strides[self.grouped.depth[-1].axis] == 1
         # Where the rows lie side by side, enough of them are copied together to fill whole vectors.
