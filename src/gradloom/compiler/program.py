@@ -34,6 +34,13 @@ class Instruction(NamedTuple):
     op: Op
     operands: list[int]
 
+    def __str__(self) -> str:
+        operands = list(map(str, self.operands))
+        if self.op is Op.CALL:
+            addresses = zip(operands[1::2], operands[2::2], strict=True)
+            operands[1:] = [f"r{register}+{offset}" for register, offset in addresses]
+        return " ".join([f"{self.position:4}", self.op.name, *operands])
+
 
 @dataclass
 class Program:
@@ -58,5 +65,4 @@ class Program:
             position = following
 
     def __str__(self) -> str:
-        lines = (f"{i.position:5} {i.op.name} {' '.join(map(str, i.operands))}" for i in self.instructions())
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(map(str, self.instructions()))
