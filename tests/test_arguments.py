@@ -166,3 +166,16 @@ def test_what_pytorch_refuses_but_has_a_meaning_still_works(mode):
     draws = mode(lambda: gl.random.uniform(50, 3, -1))()
     assert -1 <= draws.min().item() < 0 < 2 < draws.max().item() <= 3
     assert mode(lambda: gl.random.categorical((), [-math.inf, math.inf, 0]))().item() == 1
+
+
+def test_a_list_meets_a_float64_layer_unrounded(mode):
+    x, numbers = np.array([[0.3, 0.9]]), [0.1, 0.7]
+    layers = [
+        lambda x, given: gl.nn.layer_norm(x, 2, given, given),
+        lambda x, given: gl.nn.batch_norm(x, given, given),
+        lambda x, given: gl.nn.cross_entropy(x[0], given),
+        lambda x, given: gl.nn.scaled_dot_product_attention(x.T, x.T, x.T, given),
+    ]
+    for layer in layers:
+        found = mode(lambda x, layer=layer: layer(x, numbers))(x)
+        np.testing.assert_allclose(found, layer(x, np.array(numbers)), rtol=1e-13)

@@ -874,3 +874,16 @@ def test_a_failed_last_checkpoint_is_reported_though_its_answer_is_lost(monkeypa
     monkeypatch.setattr(Server, "_save", full_disk)
     with pytest.raises(OSError, match="no space"):
         _train(ParameterServer(2), epochs=1, checkpoint=tmp_path)
+
+
+def test_workers_weigh_by_the_labels_that_are_not_ignored(rng):
+    x, labels = rng.normal(size=(8, 3)), np.array([0, -100, -100, -100, 1, 0, 1, 1])
+    weights = []
+    for options in ({"batch_size": 8}, {"batch_size": 4, "strategy": ParameterServer(2)}):
+        gl.seed(0)
+        model = nn.Linear(3, 2, dtype=gl.float64)
+        gl.fit(
+            model, nn.cross_entropy, optim.SGD(model, 0.5), (x, labels), epochs=2, shuffle=False, **options
+        )
+        weights.append(model.weight)
+    assert_close(*weights, 1e-12)

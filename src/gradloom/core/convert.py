@@ -138,6 +138,14 @@ def is_number_list(x: Any) -> bool:
     return isinstance(x, list | tuple) and _element_types(x) <= _SAMPLES.keys()
 
 
+def as_tensor_beside(data: TensorLike, partner: Tensor) -> Tensor:
+    """Python's floats take the partner's precision. Masks and labels keep their own dtypes."""
+    tensor = as_tensor(data)
+    if tensor.dtype.kind == partner.dtype.kind == "f" and (is_scalar(data) or is_number_list(data)):
+        return as_tensor(data, partner.dtype)
+    return tensor
+
+
 def _one_float_dtype(operands: Sequence[TensorLike]) -> DType | None:
     """That of the usual operands: tensors which agree in it, and Python's own numbers."""
     dtype = None

@@ -17,8 +17,8 @@ class Framed:
     __slots__ = ()
 
     @abc.abstractmethod
-    def map(self, function: Callable[..., Any]) -> Framed:
-        """The frames that `function` makes of these, which it gets as rows."""
+    def map_frames(self, function: Callable[..., Any]) -> Framed:
+        """The frames that `function` makes of these, which it gets as rows and keeps apart."""
 
 
 def per_frame(function: Function) -> Function:
@@ -33,7 +33,7 @@ def per_frame(function: Function) -> Function:
                     f"{function.__name__}: axis 0 of packed frames runs over all sequences; "
                     "use the last axis or, along time, the functions of gl.sequence"
                 )
-            return args[0].map(lambda rows: function(rows, *args[1:], **kwargs))
+            return args[0].map_frames(lambda rows: function(rows, *args[1:], **kwargs))
         return function(*args, **kwargs)
 
     return cast(Function, either)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradloom.core.checks import check_flag, check_probability
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor, as_tensor_beside, promote
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.placement import beside_operands
@@ -29,7 +29,7 @@ def _masked(scores: Tensor, mask: TensorLike | None, hides: bool) -> Tensor:
     """A float mask is added. A bool mask hides the scores where it equals `hides`."""
     if mask is None:
         return scores
-    mask = as_tensor(mask)
+    mask = as_tensor_beside(mask, scores)
     if mask.dtype.kind not in "bf":
         raise TypeError(
             f"attention: expected a bool or floating-point mask, got {mask.dtype}; convert it with astype()"
@@ -134,7 +134,7 @@ class MultiheadAttention(Module):
     def _with_masks(self, scores: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None) -> Tensor:
         batch, heads, queries, keys = scores.shape
         if attn_mask is not None:
-            mask = as_tensor(attn_mask)
+            mask = as_tensor_beside(attn_mask, scores)
             if mask.ndim == 3:
                 axes, expected = "batch * heads, queries, keys", (batch * heads, queries, keys)
                 mask = _unflattened("an attn_mask", mask, axes, expected, scores.shape)
@@ -147,7 +147,11 @@ class MultiheadAttention(Module):
         if padding is not None:
             expected_padding, shape = (batch, keys), (batch, 1, 1, keys)
             mask = _unflattened(
-                "a key_padding_mask", as_tensor(padding), "batch, keys", expected_padding, shape
+                "a key_padding_mask",
+                as_tensor_beside(padding, scores),
+                "batch, keys",
+                expected_padding,
+                shape,
             )
             scores = _masked(scores, mask, hides=True)
         return scores

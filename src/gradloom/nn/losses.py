@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from gradloom.core.checks import check_not_negative, check_positive, check_probability
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor, as_tensor_beside, promote
 from gradloom.core.tensor import Function, Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.counting import counted_mean
@@ -48,8 +48,8 @@ def _over_frames(loss: Function) -> Function:
         if "ignore_index" in given and target.dtype.kind != "f":  # only the loss knows how labels weigh
             real = by_frame(input.mask.reshape(-1), given["target"])
             given["target"] = where(real, given["target"].astype(int), given["ignore_index"])
-            return input.map(lambda _: loss(**given)) if reduction == "none" else loss(**given)
-        losses = input.map(lambda _: loss(**given | {"reduction": "none"}))
+            return input.map_frames(lambda _: loss(**given)) if reduction == "none" else loss(**given)
+        losses = input.map_frames(lambda _: loss(**given | {"reduction": "none"}))
         if reduction == "none":
             return losses
         frames = input.mask.sum()
@@ -216,7 +216,8 @@ def _class_loss(
     reduction: str,
     label_smoothing: float,
 ) -> Tensor:
-    (logits,), target = promote(input, floating=True), as_tensor(target)
+    (logits,) = promote(input, floating=True)
+    target = as_tensor_beside(target, logits)
     class_axis = 1 if logits.ndim > 1 else 0
     without_classes = logits.shape[:class_axis] + logits.shape[class_axis + 1 :]
     if not logits.ndim or target.shape != (logits.shape if target.dtype.kind == "f" else without_classes):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.checks import check_not_negative
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor_beside, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
@@ -40,21 +40,21 @@ def _standardised(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tens
     return (x - mean) * (1 / sqrt(variance + eps))
 
 
-def _shaped(name: str, tensor: TensorLike, shape: Shape, trailing: int) -> Tensor:
-    """A tensor of `shape`, ready to broadcast over `trailing` more axes."""
+def _shaped(name: str, x: Tensor, tensor: TensorLike, shape: Shape, trailing: int) -> Tensor:
+    """A tensor of `shape`, ready to broadcast over `trailing` more axes of `x`."""
     if np.shape(tensor) != shape:
         raise ValueError(
             f"{name}: the input needs weights and statistics of shape {shape}, got {np.shape(tensor)}; "
             "check the layer's number of features"
         )
-    return as_tensor(tensor).reshape((*shape, *[1] * trailing))
+    return as_tensor_beside(tensor, x).reshape((*shape, *[1] * trailing))
 
 
 def _affine(
     name: str, x: Tensor, weight: TensorLike | None, bias: TensorLike | None, shape: Shape, trailing: int = 0
 ) -> Tensor:
-    x = x if weight is None else x * _shaped(name, weight, shape, trailing)
-    return x if bias is None else x + _shaped(name, bias, shape, trailing)
+    x = x if weight is None else x * _shaped(name, x, weight, shape, trailing)
+    return x if bias is None else x + _shaped(name, x, bias, shape, trailing)
 
 
 def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> range:
@@ -85,7 +85,7 @@ def batch_norm(
             f"got {x.shape}; use a larger batch, or call eval()"
         )
     channels, trailing = x.shape[1:2], x.ndim - 2
-    running = [_shaped(name, t, channels, trailing) for t in (running_mean, running_var) if t is not None]
+    running = [_shaped(name, x, t, channels, trailing) for t in (running_mean, running_var) if t is not None]
     if len(running) != 2 and (running or not training):
         raise ValueError(f"{name}: expected both running statistics or, in training, neither")
     axes = [0, *range(2, x.ndim)]
@@ -100,7 +100,7 @@ def batch_norm(
         for statistic, sample in zip(running, (mean, variance * (count / (count - 1))), strict=False):
             statistic += momentum * (sample[0].detach() - statistic)
     result = _affine(name, _standardised(x, mean, variance, eps), weight, bias, channels, trailing)
-    return result if packed is None else packed.map(lambda _: result)
+    return result if packed is None else packed.map_frames(lambda _: result)
 
 
 @per_frame

@@ -170,6 +170,8 @@ def getitem(x: Tensor, index: Any) -> Tensor:
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    if value.shape == shape:
+        return value
     extra = max(0, value.ndim - len(shape))
     sizes = zip(reversed(value.shape), reversed((1,) * extra + shape), strict=False)
     if any(size not in (1, wanted) for size, wanted in sizes):
@@ -183,6 +185,9 @@ def _fitted(value: Tensor, shape: Shape) -> Tensor:
 @behind_method
 def setitem(x: Tensor, index: Any, value: TensorLike) -> None:
     """Of repeated indices the last wins, and alone gets a gradient."""
+    if index is ...:  # as in every optimiser's step, which needs no view
+        write(x, _fitted(operand(value, x.dtype), x.shape))
+        return
     items, source = _items(index), operand(value, x.dtype)
     if not any(map(_is_array, items)):
         target = _basic(x, _spelled_out(items, x.ndim))

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gradloom.ir import IRGraph, Kind, Node, Shape, Value
+from gradloom.ir.settings import AlongAxis, Control, Permutation, Reduction, Slicing
+from gradloom.ops.contract import Contraction
 
 # For each axis of an operand, the axis of the result that has the same places, or None.
 AxisMap: TypeAlias = list[int | None]
@@ -17,18 +19,18 @@ _KEEP_LEADING_AXES = ("max_pool2d", "pool_select", "unpool", "windows")
 _KEEP_NUMBERS = ("add", "broadcast", "check_range", "copy", "multiply", "reshape", "where")
 
 
-class Rows(NamedTuple):
+class RowAxes(NamedTuple):
     """What a value has of the rows. `mixer` names an op through which gaps may have reached real rows."""
 
     strides: frozenset[int] = frozenset()
     mixer: str | None = None
 
 
-def _joined(parts: Iterable[Rows]) -> Rows:
+def _joined(parts: Iterable[RowAxes]) -> RowAxes:
     strides, mixer = frozenset[int](), None
     for part in parts:
         strides, mixer = strides | part.strides, mixer or part.mixer
-    return Rows(strides, mixer)
+    return RowAxes(strides, mixer)
 
 
 def _in_place(ndim: int, but: Sequence[int] = ()) -> AxisMap:
@@ -40,26 +42,26 @@ def _axis_map(node: Node, place: int) -> AxisMap:
     name, kind, settings = node.primitive.name, node.primitive.kind, node.settings
     ndim, result = len(node.inputs[place].type.shape), node.output.type.shape
     from_the_end: AxisMap = list(range(len(result) - ndim, len(result)))
-    if kind is Kind.REDUCE:
-        kept = [axis for axis in range(ndim) if axis not in settings["axes"]]
+    if isinstance(settings, Reduction):
+        kept = [axis for axis in range(ndim) if axis not in settings.axes]
         return [kept.index(axis) if axis in kept else None for axis in range(ndim)]
-    if kind is Kind.CONTRACT:
-        labels = settings["labels"]
+    if isinstance(settings, Contraction):
+        labels = settings.labels
         return [labels.result.index(label) if label in labels.result else None for label in labels[place]]
     if kind is Kind.SCATTER:
         indexed = 1 if place == 0 else len(node.inputs[1].type.shape)
         return [*[None] * indexed, *from_the_end[indexed:]]
     if name == "take":
         return [None, *from_the_end[1:]] if place == 0 else _in_place(ndim)
-    if name == "broadcast":
+    if name in ("broadcast", "if_entered"):
         return from_the_end
-    if name == "transpose":
-        return [settings["axes"].index(axis) for axis in range(ndim)]
-    if name in ("slice", "update_slice"):
-        spans = enumerate(zip(settings["ranges"], node.inputs[0].type.shape, strict=True))
+    if isinstance(settings, Permutation):
+        return [settings.axes.index(axis) for axis in range(ndim)]
+    if isinstance(settings, Slicing):
+        spans = enumerate(zip(settings.ranges, node.inputs[0].type.shape, strict=True))
         return _in_place(ndim, [axis for axis, (span, extent) in spans if span != range(extent)])
-    if name in ("concat", "cumulative_sum", "cumulative_prod"):
-        return _in_place(ndim, [settings["axis"]])
+    if isinstance(settings, AlongAxis):
+        return _in_place(ndim, [settings.axis])
     if name == "argsort":
         return _in_place(ndim, [ndim - 1])
     if name in _KEEP_LEADING_AXES:
@@ -79,20 +81,20 @@ class RowAxes:
     def __init__(self, count: int) -> None:
         self.count = count
         self.masked: set[Value] = set()  # their gaps are neutral for the one op that reads them
-        self._rows: dict[Value, Rows] = {}
-        self._numbers: dict[Value, Rows] = {}  # indices that come from 0, 1, ..., count - 1
+        self._rows: dict[Value, RowAxes] = {}
+        self._numbers: dict[Value, RowAxes] = {}  # indices that come from 0, 1, ..., count - 1
         self._totals: set[Value] = set()  # sums over the rows
         self._counts: set[Value] = set()  # constants that look like the number of rows
         self._computed: set[Value] = set()
 
-    def __getitem__(self, value: Value) -> Rows:
-        return self._rows.get(value, Rows())
+    def __getitem__(self, value: Value) -> RowAxes:
+        return self._rows.get(value, RowAxes())
 
-    def first_axis(self, value: Value) -> Rows:
+    def first_axis(self, value: Value) -> RowAxes:
         """Those of a value whose first axis has a place for each row."""
         if self.count == 1 or not value.type.size:  # nothing can mix
-            return Rows()
-        return Rows(frozenset([value.type.size // self.count]))
+            return RowAxes()
+        return RowAxes(frozenset([value.type.size // self.count]))
 
     def start(self, value: Value) -> None:
         self._rows[value] = self.first_axis(value)
@@ -114,7 +116,7 @@ class RowAxes:
                 self._rows.update(zip(node.outputs, self._results(node), strict=True))
             self._follow_counts(node)
 
-    def _results(self, node: Node) -> list[Rows]:
+    def _results(self, node: Node) -> list[RowAxes]:
         name, operands = node.primitive.name, [self[value] for value in node.inputs]
         if node.graphs:
             return self._through_graphs(node, operands)
@@ -127,22 +129,22 @@ class RowAxes:
         if name == "take" and self._indexes_own_rows(node):
             indices = node.inputs[1]
             own = self[indices].strides or {max(self._numbers[indices].strides)}
-            operands = [Rows(mixer=operands[0].mixer), Rows(frozenset(own), operands[1].mixer)]
+            operands = [RowAxes(mixer=operands[0].mixer), RowAxes(frozenset(own), operands[1].mixer)]
         if node.primitive.kind is Kind.SCATTER and self._indexes_own_rows(node):
-            return [Rows(operands[0].strides, _joined(operands).mixer)]
+            return [RowAxes(operands[0].strides, _joined(operands).mixer)]
         return [_joined(self._moved(node, *pair) for pair in enumerate(operands))] * len(node.outputs)
 
     @staticmethod
     def _keeps_positions(node: Node) -> bool:
         return node.primitive.kind is Kind.POINTWISE or node.primitive.name in ("reshape", "alias")
 
-    def _moved(self, node: Node, place: int, rows: Rows) -> Rows:
+    def _moved(self, node: Node, place: int, rows: RowAxes) -> RowAxes:
         value, result = node.inputs[place], node.output
         if not rows.strides:
             return rows
         return self._mapped(rows, value, result, _axis_map(node, place), node.primitive.name)
 
-    def _mapped(self, rows: Rows, value: Value, result: Value, axes: AxisMap, name: str) -> Rows:
+    def _mapped(self, rows: RowAxes, value: Value, result: Value, axes: AxisMap, name: str) -> RowAxes:
         strides, mixer = set[int](), rows.mixer
         for stride in rows.strides:
             found = self.locate(value.type.shape, stride)
@@ -150,13 +152,16 @@ class RowAxes:
                 strides.add(found[1] * math.prod(result.type.shape[axis + 1 :]))
             elif found is None or value not in self.masked:
                 mixer = mixer or name
-        return Rows(frozenset(strides if result.type.size else ()), mixer)
+        return RowAxes(frozenset(strides if result.type.size else ()), mixer)
 
-    def _through_graphs(self, node: Node, operands: list[Rows]) -> list[Rows]:
+    def _through_graphs(self, node: Node, operands: list[RowAxes]) -> list[RowAxes]:
         """A graph's inputs are the node's first operands, and its outputs the results, or slices of them."""
-        name, carried = node.primitive.name, node.settings.get("carried", 0)
+        name, carried = (
+            node.primitive.name,
+            node.settings.carried if isinstance(node.settings, Control) else 0,
+        )
         if name not in ("checkpoint", "cond", "scan", "while"):
-            return [Rows(mixer=name)] * len(node.outputs)
+            return [RowAxes(mixer=name)] * len(node.outputs)
         by_graph = [self._through(node, graph, operands) for graph in node.graphs]
         results = [_joined(column) for column in zip(*by_graph, strict=True)]
         if name == "checkpoint":
@@ -170,7 +175,7 @@ class RowAxes:
             return [_joined([rows, carries[0]]) for rows in carries]
         return [*carries, *results[carried:]]
 
-    def _through(self, node: Node, graph: IRGraph, operands: Sequence[Rows]) -> list[Rows]:
+    def _through(self, node: Node, graph: IRGraph, operands: Sequence[RowAxes]) -> list[RowAxes]:
         for inner, outer, rows in zip(graph.inputs, node.inputs, operands, strict=False):
             if inner.type.shape != outer.type.shape:
                 sliced: AxisMap = [None, *range(len(inner.type.shape))]
@@ -184,7 +189,7 @@ class RowAxes:
         if name == "iota" and result.type.size == self.count > 1:
             self._numbers[result] = self.first_axis(result)
         elif name in _KEEP_NUMBERS and any(value in self._numbers for value in node.inputs):
-            numbers = _joined(self._numbers.get(value, Rows()) for value in node.inputs)
+            numbers = _joined(self._numbers.get(value, RowAxes()) for value in node.inputs)
             if not self._keeps_positions(node):
                 numbers = self._moved(node, 0, numbers)
             if numbers.strides:
@@ -203,7 +208,7 @@ class RowAxes:
         elif self._is_total(node):
             self._totals.add(result)
         elif name == "divide" and node.inputs[0] in self._totals and self._is_count(node.inputs[1]):
-            self._rows[result] = Rows(self[result].strides, "a division by the number of rows")
+            self._rows[result] = RowAxes(self[result].strides, "a division by the number of rows")
         self._computed.update(node.outputs)
 
     def _is_total(self, node: Node) -> bool:
