@@ -138,6 +138,8 @@ def test_a_header_that_may_be_data_gets_a_note(text, write):
         (IRISES, 1),
         ("\ufeff" + IRISES, 1),
         (IRISES.replace(",", ";").replace(".", ","), 1),
+        (IRISES.replace("\n", ",\n"), 1),
+        ("sep=,\n" + IRISES, 2),
         ("Flowers\n\n" + IRISES, 3),
     ],
 )
@@ -146,6 +148,11 @@ def test_a_table_without_a_header_keeps_every_row(text, first, write):
     expected = {"1": [6.1, 5.1, 4], "2": [8.71, 5.1, np.nan], "3": ["iris", "rose", "iris"]}
     np.testing.assert_equal(_lists(table), expected)
     assert table.row_numbers.tolist() == [first, first + 1, first + 2]
+
+
+def test_a_first_row_of_missing_cells_is_no_header(write):
+    with pytest.raises(ValueError, match="row 1 has data where the columns' names should be"):
+        read_table(write("NA,?\n5,6\n"))
 
 
 def test_a_header_is_trusted_if_it_is_said_to_be_one(write):

@@ -15,6 +15,7 @@ _NUMBERS = {
 }
 # A number with a currency, a unit or an accountant's sign; or a date or a time.
 _AMOUNT = re.compile(r"[^\w]{0,3}\d[\d.,\s]*([^\w]{0,2}[^\W\d]{0,4}[^\w]?\d?)|\d+([-/.:]\d+){2}.*", re.ASCII)
+_ODD_SPACING = re.compile(r"\s(?:\s+|(?<! ))")  # any but a single plain space
 
 MARKS = tuple(_NUMBERS)
 
@@ -30,14 +31,18 @@ def keys(texts: Sequence[str]) -> list[str]:
     return f"{joined}\0".replace(".\0", "\0").split("\0")[: len(texts)]
 
 
-def spellings(texts: Sequence[str]) -> list[str]:
+def spellings(texts: list[str]) -> list[str]:
     """With composed accents and single spaces."""
-    return _tidied(unicodedata.normalize("NFC", "\0".join(texts))).split("\0")[: len(texts)]
+    joined = "\0".join(texts)
+    tidied = _tidied(unicodedata.normalize("NFC", joined))
+    return texts if tidied == joined else tidied.split("\0")
 
 
 def _tidied(joined: str) -> str:
     """Cells are joined by NUL, which none of them holds."""
-    return " ".join(joined.split()).replace(" \0", "\0").replace("\0 ", "\0")
+    if "  " in joined or not joined.replace("\0", "").isprintable():  # only the plain space is printable
+        joined = _ODD_SPACING.sub(" ", joined)
+    return joined.strip().replace(" \0", "\0").replace("\0 ", "\0")
 
 
 def is_missing(cell: str) -> bool:

@@ -1,5 +1,6 @@
 """A CSV or TSV file as a sheet of cells. chardet finds its encoding, and Arrow splits it."""
 
+import codecs
 import csv
 import re
 from collections.abc import Collection, Sequence
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from gradloom.data.headers import Outline, cells_of, outline_of, rows_of, width_of
-from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, matches
+from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, is_utf8, matches
 from gradloom.data.wording import counted, quoted
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -41,8 +42,8 @@ def read_sheet(path: Path, expected: Collection[str], header: bool | None, encod
 def _as_utf8(data: bytes, encoding: str | None) -> bytes:
     if data.startswith(_ARCHIVES):
         raise ValueError("is a workbook or an archive; save or unpack the table as CSV")
-    if encoding is None and data.isascii() and b"\0" not in data:  # nothing to decode
-        return data
+    if encoding is None and b"\0" not in data and is_utf8(data):  # it is already what Arrow reads
+        return data.removeprefix(codecs.BOM_UTF8)
     import chardet
 
     found = encoding or chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]

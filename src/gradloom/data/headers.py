@@ -130,7 +130,7 @@ def _header(sample: Sequence[Row], wanted: set[str]) -> tuple[tuple[float, ...],
 
 
 def _without_header(data: bytes, samples: dict[str, list[Row]]) -> Outline:
-    """Only a line without a separator counts as a title here, so that no row of data is lost."""
+    """Little counts as a title here, so that no row of data is lost."""
 
     def merit(separator: str) -> tuple[bool, float]:
         rows = [row.cells for row in samples[separator]]
@@ -141,11 +141,16 @@ def _without_header(data: bytes, samples: dict[str, list[Row]]) -> Outline:
     sample = samples[separator]
     length = _usual_length([row.cells for row in sample])
     names = [str(place) for place in range(1, length + 1)]
-    titles = list(itertools.takewhile(lambda row: len(row.cells) == 1 < length, sample))
+    titles = list(itertools.takewhile(lambda row: length > 1 and _is_title(row.cells), sample))
     if not titles:
         return Outline(separator, False, names, 0, 0, length, [])
     note = f"Skipped {counted(len(titles), 'row')} above the table, up to row {titles[-1].number}"
     return Outline(separator, False, names, titles[-1].number, _bytes_up_to(data, titles[-1]), length, [note])
+
+
+def _is_title(row: Sequence[str]) -> bool:
+    """A line without a separator, or the one by which Excel is told of it."""
+    return len(row) == 1 or list(row) == ["sep=", ""]
 
 
 def _is_numeric(cell: str) -> bool:
@@ -178,7 +183,7 @@ def _doubts(
             over_numbers.append(name)
         else:
             return []
-    is_all_numbers = all(map(_is_numeric, names)) and any(map(cells.is_number, names))
+    is_all_numbers = all(map(_is_numeric, names))
     remedy = f"{_NO_HEADER}; if that row is the header, say so with header=True (--header)"
     if (over_numbers and any(recurs)) or (is_all_numbers and not is_expected):
         raise ValueError(

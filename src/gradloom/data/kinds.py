@@ -42,6 +42,14 @@ def chosen_columns(sheet: Sheet, named: Sequence[str], ignore: Collection[str], 
     return chosen
 
 
+def without_empty_end(columns: list[Column], named: Sequence[str]) -> list[Column]:
+    """A separator at the end of each row makes no column."""
+    wanted = set(map(cells.key, named))
+    while columns and columns[-1].name not in wanted and is_blank(columns[-1].strings).all():
+        columns = columns[:-1]
+    return columns
+
+
 def _in_parallel(function: Callable[[Column], Result], columns: Sequence[Column]) -> list[Result]:
     with ThreadPoolExecutor(get_num_threads()) as pool:
         return list(pool.map(function, columns))

@@ -41,6 +41,8 @@ class Column:
         return text.strip()
 
     def distinct(self) -> Distinct:
+        if self._patterns and not any("9" in pattern for pattern in self._patterns.texts):
+            return self._patterns  # no digit was masked
         return _distinct(self.strings)
 
     def patterns(self) -> Distinct:
@@ -88,11 +90,22 @@ def is_blank(strings: Strings) -> Array:
     return np.asarray(_joined(lengths.chunks, np.int32) == 0)
 
 
+def is_utf8(data: bytes) -> bool:
+    try:
+        _as_one_cell(data, pa.large_string()).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def matches(data: bytes | memoryview, pattern: str) -> bool:
     """Arrow's regular expressions take no memory and little time, however long the text."""
+    return bool(pc.match_substring_regex(_as_one_cell(data, pa.large_binary()), pattern)[0].as_py())
+
+
+def _as_one_cell(data: bytes | memoryview, kind: Any) -> Any:
     offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
-    return bool(pc.match_substring_regex(whole, pattern)[0].as_py())
+    return pa.Array.from_buffers(kind, 1, [None, offsets, pa.py_buffer(data)])
 
 
 def _joined(chunks: Iterable[Any], dtype: Any) -> Array:

@@ -89,7 +89,7 @@ def read_table(
     """
     # These load Arrow, which a program that reads no table should not wait for.
     from gradloom.data.delimited import read_sheet
-    from gradloom.data.kinds import ColumnReader, chosen_columns
+    from gradloom.data.kinds import ColumnReader, chosen_columns, without_empty_end
     from gradloom.data.totals import drop_totals
 
     if not isinstance(header, bool | None):
@@ -110,6 +110,8 @@ def read_table(
         sheet = read_sheet(path, [*named, *ignore], header, encoding)
         drop_totals(sheet)
         columns = chosen_columns(sheet, named, ignore, others)
+        if header is False:
+            columns = without_empty_end(columns, named)
         found = ColumnReader(sheet, columns, kinds, decimal, usual_decimal)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
