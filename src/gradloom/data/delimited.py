@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import math
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from gradloom.data.wording import counted, quoted
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _QUOTED = '"[^"]*(?:""[^"]*)*"'
-_BLOCK_BYTES = 2**23  # no row can be longer
+_BLOCK_BYTES, _COLUMNS_PER_BLOCK = 2**21, 128  # a wider table gets larger blocks, so that they hold many rows
 
 
 def read_sheet(path: Path, expected: Collection[str], header: bool | None, encoding: str | None) -> Sheet:
@@ -87,10 +88,11 @@ def _split(body: memoryview, outline: Outline) -> tuple[Sheet, dict[int, list[st
         return "skip"
 
     places = list(map(str, range(outline.usual_length)))
+    block_size = _BLOCK_BYTES * min(math.ceil(len(places) / _COLUMNS_PER_BLOCK), 64)
     table = pyarrow.csv.read_csv(
         pa.py_buffer(body),
         # Threads would lose count of the rows.
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=places),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=block_size, column_names=places),
         pyarrow.csv.ParseOptions(
             delimiter=outline.separator,
             newlines_in_values=True,
