@@ -151,6 +151,8 @@ def test_float32_sums_stay_accurate_along_any_axis(shape, mode, rng):
         np.testing.assert_allclose(ours, x.sum(axis, dtype=np.float64), rtol=4e-6)
 
 
+# For oracles. They must be well conditioned too, since on Windows a long double is a float64.
+WIDER = {np.float32: np.float64, np.float64: np.longdouble}
 ONE_OPERAND = ["sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf", "erfc"]
 ONE_OPERAND += [a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
 
@@ -168,7 +170,7 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
         x = np.concat([anything, *(np.asarray(part, dtype) for part in (*ranges, 1 + ranges[0], special))])
         operands = [x] if name in ONE_OPERAND else [x, np.roll(x, 1)]
         oracle = np.vectorize(getattr(math, name)) if "erf" in name else getattr(np, name)
-        exact = oracle(*(operand.astype(np.longdouble) for operand in operands))
+        exact = oracle(*(operand.astype(WIDER[dtype]) for operand in operands))
         rounded = exact.astype(dtype)
         ours, finite = np.asarray(gl.jit(getattr(gl, name))(*operands)), np.isfinite(rounded)
         assert (np.abs(ours - exact) / np.spacing(np.abs(rounded)))[finite].max() <= 4
@@ -179,7 +181,7 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_logsigmoid_and_sigmoid_are_within_four_ulp(dtype, rng):
     x = np.concat([rng.uniform(-bound, bound, 100_000) for bound in (0.01, 2, 80)]).astype(dtype)
-    wide = x.astype(np.longdouble)  # on Windows only float64, so the oracles must be well conditioned
+    wide = x.astype(WIDER[dtype])
     exact = {nn.logsigmoid: -np.logaddexp(0, -wide), nn.sigmoid: 1 / (1 + np.exp(-wide))}
     for function, expected in exact.items():
         errors = np.abs(np.asarray(gl.jit(function)(x)) - expected) / np.spacing(

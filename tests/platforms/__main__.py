@@ -34,9 +34,11 @@ def train_lenet(platform):
 
 def run_tests(platform, arguments):
     files = " ".join(f"tests/test_{topic}.py" for topic in TOPICS)
-    # As `testpaths`, they give way to any files among the arguments.
+    # The arguments may replace each of these: files replace `testpaths`, and of two options the later holds.
     settings = ["-o", f"testpaths={files}", "-o", f"cache_dir={platform.FOLDER.name}/pytest"]
-    return platform.run_python("-m", "pytest", *settings, "-m", "not slow", *arguments)
+    settings += ["-n", "auto", "--maxprocesses", "4", "-m", "not slow"]
+    settings += ["-k", f"not ({' or '.join(platform.LEFT_OUT)})"]
+    return platform.run_python("-m", "pytest", *settings, *arguments)
 
 
 def main():

@@ -11,7 +11,9 @@ import gradloom as gl
 from .installing import PYTHON_VERSION, ROOT, install_debian_packages, install_python
 
 FOLDER = ROOT / ".venv-arm"
-LEAST_ACCURACY = 0.6
+LEAST_ACCURACY = 0.7
+# For time: schedules for other processors, two of three thread counts, and tests that run no kernel.
+LEFT_OUT = ["512-bit", "128-bit", "repeatable_results[1]", "repeatable_results[7]", "passes_alone", "aarch64"]
 _PYTHON = FOLDER / "bin" / "emulated-python"
 
 

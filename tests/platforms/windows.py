@@ -11,6 +11,7 @@ from .installing import ROOT, install_debian_packages, install_python
 
 FOLDER = ROOT / ".venv-windows"
 LEAST_ACCURACY = 0.95
+LEFT_OUT = ["passes_alone", "aarch64"]  # they run no kernel
 _PYTHON, _WINE_PREFIX = FOLDER / "python", FOLDER / "wine"
 
 # Wine 8 lacks this library, from which Rust programs such as safetensors take random bytes.
