@@ -14,6 +14,8 @@ FOLDER = ROOT / ".venv-arm"
 LEAST_ACCURACY = 0.7
 # For time: schedules for other processors, two of three thread counts, and tests that run no kernel.
 LEFT_OUT = ["512-bit", "128-bit", "repeatable_results[1]", "repeatable_results[7]", "passes_alone", "aarch64"]
+# qemu 7.2 fails an assertion of its own, in cpu_exec, in the forked child of a process with threads.
+LEFT_OUT += ["a_forked_child"]
 _PYTHON = FOLDER / "bin" / "emulated-python"
 
 
