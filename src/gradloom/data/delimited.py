@@ -1,6 +1,8 @@
 """A CSV or TSV file as a sheet of cells. chardet finds its encoding, and Arrow splits it."""
 
+import codecs
 import csv
+import math
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -11,13 +13,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from gradloom.data.headers import Outline, cells_of, outline_of, rows_of, width_of
-from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, matches
+from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, is_utf8, matches
 from gradloom.data.wording import counted, quoted
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _QUOTED = '"[^"]*(?:""[^"]*)*"'
-_BLOCK_BYTES = 2**23  # no row can be longer
+_BLOCK_BYTES, _COLUMNS_PER_BLOCK = 2**21, 128  # a wider table gets larger blocks, so that they hold many rows
 
 
 def read_sheet(path: Path, expected: Collection[str], header: bool | None, encoding: str | None) -> Sheet:
@@ -41,8 +43,8 @@ def read_sheet(path: Path, expected: Collection[str], header: bool | None, encod
 def _as_utf8(data: bytes, encoding: str | None) -> bytes:
     if data.startswith(_ARCHIVES):
         raise ValueError("is a workbook or an archive; save or unpack the table as CSV")
-    if encoding is None and data.isascii() and b"\0" not in data:  # nothing to decode
-        return data
+    if encoding is None and b"\0" not in data and is_utf8(data):  # it is already what Arrow reads
+        return data.removeprefix(codecs.BOM_UTF8)
     import chardet
 
     found = encoding or chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
@@ -86,10 +88,11 @@ def _split(body: memoryview, outline: Outline) -> tuple[Sheet, dict[int, list[st
         return "skip"
 
     places = list(map(str, range(outline.usual_length)))
+    block_size = _BLOCK_BYTES * min(math.ceil(len(places) / _COLUMNS_PER_BLOCK), 64)
     table = pyarrow.csv.read_csv(
         pa.py_buffer(body),
         # Threads would lose count of the rows.
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=places),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=block_size, column_names=places),
         pyarrow.csv.ParseOptions(
             delimiter=outline.separator,
             newlines_in_values=True,
