@@ -7,7 +7,7 @@ import pytest
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.backends.cpu import Target, llvm, runtime
+from gradloom.backends.cpu import Target, linker, runtime
 from gradloom.backends.cpu.kernels import generate
 from harness import assert_close, plan_of
 
@@ -30,7 +30,7 @@ def test_code_for_windows_has_only_absolute_addresses(cpu, vector_bytes):
     target = Target("x86_64-pc-windows-msvc", cpu, "", vector_bytes, 16)
     plan = plan_of(lambda x: (gl.where(x > 0.3, gl.exp(x), gl.tan(x)), nn.relu(x @ x)), gl.ones((40, 40)))
     sources = [runtime.source(target.triple), *(generate(x, target, 2).source for x in plan.kernels)]
-    found = set().union(*(relocation_types(llvm.compile_object(source, target)) for source in sources))
+    found = set().union(*(relocation_types(linker.compile_object(source, target)) for source in sources))
     assert found == {IMAGE_REL_AMD64_ADDR64}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from gradloom.cli.settings import Settings
+from gradloom.cli.settings import RunSettings
 from gradloom.data import Encoding, cells
 from gradloom.formats.files import write_atomically
 
@@ -19,13 +19,13 @@ SETTINGS, METRICS = "settings.json", "metrics.json"
 
 @dataclass
 class Saved:
-    settings: Settings
+    settings: RunSettings
     encoding: Encoding
     fingerprint: str | None  # of the data
 
 
 @dataclass
-class _History:
+class _StoredHistory:
     loss: list[float]
 
 
@@ -33,7 +33,7 @@ class _History:
 class Results:
     """The part of the metrics that commands read."""
 
-    history: _History | None = None
+    history: _StoredHistory | None = None
     weights_checksum: str | None = None
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from gradloom.cli.folders import TrainingState, read_checkpoint
-from gradloom.cli.settings import Settings
+from gradloom.cli.settings import RunSettings
 from gradloom.cli.terminal import note
 
 # The data may move, since its contents are checked.
 _FREE = ("epochs", "patience", "threads", "device", "backend", "address", "data")
 
 
-def resumed(folder: Path, earlier: Settings, given: dict[str, Any]) -> Settings:
+def resumed(folder: Path, earlier: RunSettings, given: dict[str, Any]) -> RunSettings:
     for name, value in given.items():
         if name not in _FREE and value != (own := getattr(earlier, name)):
             raise ValueError(
@@ -34,7 +34,7 @@ def _shown(setting: Any) -> str:
     return " and ".join(str(value) for value in values if value is not None) or "unset"
 
 
-def _check_length(settings: Settings, earlier: Settings, state: TrainingState) -> None:
+def _check_length(settings: RunSettings, earlier: RunSettings, state: TrainingState) -> None:
     begun = state.epochs_begun
     if settings.epochs is not None and settings.epochs < begun:
         raise ValueError(

@@ -27,7 +27,7 @@ class Model(StrEnum):
 
 
 @dataclass
-class Settings:
+class RunSettings:
     """The options of `gradloom train` that decide a run's results. A file of them is held to these types."""
 
     model: Model
@@ -71,7 +71,7 @@ class Settings:
         return ParameterServer(**given) if given else None
 
 
-def build(settings: Settings, encoding: Encoding, blank: bool = False) -> tuple[Pipeline, optim.Optimizer]:
+def build(settings: RunSettings, encoding: Encoding, blank: bool = False) -> tuple[Pipeline, optim.Optimizer]:
     """A `blank` one is to have weights loaded, so it need not be wired."""
     shape, outputs = encoding.features, encoding.outputs
     network: nn.Module

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradloom.cli import arrays
 from gradloom.cli.pixels import Scale, scale_of_run
-from gradloom.cli.settings import Settings
+from gradloom.cli.settings import RunSettings
 from gradloom.cli.terminal import note
 from gradloom.data import (
     Encoding,
@@ -67,7 +67,7 @@ def _holds_idx(folder: Path) -> bool:
     )
 
 
-def _training_table(path: Path, settings: Settings, earlier: Encoding | None) -> tuple[Encoding, Examples]:
+def _training_table(path: Path, settings: RunSettings, earlier: Encoding | None) -> tuple[Encoding, Examples]:
     if settings.target is None:
         raise ValueError(f"{path}: name the column to predict with --target")
     if cells.key(settings.target) in map(cells.key, settings.ignore):
@@ -124,7 +124,7 @@ def _idx(folder: Path | None) -> list[Examples]:
     return [Examples(x, y.astype(np.float64), by_position(folder)) for x, y in load_mnist(folder)]
 
 
-def training_data(settings: Settings, earlier: Encoding | None = None) -> tuple[Encoding, Pair, Pair]:
+def training_data(settings: RunSettings, earlier: Encoding | None = None) -> tuple[Encoding, Pair, Pair]:
     """The encoding that the data calls for, and the encoded parts to train and to test on.
 
     The choices of a run's `earlier` encoding stand, so that the same data gives the same examples.

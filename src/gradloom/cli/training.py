@@ -20,7 +20,7 @@ from gradloom.cli.records import Saved
 from gradloom.cli.replacing import claimed, starting_afresh
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores, scoring
-from gradloom.cli.settings import Model, Settings, build
+from gradloom.cli.settings import Model, RunSettings, build
 from gradloom.cli.sources import Pair, Source, source_of, training_data
 from gradloom.cli.terminal import note, say
 from gradloom.data import Batches, Encoding, Rows
@@ -151,7 +151,7 @@ def train(
 ) -> None:
     """Train a network, and report how it does on held-out examples."""
     given = {
-        name: x for name, x in locals().items() if name in Settings.__dataclass_fields__ and x is not None
+        name: x for name, x in locals().items() if name in RunSettings.__dataclass_fields__ and x is not None
     }
     if lr is not None and not math.isfinite(lr):
         raise ValueError(f"--lr: expected a finite number, got {lr}")
@@ -171,7 +171,7 @@ def train(
             if is_claimed := out.is_dir():
                 held.enter_context(claimed(out))
             earlier = _earlier_run(out, resume, overwrite)
-        settings = resumed(out, earlier.settings, given) if out and earlier else Settings(**given)
+        settings = resumed(out, earlier.settings, given) if out and earlier else RunSettings(**given)
         _note_unused(settings, given)
         saved, training, test = _prepared(settings, earlier)
         if out is not None and not is_claimed:  # made only now, so that a mistake leaves no folder behind
@@ -194,7 +194,7 @@ def _earlier_run(out: Path, resume: bool, overwrite: bool) -> Saved | None:
     return earlier
 
 
-def _note_unused(settings: Settings, given: Collection[str]) -> None:
+def _note_unused(settings: RunSettings, given: Collection[str]) -> None:
     own = {settings.model, source_of(Path(settings.data) if settings.data else None)}
     note(
         f"--{name} has no effect here; it is for {' or '.join(users)}"
@@ -220,7 +220,7 @@ def _kept_in(out: Path, saved: Saved, is_new: bool) -> Iterator[None]:
             raise
 
 
-def _prepared(settings: Settings, earlier: Saved | None) -> tuple[Saved, Pair, Pair]:
+def _prepared(settings: RunSettings, earlier: Saved | None) -> tuple[Saved, Pair, Pair]:
     """The run's record, and its parts to train and to test on. Bad options are refused before the data."""
     as_device(settings.device)
     set_num_threads(settings.threads or get_num_threads())
@@ -302,7 +302,7 @@ def _describe(encoding: Encoding, training: Pair, test: Pair) -> None:
         say(f"Predict: {encoding.target}, {counted(encoding.outputs, 'number')}")
 
 
-def _save_results(out: Path, settings: Settings, scores: Scores, history: History, seconds: float) -> None:
+def _save_results(out: Path, settings: RunSettings, scores: Scores, history: History, seconds: float) -> None:
     shown = ["epochs", "batch_size", "lr", "seed", "threads"]
     if settings.model == Model.statespace:
         shown.append("cells")

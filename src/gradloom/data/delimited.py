@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from gradloom.data.headers import Outline, cells_of, outline_of, rows_of, width_of
+from gradloom.data.headers import TableLayout, cells_of, outline_of, rows_of, width_of
 from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, is_utf8, matches
 from gradloom.data.wording import counted, quoted
 
@@ -79,7 +79,7 @@ def _without_spaces_before_quotes(body: memoryview, separator: str) -> memoryvie
     return memoryview(re.sub(f"(?<![^{ends}]) *({_QUOTED})".encode(), rb"\1", bytes(body)))
 
 
-def _split(body: memoryview, outline: Outline) -> tuple[Sheet, dict[int, list[str]]]:
+def _split(body: memoryview, outline: TableLayout) -> tuple[Sheet, dict[int, list[str]]]:
     """The rows of the usual length, and the cells of the others by their numbers."""
     texts: dict[int, str] = {}
 
@@ -118,7 +118,7 @@ def _first_overfull_row(sheet: Sheet, width: int) -> dict[int, list[str]]:
     return {int(sheet.row_numbers[row]): [column.cell(row) for column in sheet.columns]}
 
 
-def _insert(sheet: Sheet, odd_rows: dict[int, list[str]], outline: Outline) -> None:
+def _insert(sheet: Sheet, odd_rows: dict[int, list[str]], outline: TableLayout) -> None:
     """Those that differ from the others only by empty cells at their ends."""
     length, rows = len(sheet.columns), {}
     for number, row in sorted(odd_rows.items()):
@@ -144,7 +144,7 @@ def _drop_empty_rows(sheet: Sheet) -> None:
         sheet.keep_rows(~is_empty)
 
 
-def _ragged(number: int, row: Sequence[str], outline: Outline) -> ValueError:
+def _ragged(number: int, row: Sequence[str], outline: TableLayout) -> ValueError:
     width = len(outline.names)
     remedy = "mend or remove it, and put quotes around a cell that holds the separator"
     if number == outline.rows_above + 1 and len(row) == width + 1:

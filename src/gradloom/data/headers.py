@@ -22,7 +22,7 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class Outline(NamedTuple):
+class TableLayout(NamedTuple):
     """How a file holds its table."""
 
     separator: str
@@ -56,7 +56,7 @@ def width_of(row: Sequence[str]) -> int:
     return max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
-def outline_of(data: bytes, expected: Collection[str], header: bool | None) -> Outline:
+def outline_of(data: bytes, expected: Collection[str], header: bool | None) -> TableLayout:
     """The header is the row that has most of the `expected` names."""
     samples = {separator: sample for separator in _SEPARATORS if (sample := _sample(data, separator))}
     if not samples:
@@ -84,7 +84,7 @@ def outline_of(data: bytes, expected: Collection[str], header: bool | None) -> O
     if header is None:
         notes += _doubts(row.number, names, below, is_expected=bool(wanted))
     length = max(_usual_length(below), len(names))
-    return Outline(separator, True, names, row.number, _bytes_up_to(data, row), length, notes)
+    return TableLayout(separator, True, names, row.number, _bytes_up_to(data, row), length, notes)
 
 
 def _sample(data: bytes, separator: str) -> list[Row]:
@@ -129,7 +129,7 @@ def _header(sample: Sequence[Row], wanted: set[str]) -> tuple[tuple[float, ...],
     return (found, width > 1, sum(fitting) / max(len(fitting), 1), -place), place
 
 
-def _without_header(data: bytes, samples: dict[str, list[Row]]) -> Outline:
+def _without_header(data: bytes, samples: dict[str, list[Row]]) -> TableLayout:
     """Little counts as a title here, so that no row of data is lost."""
 
     def merit(separator: str) -> tuple[bool, float]:
@@ -143,9 +143,11 @@ def _without_header(data: bytes, samples: dict[str, list[Row]]) -> Outline:
     names = [str(place) for place in range(1, length + 1)]
     titles = list(itertools.takewhile(lambda row: length > 1 and _is_title(row.cells), sample))
     if not titles:
-        return Outline(separator, False, names, 0, 0, length, [])
+        return TableLayout(separator, False, names, 0, 0, length, [])
     note = f"Skipped {counted(len(titles), 'row')} above the table, up to row {titles[-1].number}"
-    return Outline(separator, False, names, titles[-1].number, _bytes_up_to(data, titles[-1]), length, [note])
+    return TableLayout(
+        separator, False, names, titles[-1].number, _bytes_up_to(data, titles[-1]), length, [note]
+    )
 
 
 def _is_title(row: Sequence[str]) -> bool:

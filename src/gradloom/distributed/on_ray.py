@@ -48,7 +48,7 @@ class _RemoteServer(Server):
             raise _StillWaiting
 
 
-class _Link:
+class _ActorLink:
     stopped = False  # the actor is killed instead
 
     def __init__(self, server: Any) -> None:
@@ -94,7 +94,7 @@ class _RemoteWorker:
         self, number: int, plan: RunPlan, packed: PackedReplica, share: Share, server: Any, threads: int
     ) -> None:
         cpu.set_num_threads(min(threads, cpu.get_num_threads()))
-        Worker(number, plan, packed(), share).run(_Link(server))
+        Worker(number, plan, packed(), share).run(_ActorLink(server))
 
 
 class Actors:

@@ -19,18 +19,18 @@ _KEEP_LEADING_AXES = ("max_pool2d", "pool_select", "unpool", "windows")
 _KEEP_NUMBERS = ("add", "broadcast", "check_range", "copy", "multiply", "reshape", "where")
 
 
-class RowAxes(NamedTuple):
+class RowUse(NamedTuple):
     """What a value has of the rows. `mixer` names an op through which gaps may have reached real rows."""
 
     strides: frozenset[int] = frozenset()
     mixer: str | None = None
 
 
-def _joined(parts: Iterable[RowAxes]) -> RowAxes:
+def _joined(parts: Iterable[RowUse]) -> RowUse:
     strides, mixer = frozenset[int](), None
     for part in parts:
         strides, mixer = strides | part.strides, mixer or part.mixer
-    return RowAxes(strides, mixer)
+    return RowUse(strides, mixer)
 
 
 def _in_place(ndim: int, but: Sequence[int] = ()) -> AxisMap:
@@ -81,20 +81,20 @@ class RowAxes:
     def __init__(self, count: int) -> None:
         self.count = count
         self.masked: set[Value] = set()  # their gaps are neutral for the one op that reads them
-        self._rows: dict[Value, RowAxes] = {}
-        self._numbers: dict[Value, RowAxes] = {}  # indices that come from 0, 1, ..., count - 1
+        self._rows: dict[Value, RowUse] = {}
+        self._numbers: dict[Value, RowUse] = {}  # indices that come from 0, 1, ..., count - 1
         self._totals: set[Value] = set()  # sums over the rows
         self._counts: set[Value] = set()  # constants that look like the number of rows
         self._computed: set[Value] = set()
 
-    def __getitem__(self, value: Value) -> RowAxes:
-        return self._rows.get(value, RowAxes())
+    def __getitem__(self, value: Value) -> RowUse:
+        return self._rows.get(value, RowUse())
 
-    def first_axis(self, value: Value) -> RowAxes:
+    def first_axis(self, value: Value) -> RowUse:
         """Those of a value whose first axis has a place for each row."""
         if self.count == 1 or not value.type.size:  # nothing can mix
-            return RowAxes()
-        return RowAxes(frozenset([value.type.size // self.count]))
+            return RowUse()
+        return RowUse(frozenset([value.type.size // self.count]))
 
     def start(self, value: Value) -> None:
         self._rows[value] = self.first_axis(value)
@@ -116,7 +116,7 @@ class RowAxes:
                 self._rows.update(zip(node.outputs, self._results(node), strict=True))
             self._follow_counts(node)
 
-    def _results(self, node: Node) -> list[RowAxes]:
+    def _results(self, node: Node) -> list[RowUse]:
         name, operands = node.primitive.name, [self[value] for value in node.inputs]
         if node.graphs:
             return self._through_graphs(node, operands)
@@ -129,22 +129,22 @@ class RowAxes:
         if name == "take" and self._indexes_own_rows(node):
             indices = node.inputs[1]
             own = self[indices].strides or {max(self._numbers[indices].strides)}
-            operands = [RowAxes(mixer=operands[0].mixer), RowAxes(frozenset(own), operands[1].mixer)]
+            operands = [RowUse(mixer=operands[0].mixer), RowUse(frozenset(own), operands[1].mixer)]
         if node.primitive.kind is Kind.SCATTER and self._indexes_own_rows(node):
-            return [RowAxes(operands[0].strides, _joined(operands).mixer)]
+            return [RowUse(operands[0].strides, _joined(operands).mixer)]
         return [_joined(self._moved(node, *pair) for pair in enumerate(operands))] * len(node.outputs)
 
     @staticmethod
     def _keeps_positions(node: Node) -> bool:
         return node.primitive.kind is Kind.POINTWISE or node.primitive.name in ("reshape", "alias")
 
-    def _moved(self, node: Node, place: int, rows: RowAxes) -> RowAxes:
+    def _moved(self, node: Node, place: int, rows: RowUse) -> RowUse:
         value, result = node.inputs[place], node.output
         if not rows.strides:
             return rows
         return self._mapped(rows, value, result, _axis_map(node, place), node.primitive.name)
 
-    def _mapped(self, rows: RowAxes, value: Value, result: Value, axes: AxisMap, name: str) -> RowAxes:
+    def _mapped(self, rows: RowUse, value: Value, result: Value, axes: AxisMap, name: str) -> RowUse:
         strides, mixer = set[int](), rows.mixer
         for stride in rows.strides:
             found = self.locate(value.type.shape, stride)
@@ -152,16 +152,16 @@ class RowAxes:
                 strides.add(found[1] * math.prod(result.type.shape[axis + 1 :]))
             elif found is None or value not in self.masked:
                 mixer = mixer or name
-        return RowAxes(frozenset(strides if result.type.size else ()), mixer)
+        return RowUse(frozenset(strides if result.type.size else ()), mixer)
 
-    def _through_graphs(self, node: Node, operands: list[RowAxes]) -> list[RowAxes]:
+    def _through_graphs(self, node: Node, operands: list[RowUse]) -> list[RowUse]:
         """A graph's inputs are the node's first operands, and its outputs the results, or slices of them."""
         name, carried = (
             node.primitive.name,
             node.settings.carried if isinstance(node.settings, Control) else 0,
         )
         if name not in ("checkpoint", "cond", "scan", "while"):
-            return [RowAxes(mixer=name)] * len(node.outputs)
+            return [RowUse(mixer=name)] * len(node.outputs)
         by_graph = [self._through(node, graph, operands) for graph in node.graphs]
         results = [_joined(column) for column in zip(*by_graph, strict=True)]
         if name == "checkpoint":
@@ -175,7 +175,7 @@ class RowAxes:
             return [_joined([rows, carries[0]]) for rows in carries]
         return [*carries, *results[carried:]]
 
-    def _through(self, node: Node, graph: IRGraph, operands: Sequence[RowAxes]) -> list[RowAxes]:
+    def _through(self, node: Node, graph: IRGraph, operands: Sequence[RowUse]) -> list[RowUse]:
         for inner, outer, rows in zip(graph.inputs, node.inputs, operands, strict=False):
             if inner.type.shape != outer.type.shape:
                 sliced: AxisMap = [None, *range(len(inner.type.shape))]
@@ -189,7 +189,7 @@ class RowAxes:
         if name == "iota" and result.type.size == self.count > 1:
             self._numbers[result] = self.first_axis(result)
         elif name in _KEEP_NUMBERS and any(value in self._numbers for value in node.inputs):
-            numbers = _joined(self._numbers.get(value, RowAxes()) for value in node.inputs)
+            numbers = _joined(self._numbers.get(value, RowUse()) for value in node.inputs)
             if not self._keeps_positions(node):
                 numbers = self._moved(node, 0, numbers)
             if numbers.strides:
@@ -208,7 +208,7 @@ class RowAxes:
         elif self._is_total(node):
             self._totals.add(result)
         elif name == "divide" and node.inputs[0] in self._totals and self._is_count(node.inputs[1]):
-            self._rows[result] = RowAxes(self[result].strides, "a division by the number of rows")
+            self._rows[result] = RowUse(self[result].strides, "a division by the number of rows")
         self._computed.update(node.outputs)
 
     def _is_total(self, node: Node) -> bool:
