@@ -288,6 +288,11 @@ def _times_one(simplifier: _Simplifier, node: Node) -> Value | None:
     return a if simplifier.uniform(b) == 1 else b if simplifier.uniform(a) == 1 else None
 
 
+def _divided_by_one(simplifier: _Simplifier, node: Node) -> Value | None:
+    a, b = node.inputs
+    return a if a.type.dtype.kind == "f" and simplifier.uniform(b) == 1 else None
+
+
 _BY_KIND: dict[Kind, Sequence[Rewrite]] = {
     Kind.VIEW: [_fold_constants],
     Kind.POINTWISE: [_fold_constants, _compute_before_broadcasting],
@@ -302,6 +307,7 @@ _BY_NAME: dict[str, Sequence[Rewrite]] = {
     "add": [_add_in_place],
     "broadcast": [_same_type_is_identity, _skip_inner],
     "cast": [_same_type_is_identity],
+    "divide": [_divided_by_one],
     "multiply": [_times_one],
     "reshape": [_same_type_is_identity, _skip_inner, _view_of_one_element, _reshape_reduction],
     "scale": [_scale_is_product],

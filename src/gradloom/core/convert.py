@@ -160,10 +160,12 @@ def _one_float_dtype(operands: Sequence[TensorLike]) -> DType | None:
 def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
     """The operands in one dtype, which with `floating` is no integer."""
     if (dtype := _one_float_dtype(operands)) is not None:
-        return [
-            x if isinstance(x, Tensor) else constant(without_warnings.copy().run(np.array, x, dtype))
-            for x in operands
-        ]
+        tensors = []
+        for x in operands:
+            tensors.append(
+                x if isinstance(x, Tensor) else constant(without_warnings.copy().run(np.array, x, dtype))
+            )
+        return tensors
     converted: list[Any] = [x if is_scalar(x) or is_number_list(x) else as_tensor(x) for x in operands]
     dtypes, scalars, lists = [], [], []
     for x in converted:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import ctypes
+import functools
 import gc
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -81,6 +82,15 @@ def paused_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@functools.cache
+def keep_freed_pages() -> None:
+    """Each eager op allocates its result, and faulting its pages in can take longer than the op.
+
+    glibc keeps freed memory up to twice the largest block that the process has freed. This is such a block.
+    """
+    np.empty(2**24, np.uint8)
 
 
 def is_native(array: Array) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
+from gradloom.core.memory import keep_freed_pages
 from gradloom.core.tracing import Storage, Trace, escaped, native, state
 from gradloom.ir import Array, Value
 from gradloom.ir.devices import CPU, dense_copy, fill
@@ -19,6 +20,7 @@ class Tape(Trace):
 
     def __init__(self, outlived: bool) -> None:
         super().__init__()
+        keep_freed_pages()
         self._outlived, self.device = outlived, state.device
         self._held: list[weakref.ref[Storage]] = []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -68,6 +69,7 @@ class Borrowed:
     neighbours: list[Borrowed] = field(default_factory=list)  # whose ranges of addresses meet its own
 
 
+_type_of, _array_of, _SURELY_FITS = operator.attrgetter("type"), operator.attrgetter("array"), 2**20
 _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps nothing
 
 
@@ -152,8 +154,9 @@ class Trace:
     def apply(
         self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
     ) -> tuple[Value, ...]:
-        settings, types, nbytes = primitive.infer(tuple([value.type for value in inputs]), settings)
-        check_fits(nbytes, primitive.name)
+        settings, types, nbytes = primitive.infer(tuple(map(_type_of, inputs)), settings)
+        if nbytes > _SURELY_FITS:
+            check_fits(nbytes, primitive.name)
         node = Node(primitive, tuple(inputs), settings, tuple(map(Value, types)))
         if self.tangents.isdisjoint(inputs):
             self.record(node)
@@ -169,7 +172,7 @@ class Trace:
         """Add a node. Where they are known already, its `results` spare computing it."""
         if self.immediate:
             if results is None:
-                arrays: list[Any] = [value.array for value in node.inputs]
+                arrays = list(map(_array_of, node.inputs))
                 results = node.primitive.evaluate(arrays, node.settings, self.root.device)
             for value, array in zip(node.outputs, results, strict=True):
                 value.array = array

@@ -1,5 +1,6 @@
 """Declaring and applying ops on each element, and the two that every chain rule rests on."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import state
-from gradloom.ir import DType, Kind, Primitive, Type
+from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
 from gradloom.ir.devices import gpu_is_in_use
 from gradloom.ir.primitive import Rule, without_warnings
 from gradloom.ir.types import bool_, check_fits
@@ -19,6 +20,7 @@ from gradloom.ops.rules import bilinear, linear
 from gradloom.ops.views import broadcast_p
 
 _KINDS = {"i": "integer", "u": "integer", "b": "bool", "f": "real floating-point", "c": "complex"}
+_LEAST_SCANNED = 8192
 
 
 def pointwise(
@@ -60,16 +62,27 @@ def broadcast_and_bind(primitive: Primitive, operands: Sequence[Tensor]) -> Tens
     if (trace := state.trace) is not None:
         values = []
         for x in operands:
-            values.append(x._value())
+            value = x._value()
             if x.shape != shape:
-                values[-1:] = trace.apply(broadcast_p, values[-1:], {"shape": shape})
+                (value,) = trace.apply(broadcast_p, (value,), {"shape": shape})
+            values.append(value)
         return Tensor.of_value(trace.apply(primitive, values, {})[0])
     if type(primitive.reference) is not np.ufunc or gpu_is_in_use():
         return bind(primitive, *broadcast_together(primitive.name, operands))
     # A ufunc broadcasts by itself, and its result is always fresh.
-    check_fits(primitive.infer(tuple([Type(shape, x.dtype) for x in operands]), {}).nbytes, primitive.name)
-    result = without_warnings.copy().run(primitive.reference, *[x._array() for x in operands], order="C")
-    return Tensor.of_array(np.asarray(result), all(x._storage.pinned_device is None for x in operands))
+    arrays, portable = [], True
+    for x in operands:
+        arrays.append(x._array())
+        portable = portable and (x._storage.portable or not x.shape)
+    check_fits(_result_bytes(primitive, shape, operands[0].dtype), primitive.name)
+    result = without_warnings.copy().run(primitive.reference, *arrays, order="C")
+    return Tensor.of_array(np.asarray(result), portable)
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_bytes(primitive: Primitive, shape: Shape, dtype: DType) -> int:
+    """Of a ufunc's result, for operands that have been promoted. The shape rule raises its errors."""
+    return primitive.infer((Type(shape, dtype),) * primitive.reference.nin, {}).nbytes  # type: ignore[attr-defined]
 
 
 def _transpose_scale(cotangent: Tensor, gate: Any, factor: Any) -> list[Tensor | None]:
@@ -98,11 +111,18 @@ def _where_type(condition: Type, if_true: Type, if_false: Type) -> Type:
     return if_true
 
 
+def _where(condition: Array, if_true: Array, if_false: Array) -> Array:
+    # Many a `where` guards against something rare, and NumPy's takes ten times as long as a copy.
+    if type(condition) is np.ndarray and condition.size > _LEAST_SCANNED and not condition.any():
+        return if_false
+    return np.where(condition, if_true, if_false)
+
+
 where_p = Primitive(
     "where",
     Kind.POINTWISE,
     shape=_where_type,
-    reference=np.where,
+    reference=_where,
     scalar=lambda condition, if_true, if_false: condition.select(if_true, if_false),
     derivative=linear("where"),
     transpose=lambda cotangent, chosen, *_: [None, where(chosen, cotangent, 0), where(chosen, 0, cotangent)],

@@ -1,5 +1,6 @@
 """The primitives that rearrange elements: views, and the write through a slice."""
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -77,13 +78,16 @@ def _broadcast_type(x: Type, *, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
+@functools.lru_cache(maxsize=1024)
+def _broadcast_strides(shape: Shape, itemsize: int, rank: int) -> tuple[int, ...]:
+    return (0,) * (rank - len(shape)) + tuple(stride * itemsize for stride in Layout.dense(shape).strides)
+
+
 def _broadcast(x: Array, *, shape: Shape) -> Array:
     if type(x) is not np.ndarray or not x.flags.c_contiguous or not x.size:
         return np.broadcast_to(x, shape)
-    strides = [0] * (len(shape) - x.ndim) + [
-        0 if n == 1 else s for n, s in zip(x.shape, x.strides, strict=True)
-    ]
-    view = np.ndarray(shape, x.dtype, x, 0, strides)  # in a quarter of the time of np.broadcast_to
+    # In a third of the time of np.broadcast_to.
+    view = np.ndarray(shape, x.dtype, x, 0, _broadcast_strides(x.shape, x.itemsize, len(shape)))
     view.setflags(write=False)
     return view
 
