@@ -86,15 +86,15 @@ def server_costs():
     import pickle
 
     import gradloom as gl
-    from gradloom.distributed.protocol import Place, Push
+    from gradloom.distributed.protocol import Position, Push
     from gradloom.distributed.replicas import ModuleReplica
-    from gradloom.distributed.server import Plan, Server, Work
+    from gradloom.distributed.server import RunPlan, Server, Work
     from gradloom.training.scoring import Means, scorer
 
     gl.set_num_threads(1)
     model = gl.models.LeNet()
     replica = ModuleReplica(model, model.optimizer(), scorer(gl.nn.cross_entropy, None, ()))
-    plan = Plan(1, "asp", 1, sums=False, averages_models=False, staleness=0, backups=0, epochs=1, seed=0)
+    plan = RunPlan(1, "asp", 1, sums=False, averages_models=False, staleness=0, backups=0, epochs=1, seed=0)
     server, batch = (
         Server(plan, replica, None, {"step": 0, "epoch": 0}, None),
         tuple(x[:BATCH] for x in data(1)),
@@ -104,7 +104,7 @@ def server_costs():
         started = time.perf_counter()
         work = Work(replica.gradients(batch)[1], {}, Means({}, BATCH, BATCH))
         computing.append((between := time.perf_counter()) - started)
-        order = server.push(Push(0, Place(0, step), 1, step, work))
+        order = server.push(Push(0, Position(0, step), 1, step, work))
         serving.append(time.perf_counter() - between)
     sizes = [f"{len(pickle.dumps(message)) / 1e6:.2f} MB" for message in (work, order)]
     print(f"\nA push is {sizes[0]} and its answer {sizes[1]}. ", end="")

@@ -259,7 +259,7 @@ def test_bad_settings_are_refused():
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no cgroups")
 def test_a_containers_memory_limit_counts(monkeypatch):
     monkeypatch.setattr(cgroups, "memory_bytes", lambda: 2**20)
-    monkeypatch.setattr(types, "machine_memory", types._machine_memory.__wrapped__)
+    monkeypatch.setattr(types, "machine_memory", types.machine_memory.__wrapped__)
     with pytest.raises(MemoryError):
         gl.zeros(2**19)
 

@@ -12,11 +12,13 @@ TOPICS = (
     "cache",
     "compiler",
     "control",
+    "interrupts",
     "jit",
     "kernels",
     "portability",
     "random_programs",
     "safety",
+    "small_loops",
     "splitting",
 )
 

@@ -69,7 +69,7 @@ class Borrowed:
     neighbours: list[Borrowed] = field(default_factory=list)  # whose ranges of addresses meet its own
 
 
-_type_of, _array_of, _SURELY_FITS = operator.attrgetter("type"), operator.attrgetter("array"), 2**20
+_type_of, _array_of = operator.attrgetter("type"), operator.attrgetter("array")
 _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps nothing
 
 
@@ -155,8 +155,7 @@ class Trace:
         self, primitive: Primitive, inputs: Sequence[Value], settings: dict[str, Any]
     ) -> tuple[Value, ...]:
         settings, types, nbytes = primitive.infer(tuple(map(_type_of, inputs)), settings)
-        if nbytes > _SURELY_FITS:
-            check_fits(nbytes, primitive.name)
+        check_fits(nbytes, primitive.name)
         node = Node(primitive, tuple(inputs), settings, tuple(map(Value, types)))
         if self.tangents.isdisjoint(inputs):
             self.record(node)
