@@ -101,6 +101,8 @@ class Builder:
         return self.index(first).at_most(second)
 
     def variable(self, initial: Index) -> Variable:
+        if isinstance(initial, float):
+            raise TypeError(f"variable: {initial} has no dtype; pass builder.constant({initial}, dtype)")
         initial = self.index(initial)
         slot = f"%v{next(self._numbers)}"
         self._stack_slots.append(f"  {slot} = alloca {initial.type}")
@@ -174,6 +176,10 @@ class Builder:
         self._unrolls = outer
 
     def range(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+        if step < 1:
+            raise ValueError(
+                f"range: expected a step above zero, got {step}; count up, and index from the end"
+            )
         if isinstance(start, int) and isinstance(stop, int) and (self._unrolls or stop - start <= step):
             yield from range(start, stop, step)
             return
@@ -210,7 +216,8 @@ class Variable:
 
     @value.setter
     def value(self, value: Expr) -> None:
-        assert value.dtype == self.dtype
+        if value.dtype != self.dtype:
+            raise TypeError(f"a variable of {self.dtype} was given {value.dtype}; convert it with astype()")
         self.builder.emit(f"store {value.spread(self.lanes)}, ptr {self.slot}")
 
 

@@ -107,7 +107,12 @@ class Expr:
 
     def _aligned(self, *others: Operand) -> list[Expr]:
         lanes = max(x.lanes for x in (self, *others) if isinstance(x, Expr))
-        assert all(x.dtype == self.dtype for x in others if isinstance(x, Expr))
+        for x in others:
+            if isinstance(x, Expr) and x.dtype != self.dtype:
+                raise TypeError(
+                    f"a kernel expression needs operands of one dtype, got {self.dtype} and {x.dtype}; "
+                    "convert one with astype()"
+                )
         return [
             x.spread(lanes) if isinstance(x, Expr) else self.builder.constant(x, self.dtype, lanes)
             for x in (self, *others)
@@ -145,6 +150,9 @@ class Expr:
 
     def __truediv__(self, other: Operand) -> Expr:
         return self._binary(other, "fdiv", "")
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return self.constant(other) / self
 
     def __floordiv__(self, other: Operand) -> Expr:
         return self._binary(other, "", "sdiv", "udiv")
@@ -200,9 +208,10 @@ class Expr:
     def select(self, if_true: Operand, if_false: Operand) -> Expr:
         if isinstance(if_true, Expr):
             a, b = if_true._aligned(if_false)
-        else:
-            assert isinstance(if_false, Expr)
+        elif isinstance(if_false, Expr):
             b, a = if_false._aligned(if_true)
+        else:
+            raise TypeError("select: two numbers have no dtype; make one with builder.constant(value, dtype)")
         lanes = max(self.lanes, a.lanes)
         return a._result(f"select {self}, {a.spread(lanes)}, {b.spread(lanes)}", lanes=lanes)
 
