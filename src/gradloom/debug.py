@@ -45,6 +45,7 @@ print_p = Primitive(
     reference=_print,
     derivative=no_slope,
     effect=True,
+    takes_narrow=True,
 )
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from gradloom.codegen.narrow import round_to, widen
 from gradloom.ir import DType
-from gradloom.ir.types import bool_, float32, int64
+from gradloom.ir.types import NARROW, bool_, computed_dtype, float32, float64, int64
 
 if TYPE_CHECKING:
     from gradloom.codegen.builder import Builder
@@ -23,7 +24,7 @@ _ORDERINGS = {"lt", "le", "gt", "ge"}
 
 @functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
-    if dtype.kind == "f":
+    if dtype.kind == "f" and dtype not in NARROW:
         element = "float" if dtype == float32 else "double"
     else:
         element = "i1" if dtype == bool_ else f"i{8 * dtype.itemsize}"
@@ -31,6 +32,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 
 
 def literal(value: float, dtype: DType) -> str:
+    if dtype in NARROW:
+        return str(np.array(value, dtype).view(f"i{dtype.itemsize}"))
     if dtype.kind == "f":
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
     if dtype == bool_:
@@ -272,6 +275,12 @@ class Expr:
 
     def astype(self, dtype: DType) -> Expr:
         """Convert. Floats saturate on the way to integers, and NaN becomes 0."""
+        if dtype == self.dtype:
+            return self
+        if self.dtype in NARROW:
+            return widen(self, dtype if dtype == float64 else computed_dtype(self.dtype)).astype(dtype)
+        if dtype in NARROW:
+            return round_to(self if self.is_float else self.astype(float64), dtype)
         target, signed = llvm_type(dtype, self.lanes), self.dtype.kind == "i"
         if target == self.type:
             return Expr(self.builder, self.name, dtype, self.lanes)

@@ -9,12 +9,14 @@ import numpy as np
 from gradloom.compiler.motion import optimise_loop
 from gradloom.compiler.pairing import pair_sparse
 from gradloom.compiler.pruning import merge_repeated_loops, prune, without_copies
+from gradloom.core.narrow import needs_widening
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
-from gradloom.ir import IRGraph, Kind, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir import DType, IRGraph, Kind, Node, Primitive, Type, Value, live_nodes
 from gradloom.ir.layout import are_apart
 from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Slicing
+from gradloom.ir.types import computed_dtype
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.contract import Contraction
 
@@ -90,6 +92,8 @@ class _Simplifier(Trace):
                 node, results = without_copies(node.with_graphs(simplify))
                 self.record(node)
                 return tuple(results)
+        if needs_widening(node):
+            return self._widened(node)
         for rewrite in (*_BY_KIND.get(primitive.kind, ()), *_BY_NAME.get(primitive.name, ())):
             if (replacement := rewrite(self, node)) is not None:
                 return (replacement,)
@@ -101,6 +105,16 @@ class _Simplifier(Trace):
         for value in node.outputs:
             self._producers[value] = node
         return node.outputs
+
+    def _widened(self, node: Node) -> tuple[Value, ...]:
+        """Arithmetic on narrow floats as casts around a wider op, so that no schedule meets it."""
+        self.last_use = False
+        operands = [self._cast(value, computed_dtype(value.type.dtype)) for value in node.inputs]
+        results = self.apply(node.primitive, operands, node.settings)
+        return tuple(self._cast(x, own.type.dtype) for x, own in zip(results, node.outputs, strict=True))
+
+    def _cast(self, value: Value, dtype: DType) -> Value:
+        return self.emit("cast", value, dtype=dtype)
 
     def _decided(self, node: Node) -> Sequence[Value] | None:
         """The results of a branch whose choice is known, or of a loop that takes no trip."""

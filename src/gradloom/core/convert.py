@@ -125,7 +125,7 @@ def common_dtype(dtypes: Iterable[DType], scalars: Sequence[Any]) -> DType:
     if any(isinstance(x, complex | np.complexfloating) for x in scalars):
         return promote_types(dtype, complex64)
     if any(isinstance(x, float | np.floating | Number) for x in scalars):
-        return promote_types(dtype, float32)
+        return dtype if is_inexact(dtype) else float32
     return int64 if dtype == bool_ and not all(isinstance(x, bool | np.bool_) for x in scalars) else dtype
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradloom.ir.devices import CUDA, gpu, gpu_is_in_use, on_gpu
 from gradloom.ir.settings import Reduction, Settings
-from gradloom.ir.types import Array, Type
+from gradloom.ir.types import NARROW, Array, Type, computed_dtype
 
 Rule: TypeAlias = Callable[..., Any]
 
@@ -83,12 +83,17 @@ class Primitive:
     indexed: Rule | None = None
     # OPAQUE: (grid, *operands, *results) -> None. Loops of its own, for any device: see `codegen/refs.py`.
     kernel: Rule | None = None
+    # It only moves or converts elements, or holds a graph, so its rules take narrow floats as they are.
+    # Any other op gets them widened, and its results are rounded.
+    takes_narrow: bool = False
 
     def __post_init__(self) -> None:
         if self.name in registry:
             raise ValueError(f"an op named {self.name!r} is already registered; choose another name")
         if self.kind is Kind.REDUCE and self.settings is None:
             self.settings = Reduction
+        if self.kind in (Kind.VIEW, Kind.UPDATE, Kind.CONTROL):
+            self.takes_narrow = True
         registry[self.name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,6 +121,9 @@ class Primitive:
         self, operands: Sequence[Array], settings: dict[str, Any], device: str | None = None
     ) -> list[Array]:
         """Compute it now: on the GPU if that is the `device`, or if an operand is there."""
+        for operand in operands:
+            if operand.dtype in NARROW and not self.takes_narrow:
+                return self._evaluate_widened(operands, settings, device)
         if device == CUDA or (gpu_is_in_use() and any(map(on_gpu, operands))):
             return gpu().evaluate(self, operands, settings)
         if self.kind in _SELDOM_REPEATED:  # which may print, under the caller's options
@@ -124,6 +132,15 @@ class Primitive:
         else:
             found = without_warnings.copy().run(self.reference, *operands, **settings)
         return list(map(np.asarray, found)) if isinstance(found, list) else [np.asarray(found)]
+
+    def _evaluate_widened(
+        self, operands: Sequence[Array], settings: dict[str, Any], device: str | None
+    ) -> list[Array]:
+        types = self.infer(tuple(Type(x.shape, x.dtype) for x in operands), settings).types
+        with np.errstate(all="ignore"):
+            wide = [x.astype(computed_dtype(x.dtype)) if x.dtype in NARROW else x for x in operands]
+            results = self.evaluate(wide, settings, device)
+            return [x.astype(type.dtype) for x, type in zip(results, types, strict=True)]
 
 
 class Inferred(NamedTuple):

@@ -29,8 +29,24 @@ float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
-_INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
-DTYPES = (bool_, *_INTEGERS, float32, float64, complex64, complex128)
+
+class _Facts(NamedTuple):
+    real: DType
+    accumulator: DType
+    computed: DType
+
+
+_EXACT = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+_FACTS = {
+    **{dtype: _Facts(real=dtype, accumulator=dtype, computed=dtype) for dtype in _EXACT},
+    float32: _Facts(real=float32, accumulator=float64, computed=float32),
+    float64: _Facts(real=float64, accumulator=float64, computed=float64),
+    complex64: _Facts(real=float32, accumulator=complex128, computed=complex64),
+    complex128: _Facts(real=float64, accumulator=complex128, computed=complex128),
+}
+DTYPES = tuple(_FACTS)
+# Floats that are only stored. Arithmetic widens them, and rounds its result to nearest even.
+NARROW = frozenset(dtype for dtype, facts in _FACTS.items() if facts.computed != dtype)
 _SUPPORTED = {dtype: dtype for dtype in DTYPES}
 
 
@@ -60,7 +76,7 @@ def as_dtype(spec: Any) -> DType:
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         raise TypeError(
-            f"expected a bool, integer, float32, float64 or complex dtype, got {dtype}; "
+            f"expected a dtype among {', '.join(map(str, DTYPES))}, got {dtype}; "
             "convert the data first, for example with array.astype('float32')"
         )
     return found
@@ -73,7 +89,19 @@ def is_inexact(dtype: DType) -> bool:
 
 def real_dtype(dtype: DType) -> DType:
     """The dtype of a complex number's parts. Any other is its own."""
-    return {complex64: float32, complex128: float64}.get(dtype, dtype)
+    return _FACTS[dtype].real
+
+
+def computed_dtype(dtype: DType) -> DType:
+    """The dtype in which arithmetic on it is done: its own, unless it is narrow."""
+    return _FACTS[dtype].computed
+
+
+def refuse_narrow(name: str, dtype: DType) -> None:
+    if dtype in NARROW:
+        raise TypeError(
+            f"{name}: {dtype} is not supported here; convert with astype(gl.{computed_dtype(dtype)})"
+        )
 
 
 def total_dtype(dtype: DType, asked: Any = None) -> DType:
@@ -85,7 +113,7 @@ def total_dtype(dtype: DType, asked: Any = None) -> DType:
 
 def accumulator_dtype(dtype: DType) -> DType:
     """The dtype in which a long sum keeps its accuracy."""
-    return {float32: float64, complex64: complex128}.get(dtype, dtype)
+    return _FACTS[dtype].accumulator
 
 
 def promote_types(first: DType, second: DType) -> DType:

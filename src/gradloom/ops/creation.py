@@ -14,7 +14,17 @@ from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
 from gradloom.ir.settings import Settings
-from gradloom.ir.types import as_dtype, check_fits, float32, float64, int64, is_inexact, promote_types, uint64
+from gradloom.ir.types import (
+    as_dtype,
+    check_fits,
+    computed_dtype,
+    float32,
+    float64,
+    int64,
+    is_inexact,
+    promote_types,
+    uint64,
+)
 from gradloom.ops.arguments import ShapeLike, as_integer, as_shape
 from gradloom.ops.manipulation import broadcast_arrays, broadcast_to, reshape
 from gradloom.ops.rules import no_slope
@@ -29,6 +39,7 @@ copy_p = Primitive(
     expand=lambda x: x,
     derivative=lambda tangents, *_: tangents[0],
     transpose=lambda cotangent, x: [cotangent],
+    takes_narrow=True,
 )
 
 stop_gradient_p = Primitive(
@@ -38,6 +49,7 @@ stop_gradient_p = Primitive(
     reference=lambda x: x,
     expand=lambda x: x,
     derivative=no_slope,
+    takes_narrow=True,
 )
 
 
@@ -46,6 +58,7 @@ def _cast(x: Array, *, dtype: DType) -> Array:
         return x.astype(dtype)
     # NumPy leaves floats out of range to the processor. Here they saturate, and NaN gives 0.
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = x.astype(computed_dtype(x.dtype), copy=False)
     inside = np.where(np.isnan(x), 0, x).astype(dtype)
     return np.where(x >= float(high + 1), dtype.type(high), np.where(x <= low, dtype.type(low), inside))
 
@@ -75,6 +88,7 @@ cast_p: Primitive = Primitive(
     scalar=lambda x, dtype: x.astype(dtype),
     derivative=lambda tangents, result, x, dtype: bind(cast_p, tangents[0], dtype=dtype),
     transpose=_transpose_cast,
+    takes_narrow=True,
 )
 
 

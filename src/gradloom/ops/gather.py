@@ -120,10 +120,13 @@ take_p: Primitive = Primitive(
     derivative=linear("take"),
     transpose=lambda cotangent, table, rows: [bind(scatter_add_p, zeros_of(table), rows, cotangent), None],
     batch=_batch_take,
+    takes_narrow=True,
 )
 
 
-def _scatter(name: str, change: Rule, combine: Rule, transpose: Rule) -> Primitive:
+def _scatter(
+    name: str, change: Rule, combine: Rule, transpose: Rule, takes_narrow: bool = False
+) -> Primitive:
     """`change(table, indices, rows)` works in place, in order. `combine(old, new)` gives one element."""
 
     def shape(table: Type, indices: Type, rows: Type) -> Type:
@@ -141,7 +144,17 @@ def _scatter(name: str, change: Rule, combine: Rule, transpose: Rule) -> Primiti
         tables, indices, rows = all_batched(batched, operands)
         return reshape(bind(registry[name], *_as_one_table(tables, indices), rows), tables.shape)
 
-    return Primitive(name, Kind.SCATTER, shape, reference, linear(name), transpose, combine, batch=batch)
+    return Primitive(
+        name,
+        Kind.SCATTER,
+        shape,
+        reference,
+        linear(name),
+        transpose,
+        combine,
+        batch=batch,
+        takes_narrow=takes_narrow,
+    )
 
 
 def assign_in_order(array: Array, indices: Sequence[Array], rows: Array) -> None:
@@ -174,6 +187,7 @@ scatter_p: Primitive = _scatter(
     lambda table, indices, rows: assign_in_order(table, [indices], rows),
     lambda old, new: new,
     _transpose_scatter,
+    takes_narrow=True,
 )
 
 

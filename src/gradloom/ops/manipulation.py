@@ -180,6 +180,7 @@ concat_p = Primitive(
     transpose=lambda whole, *parts, axis: [bind(slice_p, whole, ranges=r) for r in _places(parts, axis)],
     expand=_expand_concat,
     batch=leading("concat", axis=next_axis),
+    takes_narrow=True,
 )
 
 

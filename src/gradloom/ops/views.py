@@ -179,6 +179,7 @@ arrange_p = Primitive(
     scalar=lambda x, order: x,
     derivative=lambda tangents, *_, order: tangents[0],
     batch=leading("arrange", order=_batched_order),
+    takes_narrow=True,
 )
 
 

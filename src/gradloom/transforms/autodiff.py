@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gradloom.core.convert import as_tensor
+from gradloom.core.narrow import needs_widening, widened
 from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, active_trace, differentiating
@@ -171,15 +173,16 @@ def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
             "give it one, or pass its input through gl.stop_gradient"
         )
     results = [Tensor.of_value(value) for value in node.outputs]
+    given, operands = _looked_up(node.inputs, tangents), map(Tensor.of_value, node.inputs)
+    if is_narrow := needs_widening(node):  # a slope may overflow where its product with the tangent does not
+        given = [None if tangent is None else widened(tangent) for tangent in given]
+        results, operands = list(map(widened, results)), map(widened, operands)
     found = node.primitive.derivative(
-        _looked_up(node.inputs, tangents),
-        results if len(results) > 1 else results[0],
-        *map(Tensor.of_value, node.inputs),
-        **node.settings,
+        given, results if len(results) > 1 else results[0], *operands, **node.settings
     )
     for value, tangent in zip(node.outputs, found if isinstance(found, list) else [found], strict=False):
         if tangent is not None:
-            tangents[value] = tangent._value()
+            tangents[value] = (as_tensor(tangent, value.type.dtype) if is_narrow else tangent)._value()
 
 
 def _transpose(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> None:

@@ -45,6 +45,7 @@ checkpoint_p = Primitive(
     derivative=lambda tangents, _, *operands, graph: graph_jvp(graph.without_prints, operands, tangents)[1],
     pullback=_recompute,
     batch=_batch,
+    takes_narrow=True,
 )
 
 

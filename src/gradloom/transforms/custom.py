@@ -114,6 +114,7 @@ custom_vjp_p: Primitive = Primitive(
     derivative=_push_forward,
     pullback=_pull_back,
     batch=_batch,
+    takes_narrow=True,
 )
 
 

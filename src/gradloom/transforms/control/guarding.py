@@ -42,6 +42,7 @@ if_entered_p: Primitive = Primitive(
     derivative=linear("if_entered"),
     transpose=lambda cotangent, x, entered: [bind(if_entered_p, cotangent, entered), None],
     batch=_batch,
+    takes_narrow=True,
 )
 
 

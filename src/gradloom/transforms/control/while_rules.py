@@ -192,4 +192,5 @@ while_vjp_p: Primitive = Primitive(
     derivative=_push_forward_gradient,
     pullback=_pull_back_gradient,
     batch=_batch_gradient,
+    takes_narrow=True,
 )
