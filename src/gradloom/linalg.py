@@ -5,6 +5,7 @@ from typing import Any
 
 from gradloom.core.convert import as_tensor, is_scalar, promote
 from gradloom.core.namespaces import showing
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import float64, real_dtype
 from gradloom.ops.arguments import Axes, as_axes, takes_axis
@@ -18,6 +19,7 @@ __dir__ = showing(__all__)
 
 
 @takes_axis
+@rounds_once
 def vector_norm(x: TensorLike, /, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     """The `ord`-norm of the elements along `axis`. Its slope at 0 is 0."""
     (x,) = promote(x, floating=True)

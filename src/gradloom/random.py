@@ -14,11 +14,12 @@ from gradloom.core.checks import check_option, check_probability, require
 from gradloom.core.convert import as_tensor, is_scalar, promote
 from gradloom.core.dispatch import bind, constant, write
 from gradloom.core.namespaces import showing
+from gradloom.core.narrow import widened
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
-from gradloom.ir.types import as_dtype, float32, int64, uint32, uint64
+from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import device_for, positions
 from gradloom.ops.elementary import cos, log, sqrt
@@ -130,7 +131,7 @@ def _comparable(parameter: TensorLike) -> Any:
 def _float_dtype(name: str, dtype: Any) -> DType:
     found = as_dtype(float32 if dtype is None else dtype)
     if found.kind != "f":
-        raise TypeError(f"{name}: expected float32 or float64, got {found}; randint draws integers")
+        raise TypeError(f"{name}: expected a floating-point dtype, got {found}; randint draws integers")
     return found
 
 
@@ -147,9 +148,9 @@ def uniform(
     dtype = _float_dtype("uniform", dtype)
     for bound in map(_comparable, (low, high)):
         check_option("uniform", "finite bounds", abs(bound) < math.inf, low, high)
-    low, high = as_tensor(low, dtype), as_tensor(high, dtype)
+    low, high = as_tensor(low, computed_dtype(dtype)), as_tensor(high, computed_dtype(dtype))
     unit = _unit(_draw_shape("uniform", shape, low, high), dtype, device)
-    return (unit * (high / 2 - low / 2) + low / 2) * 2  # halved, so that the span cannot overflow
+    return as_tensor((unit * (high / 2 - low / 2) + low / 2) * 2, dtype)  # halved, lest the span overflow
 
 
 @beside_operands
@@ -165,10 +166,11 @@ def normal(
     dtype = _float_dtype("normal", dtype)
     spread = _comparable(std)  # NaN, as from a model that diverged, goes on into the result
     check_option("normal", "a standard deviation of zero or more", (spread >= 0) | (spread != spread), std)
-    mean, std = as_tensor(mean, dtype), as_tensor(std, dtype)
+    wide = computed_dtype(dtype)  # a narrow float's few digits would cut off the tails
+    mean, std = as_tensor(mean, wide), as_tensor(std, wide)
     shape = _draw_shape("normal", shape, mean, std)
-    radius = sqrt(-2 * log(1 - _unit(shape, dtype, device)))
-    return radius * cos(math.tau * _unit(shape, dtype, device)) * std + mean
+    radius = sqrt(-2 * log(1 - _unit(shape, wide, device)))
+    return as_tensor(radius * cos(math.tau * _unit(shape, wide, device)) * std + mean, dtype)
 
 
 @beside_operands
@@ -207,6 +209,7 @@ def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
         (scores > -math.inf).any(-1) & (scores == scores).all(-1),
         "categorical: expected logits with no NaN and some class above -inf in each row; check their mask",
     )
+    scores = widened(scores)
     # The largest logit plus Gumbel noise. Noise of -inf would rule a class out, so the draw stays above 0.
     noise = -log(-log(_unit((*shape, scores.shape[-1]), scores.dtype, device_for(scores)).clip(1e-30)))
     return (scores + noise).argmax(-1)

@@ -221,7 +221,7 @@ class Module(Watched):
         """Convert the floating-point parameters and buffers, which stay the same objects."""
         dtype = as_dtype(dtype)
         if dtype.kind != "f":
-            raise TypeError(f"Module.astype: expected float32 or float64, got {dtype}")
+            raise TypeError(f"Module.astype: expected a floating-point dtype, got {dtype}")
         for tensor in state_of(self).values():
             if tensor.dtype.kind == "f" and tensor.dtype != dtype:
                 tensor._become(tensor.astype(dtype))

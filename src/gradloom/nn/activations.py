@@ -9,6 +9,7 @@ from gradloom.core.checks import check_option
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
+from gradloom.core.narrow import rounds_once
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
@@ -41,6 +42,7 @@ def _shifted(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[
 
 
 @per_frame
+@rounds_once
 def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
     """exp(x) / sum(exp(x)) along an axis, given as PyTorch's `dim` or as `axis`."""
     shifted, axis = _shifted("softmax", input, dim, axis)
@@ -49,6 +51,7 @@ def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Ten
 
 
 @per_frame
+@rounds_once
 def log_softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
     shifted, axis = _shifted("log_softmax", input, dim, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
@@ -138,6 +141,7 @@ def silu(input: TensorLike, inplace: bool = False) -> Tensor:
 
 
 @per_frame
+@rounds_once
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     """x times the chance that a standard normal is below x."""
     (x,) = promote(input, floating=True)

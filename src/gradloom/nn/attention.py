@@ -9,6 +9,7 @@ from typing import Any
 from gradloom.core.checks import check_flag, check_probability
 from gradloom.core.convert import as_tensor, as_tensor_beside, promote
 from gradloom.core.module import Module
+from gradloom.core.narrow import rounds_once
 from gradloom.core.parameter import Parameter
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
@@ -50,6 +51,7 @@ def _unflattened(what: str, mask: Tensor, axes: str, expected: Shape, shape: Sha
     return mask.reshape(shape)
 
 
+@rounds_once
 def _weights(scores: Tensor, is_causal: bool, dropout_p: float) -> Tensor:
     """The softmax, but zeros for a query that may see no key."""
     if is_causal:
@@ -60,6 +62,7 @@ def _weights(scores: Tensor, is_causal: bool, dropout_p: float) -> Tensor:
 
 
 @beside_operands
+@rounds_once
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,

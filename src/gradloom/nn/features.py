@@ -6,6 +6,7 @@ from gradloom.core.checks import check_not_negative, check_option
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import int64
 from gradloom.linalg import vector_norm
@@ -58,12 +59,14 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
 
 
 @per_frame
+@rounds_once
 def normalize(input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Each vector along `dim` divided by its norm, or by `eps` if that is larger."""
     check_not_negative("normalize", "eps", eps)
     return as_tensor(input) / clip(vector_norm(input, axis=dim, keepdims=True, ord=p), eps)
 
 
+@rounds_once
 def cosine_similarity(x1: TensorLike, x2: TensorLike, dim: int = 1, eps: float = 1e-8) -> Tensor:
     check_not_negative("cosine_similarity", "eps", eps)
     a, b = (normalize(x, 2, dim, eps) for x in broadcast_together("cosine_similarity", promote(x1, x2)))

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from gradloom.core.checks import check_not_negative, check_positive, check_probability
 from gradloom.core.convert import as_tensor, as_tensor_beside, promote
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Function, Tensor, TensorLike
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.counting import counted_mean
@@ -57,7 +58,7 @@ def _over_frames(loss: Function) -> Function:
             return losses.data.sum() / frames
         return _reduce(loss.__name__, losses.data, reduction, frames * math.prod(losses.data.shape[2:]))
 
-    return cast(Function, either)
+    return cast(Function, rounds_once(either))
 
 
 def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
@@ -89,6 +90,7 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") 
     return _reduce("mse_loss", (prediction - target) ** 2, reduction)
 
 
+@rounds_once
 def rmse_loss(input: TensorLike, target: TensorLike) -> Tensor:
     """The root of `mse_loss`. It is a norm, so its slope at 0 is 0."""
     square = mse_loss(input, target)

@@ -13,6 +13,7 @@ from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor_beside, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
+from gradloom.core.narrow import rounds_once
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
@@ -64,6 +65,7 @@ def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> r
     return range(x.ndim - len(shape), x.ndim)
 
 
+@rounds_once
 def batch_norm(
     input: TensorLike | Packed,
     running_mean: TensorLike | None,
@@ -104,6 +106,7 @@ def batch_norm(
 
 
 @per_frame
+@rounds_once
 def layer_norm(
     input: TensorLike,
     normalized_shape: int | Sequence[int],
@@ -119,13 +122,14 @@ def layer_norm(
 
 
 @per_frame
+@rounds_once
 def rms_norm(
     input: TensorLike,
     normalized_shape: int | Sequence[int],
     weight: TensorLike | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """Divide by the root mean square over the last axes. `eps` defaults to the dtype's."""
+    """Divide by the root mean square over the last axes. `eps` defaults to that of the computed dtype."""
     (x,) = promote(input, floating=True)
     axes = _last_axes("rms_norm", x, normalized_shape)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
@@ -135,6 +139,7 @@ def rms_norm(
 
 
 @per_frame
+@rounds_once
 def group_norm(
     input: TensorLike,
     num_groups: int,

@@ -12,6 +12,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import integers
 from gradloom.ops.convolution import conv_p
@@ -28,6 +29,7 @@ def _covered(slide: Slide, extent: int, padding: int) -> list[int]:
 
 
 @per_frame
+@rounds_once
 def avg_pool2d(
     input: TensorLike,
     kernel_size: int | Sequence[int],

@@ -12,7 +12,7 @@ import numpy as np
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import DType, IRGraph, Node, Type, Value, live_nodes
-from gradloom.ir.types import bool_, float32, int64, uint64
+from gradloom.ir.types import bool_, float32, int64, refuse_narrow, uint64
 from gradloom.onnx import integers
 from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
 from gradloom.onnx.emitting import Block, Emitter
@@ -63,6 +63,8 @@ class Translator(Emitter):
 
     def _node(self, node: Node, inputs: list[str]) -> Any:
         primitive, name = node.primitive, node.primitive.name
+        for value in (*node.inputs, *node.outputs):
+            refuse_narrow("onnx.save", value.type.dtype)
         rule = DECOMPOSITIONS.get(name, primitive.expand)
         if any(value.type.dtype.kind == "c" for value in node.outputs) or not (rule or name in rules):
             self.missing.add(

@@ -11,9 +11,10 @@ from gradloom.codegen import arithmetic
 from gradloom.codegen.elementary import from_c
 from gradloom.core.convert import as_tensor, is_number_list, is_scalar, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
-from gradloom.ir.types import bool_, float64, is_inexact
+from gradloom.ir.types import bool_, float64, is_inexact, refuse_narrow
 from gradloom.ops.arguments import as_integer
 from gradloom.ops.complex_parts import from_parts
 from gradloom.ops.elementary import hypot, log
@@ -230,6 +231,7 @@ def trunc(x: TensorLike, /) -> Tensor:
 
 
 @behind_method
+@rounds_once
 def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     """Rounded to the nearest whole number, or to `decimals` places. Halves go to the even side."""
     x, decimals = as_tensor(x), as_integer("round", "decimals", decimals)
@@ -263,7 +265,9 @@ def signbit(x: TensorLike, /) -> Tensor:
 
 def nextafter(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The float next to `x1` in the direction of `x2`."""
-    return apply(nextafter_p, x1, x2, floating=True)
+    operands = promote(x1, x2, floating=True)
+    refuse_narrow("nextafter", operands[0].dtype)  # a wider float's neighbour would round back
+    return broadcast_and_bind(nextafter_p, operands)
 
 
 def nan_to_num(

@@ -10,6 +10,7 @@ from gradloom.ir import DType
 from gradloom.ir.devices import CPU, CUDA, DeviceError, as_device
 from gradloom.ir.types import (
     DTYPES,
+    NARROW,
     as_dtype,
     complex64,
     float32,
@@ -98,4 +99,5 @@ class Inspection:
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
         as_device(device or CPU)
-        return {dtype.name: dtype for dtype in DTYPES if kind is None or isdtype(dtype, kind)}
+        standard = [dtype for dtype in DTYPES if dtype not in NARROW]
+        return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}

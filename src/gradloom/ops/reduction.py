@@ -10,6 +10,7 @@ import numpy as np
 from gradloom.codegen import arithmetic
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule
@@ -149,6 +150,7 @@ def count_nonzero(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False
 
 @behind_method
 @takes_axis
+@rounds_once
 def mean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     (x,) = promote(x, floating=True)
     return _reduce(sum_p, x, axis, keepdims, "mean") / _count("mean", x, axis)
@@ -264,6 +266,7 @@ def stable_shift(x: Tensor, axis: Axes) -> Tensor:
 
 
 @takes_axis
+@rounds_once
 def logsumexp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     (x,) = promote(x, floating=True)

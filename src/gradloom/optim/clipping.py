@@ -6,6 +6,7 @@ from typing import Any
 from gradloom.core import tree
 from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor
 from gradloom.ir.types import float64
 from gradloom.ops.arithmetic import clip, minimum
@@ -28,7 +29,9 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
     else:
         norm = stack([(size**norm_type).sum() for size in sizes]).sum() ** (1 / norm_type)
     factor = minimum(max_norm / (norm + 1e-6), 1)
-    return tree.map(lambda g: g * factor.astype(as_tensor(g).dtype), grads), norm.astype(leaves[0].dtype)
+    return tree.map(rounds_once(lambda g: g * factor.astype(as_tensor(g).dtype)), grads), norm.astype(
+        leaves[0].dtype
+    )
 
 
 def clip_grad_value(grads: Any, clip_value: float) -> Any:

@@ -17,7 +17,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
 from gradloom.ir import Array, Type, devices
-from gradloom.ir.types import int64
+from gradloom.ir.types import int64, refuse_narrow
 from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
 from gradloom.optim.matching import Match, match, members
 
@@ -152,6 +152,7 @@ class Optimizer(Watched):
             if given[key] is not None
         }
         for name, gradient in found.items():
+            refuse_narrow(f"{owner}.step", gradient.dtype)  # eps and small updates would round to nothing
             if gradient.shape != live[name].shape:
                 raise ValueError(
                     f"{owner}.step: expected a gradient of shape {live[name].shape} for {name!r}, "

@@ -2,6 +2,7 @@
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import accumulator_dtype, is_inexact, total_dtype
 from gradloom.ops.arithmetic import maximum
@@ -76,6 +77,7 @@ def max(packed: Packed) -> Tensor:
     return shift + sum(offsets) / sum(winners).clip(1)
 
 
+@rounds_once
 def softmax(packed: Packed) -> Packed:
     """Along each sequence, as attention over its frames needs."""
     scores = Packed(promote(as_packed("softmax", packed).data, floating=True)[0], packed.placement)
