@@ -12,6 +12,7 @@ from gradloom.core import tree
 from gradloom.core.convert import as_tensor, is_number_list, promote
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.module import Module, Reshaping
+from gradloom.core.narrow import widened
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
@@ -112,11 +113,11 @@ class CSR:
         return bind(scatter_add_p, flat, places, self.values).reshape(self.shape)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.csr_array` with its own copy of the entries."""
+        """A `scipy.sparse.csr_array` with its own copy of the entries. SciPy has no narrow floats."""
         from scipy import sparse
 
         return sparse.csr_array(
-            tuple(map(np.array, (self.values, self.indices, self.indptr))), shape=self.shape
+            tuple(map(np.array, (widened(self.values), self.indices, self.indptr))), shape=self.shape
         )
 
     def __matmul__(self, other: TensorLike) -> Tensor:
