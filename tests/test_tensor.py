@@ -145,7 +145,7 @@ def test_creation_and_manipulation_match_numpy(mode):
         (lambda x: x & x, TypeError, "integer or bool"),
         (bool, ValueError, "one element"),
         (lambda x: gl.asarray("text"), TypeError, "got str"),
-        (lambda x: gl.asarray(np.ones(2, np.float16)), TypeError, "got float16"),
+        (lambda x: gl.asarray(np.ones(2, "m8[s]")), TypeError, "got timedelta64"),
         (lambda x: gl.jit(gl.sum)(np.ma.masked_array([1.0], [True])), TypeError, "masked"),
         (lambda x: gl.zeros(-1), ValueError, "zero or more"),
         (lambda x: x.to_device("tpu"), ValueError, "'cpu'"),

@@ -14,8 +14,8 @@ from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
 from gradloom.ir.primitive import mark_built_ins as _mark_built_ins
 from gradloom.ir.types import (
-    bool_ as bool, complex64, complex128, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
-    uint64,
+    bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16,
+    uint32, uint64,
 )
 from gradloom.ops.arithmetic import (
     abs, add, ceil, clip, copysign, divide, floor, floor_divide, maximum, minimum, multiply, nan_to_num,
@@ -108,7 +108,8 @@ __all__ = [
     "data", "datasets", "debug", "diag", "diagonal", "diff", "distributed", "divide",
     "dot", "e", "einsum", "empty", "empty_like",
     "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo",
-    "fit", "flip", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
+    "fit", "flip", "float16",
+    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
     "get_num_threads", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16",
     "int32", "int64", "isclose", "isdtype", "isfinite", "isinf", "isnan", "jit", "jvp", "less", "less_equal",
     "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",

@@ -24,6 +24,7 @@ uint8: DType = np.dtype("uint8")
 uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
+float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
@@ -39,6 +40,7 @@ class _Facts(NamedTuple):
 _EXACT = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 _FACTS = {
     **{dtype: _Facts(real=dtype, accumulator=dtype, computed=dtype) for dtype in _EXACT},
+    float16: _Facts(real=float16, accumulator=float64, computed=float32),
     float32: _Facts(real=float32, accumulator=float64, computed=float32),
     float64: _Facts(real=float64, accumulator=float64, computed=float64),
     complex64: _Facts(real=float32, accumulator=complex128, computed=complex64),
