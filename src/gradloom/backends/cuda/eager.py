@@ -16,6 +16,7 @@ from gradloom.ir import Array, IRGraph, Kind, Layout, Node, Primitive, Type, Val
 from gradloom.ir.devices import CUDA, moved
 from gradloom.ir.graph import graphs_in
 from gradloom.ir.types import NARROW
+from gradloom.ops.creation import Cast
 
 # CuPy would add or write in no fixed order, or the reference would take a launch for each tap of a window.
 _KINDS_WITH_KERNELS = frozenset({Kind.SCATTER, Kind.SPARSE, Kind.INDEXED})
@@ -33,7 +34,7 @@ def evaluate(primitive: Primitive, operands: Sequence[Array], settings: dict[str
         primitive.kind in _KINDS_WITH_KERNELS
         or primitive.name in _OPS_WITH_KERNELS
         or primitive.kernel is not None
-        or (primitive.name == "cast" and settings["dtype"] in NARROW)  # ours is known to round only once
+        or (isinstance(settings, Cast) and settings.dtype in NARROW)  # ours is known to round only once
     )
     if (
         primitive.expand is not None and any(map(graphs_in, settings.values()))
