@@ -52,12 +52,15 @@ class Scope(Trace):
     def __init__(self, parent: Trace, unknown: str | None = None) -> None:
         super().__init__()
         self.parent, self.immediate = parent, parent.immediate and unknown is None
-        self.root = parent.root
         self._unknown = unknown or parent._unknown
         self._inputs: list[Value] = []
         self._own: set[Value] = set()
         self._captured: dict[Value, Value] = {}  # each stand-in, and the parent's value that it stands for
         self._lifted: dict[Value, Value] = {}  # the reverse, for values that reached it without a storage
+
+    @property
+    def root(self) -> Trace:
+        return self.parent.root
 
     def input(self, type: Type) -> Tensor:
         self._inputs.append(Value(type))

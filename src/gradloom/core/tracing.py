@@ -122,7 +122,6 @@ class Trace:
     _unknown = "which gl.jit does not know until the compiled function runs"
 
     def __init__(self) -> None:
-        self.root = self  # the outermost trace
         self.device: str | None = None  # the root's holds for all
         self.nodes: list[Node] = []
         self.borrowed: dict[Storage, Borrowed] = {}
@@ -136,6 +135,11 @@ class Trace:
         # Inputs that Python may look at, such as floats, and those of them that it has.
         self.numbers: dict[Value, Array] = {}
         self.inspected: set[Value] = set()
+
+    @property
+    def root(self) -> Trace:
+        """The outermost trace. As an attribute it would be a cycle, which keeps a tape's arrays alive."""
+        return self
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The one product primitive: sums of products over labelled axes. Matmul and convolution reduce to it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -58,6 +59,9 @@ class Labels(NamedTuple):
         return math.prod(self.extents(a, b).values())
 
 
+_MATRICES = Labels("mk", "kn", "mn")
+
+
 class Contraction(Settings):
     labels: Labels
 
@@ -74,18 +78,25 @@ def _contract_type(a: Type, b: Type, *, labels: Labels) -> Type:
     return Type(tuple(extents[label] for label in labels.result), a.dtype)
 
 
-def contract_arrays(a: Array, b: Array, labels: Labels) -> Array:
-    extents = labels.extents(a.shape, b.shape)
+@functools.lru_cache(maxsize=1024)
+def _as_matmul(a: Shape, b: Shape, labels: Labels) -> tuple[Any, ...]:
+    """The order of axes and the shape that make each operand a stack of matrices, and those that undo it."""
+    extents = labels.extents(a, b)
 
-    def matrices(array: Array, own: str, *groups: str) -> Array:
-        ordered = array.transpose([own.index(label) for label in "".join(groups)])
-        return ordered.reshape([math.prod(extents[label] for label in group) for group in groups])
+    def stack(own: str, *groups: str) -> tuple[list[int], list[int]]:
+        order = [own.index(label) for label in "".join(groups)]
+        return order, [math.prod(extents[label] for label in group) for group in groups]
 
-    left = matrices(a, labels.a, labels.batch, labels.rows, labels.summed)
-    right = matrices(b, labels.b, labels.batch, labels.summed, labels.columns)
+    left = stack(labels.a, labels.batch, labels.rows, labels.summed)
+    right = stack(labels.b, labels.batch, labels.summed, labels.columns)
     order = labels.batch + labels.rows + labels.columns
-    product: Array = np.matmul(left, right).reshape([extents[label] for label in order])
-    return product.transpose([order.index(label) for label in labels.result])
+    return *left, *right, [extents[label] for label in order], [order.index(label) for label in labels.result]
+
+
+def contract_arrays(a: Array, b: Array, labels: Labels) -> Array:
+    a_order, a_shape, b_order, b_shape, shape, order = _as_matmul(a.shape, b.shape, labels)
+    product: Array = np.matmul(a.transpose(a_order).reshape(a_shape), b.transpose(b_order).reshape(b_shape))
+    return product.reshape(shape).transpose(order)
 
 
 def _transpose_contract(cotangent: Tensor, a: Any, b: Any, *, labels: Labels) -> list[Tensor | None]:
@@ -153,6 +164,8 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         )
     if a.dtype.kind == "b":
         raise TypeError("matmul: expected numeric operands, got bool; convert them with astype()")
+    if a.ndim == b.ndim == 2:
+        return contract(a, b, _MATRICES)
     batch = common_shape("matmul", a.shape[:-2], b.shape[:-2])
     stack = ascii_uppercase[: len(batch)]
 

@@ -21,17 +21,22 @@ def _threefry(key: Any, counter: Any) -> Any:
     high, low = (counter >> 32).astype(uint32) + keys[0], counter.astype(uint32) + keys[1]
     for injection in range(1, 6):
         for rotation in _ROTATIONS[(injection - 1) % 2]:
-            high = high + low
-            low = ((low << rotation) | (low >> (32 - rotation))) ^ high
-        high, low = high + keys[injection % 3], low + keys[(injection + 1) % 3] + injection
+            high += low
+            wrapped = low >> (32 - rotation)
+            low <<= rotation
+            low |= wrapped
+            low ^= high
+        high += keys[injection % 3]
+        low += keys[(injection + 1) % 3] + injection
     return (high.astype(uint64) << 32) | low.astype(uint64)
 
 
 def _reference(key: Array, counter: Array) -> Array:
-    keys, counters, bits = key.reshape(-1), counter.reshape(-1), np.empty(counter.size, uint64)
+    counters, bits = counter.reshape(-1), np.empty(counter.size, uint64)
+    keys, is_shared = key.reshape(-1), not any(key.strides)
     for start in range(0, counter.size, _CACHED_ELEMENTS):  # a hundred passes, so keep them in the cache
         piece = slice(start, start + _CACHED_ELEMENTS)
-        bits[piece] = _threefry(keys[piece], counters[piece])
+        bits[piece] = _threefry(keys[:1] if is_shared else keys[piece], counters[piece])
     return bits.reshape(counter.shape)
 
 
