@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -14,6 +15,8 @@ from pathlib import Path
 import numpy as np
 
 SEPARATORS = {".": ",", ",": ";"}  # by decimal mark
+# Arrow reads the first. OpenBLAS has no work here, and its idle threads would spin on a core.
+THREADS = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
 MEASURES = ("wall", "cpu", "peak")
 
 
@@ -31,9 +34,9 @@ def write(path, rows, mark):
 
 def gradloom_reader(mark):
     """It is told nothing about the file."""
-    import gradloom as gl
+    import gradloom.data.delimited  # and so Arrow, as pandas is imported before its call
 
-    return gl.data.read_table
+    return gradloom.data.read_table
 
 
 def pandas_reader(mark):
@@ -61,7 +64,7 @@ def checksum(column):
 
 
 def measure(reader, path, mark):
-    """The first call in this process, with whatever that imports."""
+    """The first call in this process."""
     read = READERS[reader](mark)
     wall, cpu = time.perf_counter(), time.process_time()
     table = read(path)
@@ -71,7 +74,7 @@ def measure(reader, path, mark):
 
 def in_new_process(reader, path, mark):
     command = [sys.executable, "-m", "benchmarks.tables", "--measure", reader, str(path), mark]
-    return json.loads(subprocess.check_output(command))
+    return json.loads(subprocess.check_output(command, env=os.environ | THREADS))
 
 
 def compare(path, mark, rounds):

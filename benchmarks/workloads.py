@@ -32,7 +32,7 @@ _AVX2_ALONE = {
 WORKLOADS = {
     "lenet": Workload(1.7, _LENET_PEERS),
     "mlp": Workload(2.5, ("torch", "jax")),
-    "mlp-eager": Workload(1 / 3, ("torch",), "mlp", {"eager": True}),
+    "mlp-eager": Workload(1 / 3, ("torch", "torch:unfused"), "mlp", {"eager": True}),
     "statespace": Workload(4.0, ("torch",)),
     "lstm": Workload(3.0, ("torch", "torch:packed", "jax")),
     "while": Workload(5.0, ("torch", "jax"), "while_"),

@@ -77,11 +77,15 @@ def lenet(variant="", dropout=0.5, batch=64, device="cpu"):
     return _training(model, optimizer, weights, x, labels, compiled=variant == "compiled")
 
 
-def mlp(eager=True):
+def mlp(variant="", eager=True):
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(inplace=True), nn.Linear(128, 10))
     weights, inputs, labels = mlp_inputs()
     return _training(
-        model, torch.optim.Adam(model.parameters(), fused=True), weights, torch.tensor(inputs), labels
+        model,
+        torch.optim.Adam(model.parameters(), fused=variant != "unfused"),
+        weights,
+        torch.tensor(inputs),
+        labels,
     )
 
 

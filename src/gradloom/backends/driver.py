@@ -8,10 +8,10 @@ from typing import TypeVar
 from gradloom.backends import llvm, store
 from gradloom.backends.body import KernelBody
 from gradloom.backends.interface import Backend, Callee, Code, Executable, Routine
-from gradloom.compiler import Kernel, Lowered, lower, make_plan
+from gradloom.compiler import Kernel, Lowered, Program, lower, make_plan
 from gradloom.compiler.fingerprints import graph_fingerprint, kernel_fingerprint
 from gradloom.core.memory import paused_collection
-from gradloom.ir import IRGraph, Layout, cgroups
+from gradloom.ir import IRGraph, Kind, Layout, cgroups
 
 Item = TypeVar("Item")
 
@@ -25,19 +25,25 @@ def compile_graph(
 ) -> Executable:
     """`layouts` are the inputs', and `overwrites` maps an output's position to the input that it replaces."""
     with llvm.lock, paused_collection():
-        fingerprint = graph_fingerprint(graph, layouts, overwrites)
-        if fingerprint is not None and (stored := store.read_program(fingerprint, backend.identity)):
-            program, keys = stored
-            found = [routine for key in keys if (routine := _known(key, backend))]
-            if len(found) == len(keys):
-                return backend.link(program, found)
-        plan = make_plan(graph, layouts, overwrites, backend.options)
-        lowered = lower(plan, arrays=len(graph.inputs) + len(graph.outputs) - len(overwrites))
-        callees = callees_of(lowered, backend)
-        keys = [callee.key for callee in callees if isinstance(callee, Routine)]
-        if fingerprint is not None and len(keys) == len(callees):
-            store.write_program(fingerprint, backend.identity, lowered.program, keys)
-        return backend.link(lowered.program, callees)
+        return backend.link(*_program_for(graph, layouts, overwrites, backend))
+
+
+def _program_for(
+    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], backend: Backend
+) -> tuple[Program, Sequence[Callee]]:
+    fingerprint = graph_fingerprint(graph, layouts, overwrites)
+    if fingerprint is not None and (stored := store.read_program(fingerprint, backend.identity)):
+        program, keys = stored
+        found = [routine for key in keys if (routine := _known(key, backend))]
+        if len(found) == len(keys):
+            return program, found
+    plan = make_plan(graph, layouts, overwrites, backend.options)
+    lowered = lower(plan, arrays=len(graph.inputs) + len(graph.outputs) - len(overwrites))
+    callees = callees_of(lowered, backend)
+    keys = [callee.key for callee in callees if isinstance(callee, Routine)]
+    if fingerprint is not None and len(keys) == len(callees):
+        store.write_program(fingerprint, backend.identity, lowered.program, keys)
+    return lowered.program, callees
 
 
 def callees_of(lowered: Lowered, backend: Backend) -> list[Callee]:
@@ -57,6 +63,8 @@ def callees_of(lowered: Lowered, backend: Backend) -> list[Callee]:
                 callees[number] = routine
             else:
                 missing.append((number, key, body or kernel))
+        # Products take the longest, so they start first, and the threads end together.
+        missing.sort(key=lambda job: lowered.kernels[job[0]].node_of(Kind.CONTRACT) is not None)
         codes = _in_parallel(lambda job: _compile(job[2], backend), missing)
         for (number, key, _), code in zip(missing, codes, strict=True):
             if code is not None:
@@ -89,7 +97,7 @@ def _compile(job: Kernel | KernelBody, backend: Backend) -> Code | None:
 
 
 def _in_parallel(function: Callable[[Item], Code | None], items: Sequence[Item]) -> list[Code | None]:
-    """The caller works too. Unlike `concurrent.futures`, this still works once the main thread has ended."""
+    """Last item first. Unlike `concurrent.futures`, this still works once the main thread has ended."""
     results: list[Code | None] = [None] * len(items)
     waiting, errors = list(enumerate(items)), list[BaseException]()
 

@@ -4,7 +4,7 @@ import codecs
 import csv
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from gradloom.data.headers import TableLayout, cells_of, outline_of, rows_of, width_of
-from gradloom.data.sheets import POOL, Column, Sheet, filtered, is_blank, is_utf8, matches
+from gradloom.backends.cpu import get_num_threads
+from gradloom.data.headers import TableLayout, cells_of, layout_of, rows_of, width_of
+from gradloom.data.sheets import Column, Sheet, filtered, is_blank, is_utf8, matches
 from gradloom.data.wording import counted, quoted
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -25,17 +26,17 @@ _BLOCK_BYTES, _COLUMNS_PER_BLOCK = 2**21, 128  # a wider table gets larger block
 def read_sheet(path: Path, expected: Collection[str], header: bool | None, encoding: str | None) -> Sheet:
     """The header is the row that has most of the `expected` names."""
     data = _as_utf8(path.read_bytes(), encoding)
-    outline = outline_of(data, expected, header)
-    body = memoryview(data)[outline.bytes_above :]
-    if b'"' in data:
-        _check_quotes(data, outline.separator)
-        body = _without_spaces_before_quotes(body, outline.separator)
-    sheet, odd_rows = _split(body, outline)
-    odd_rows |= _first_overfull_row(sheet, len(outline.names))
+    layout = layout_of(data, expected, header)
+    body = memoryview(data)[layout.bytes_above :]
+    if has_quotes := b'"' in data:
+        _check_quotes(data, layout.separator)
+        body = _without_spaces_before_quotes(body, layout.separator)
+    sheet, odd_rows = _split(body, layout, has_quotes)
+    odd_rows |= _first_overfull_row(sheet, len(layout.names))
     sheet.columns = [
-        Column(name, column.strings) for name, column in zip(outline.names, sheet.columns, strict=False)
+        Column(name, column.strings) for name, column in zip(layout.names, sheet.columns, strict=False)
     ]
-    _insert(sheet, odd_rows, outline)
+    _insert(sheet, odd_rows, layout)
     _drop_empty_rows(sheet)
     return sheet
 
@@ -79,35 +80,42 @@ def _without_spaces_before_quotes(body: memoryview, separator: str) -> memoryvie
     return memoryview(re.sub(f"(?<![^{ends}]) *({_QUOTED})".encode(), rb"\1", bytes(body)))
 
 
-def _split(body: memoryview, outline: TableLayout) -> tuple[Sheet, dict[int, list[str]]]:
+def _split(body: memoryview, layout: TableLayout, has_quotes: bool) -> tuple[Sheet, dict[int, list[str]]]:
     """The rows of the usual length, and the cells of the others by their numbers."""
     texts: dict[int, str] = {}
 
     def set_aside(row: Any) -> str:
-        texts[outline.rows_above + row.number] = row.text
+        texts[layout.rows_above + row.number] = row.text
         return "skip"
 
-    places = list(map(str, range(outline.usual_length)))
+    places = list(map(str, range(layout.usual_length)))
     block_size = _BLOCK_BYTES * min(math.ceil(len(places) / _COLUMNS_PER_BLOCK), 64)
-    table = pyarrow.csv.read_csv(
-        pa.py_buffer(body),
-        # Threads would lose count of the rows.
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=block_size, column_names=places),
-        pyarrow.csv.ParseOptions(
-            delimiter=outline.separator,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), check_utf8=False),
-        memory_pool=POOL,
-    )
-    odd_rows = {number: cells_of(text, outline.separator) for number, text in texts.items()}
-    first = outline.rows_above + 1
+
+    def read(on_odd_row: Callable[[Any], str] | None) -> Any:
+        # Threads would lose count of the rows, which the odd ones need.
+        threads = on_odd_row is None and get_num_threads() > 1
+        return pyarrow.csv.read_csv(
+            pa.py_buffer(body),
+            pyarrow.csv.ReadOptions(use_threads=threads, block_size=block_size, column_names=places),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator,
+                newlines_in_values=has_quotes,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_odd_row,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), check_utf8=False),
+        )
+
+    try:
+        table = read(None)
+    except pa.ArrowInvalid:
+        table = read(set_aside)
+    odd_rows = {number: cells_of(text, layout.separator) for number, text in texts.items()}
+    first = layout.rows_above + 1
     numbers = np.arange(first, first + len(table) + len(odd_rows))
     numbers = np.delete(numbers, np.array(list(odd_rows), np.int64) - first)
     columns = list(map(Column, places, table.columns))
-    return Sheet(columns, numbers, outline.separator, outline.notes), odd_rows
+    return Sheet(columns, numbers, layout.separator, layout.notes), odd_rows
 
 
 def _first_overfull_row(sheet: Sheet, width: int) -> dict[int, list[str]]:
@@ -118,14 +126,14 @@ def _first_overfull_row(sheet: Sheet, width: int) -> dict[int, list[str]]:
     return {int(sheet.row_numbers[row]): [column.cell(row) for column in sheet.columns]}
 
 
-def _insert(sheet: Sheet, odd_rows: dict[int, list[str]], outline: TableLayout) -> None:
+def _insert(sheet: Sheet, odd_rows: dict[int, list[str]], layout: TableLayout) -> None:
     """Those that differ from the others only by empty cells at their ends."""
     length, rows = len(sheet.columns), {}
     for number, row in sorted(odd_rows.items()):
         if not width_of(row):
             continue
-        if not width_of(row) <= len(outline.names) <= len(row):
-            raise _ragged(number, row, outline)
+        if not width_of(row) <= len(layout.names) <= len(row):
+            raise _ragged(number, row, layout)
         rows[number] = row[:length]
     if rows:
         numbers = np.concat([sheet.row_numbers, list(rows)])
@@ -144,12 +152,12 @@ def _drop_empty_rows(sheet: Sheet) -> None:
         sheet.keep_rows(~is_empty)
 
 
-def _ragged(number: int, row: Sequence[str], outline: TableLayout) -> ValueError:
-    width = len(outline.names)
+def _ragged(number: int, row: Sequence[str], layout: TableLayout) -> ValueError:
+    width = len(layout.names)
     remedy = "mend or remove it, and put quotes around a cell that holds the separator"
-    if number == outline.rows_above + 1 and len(row) == width + 1:
+    if number == layout.rows_above + 1 and len(row) == width + 1:
         remedy += ". If the first cells are R's row names, write the table with row.names=FALSE"
-    expected = f"the header has {width}" if outline.has_header else f"most rows have {width}"
+    expected = f"the header has {width}" if layout.has_header else f"most rows have {width}"
     return ValueError(
         f"row {number} has {counted(len(row), 'cell')}, but {expected}: {quoted(row)}; {remedy}"
     )

@@ -56,7 +56,7 @@ def width_of(row: Sequence[str]) -> int:
     return max((place for place, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
-def outline_of(data: bytes, expected: Collection[str], header: bool | None) -> TableLayout:
+def layout_of(data: bytes, expected: Collection[str], header: bool | None) -> TableLayout:
     """The header is the row that has most of the `expected` names."""
     samples = {separator: sample for separator in _SEPARATORS if (sample := _sample(data, separator))}
     if not samples:

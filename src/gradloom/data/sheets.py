@@ -17,8 +17,6 @@ from gradloom.ir import Array
 
 Strings: TypeAlias = Any  # Arrow's, in chunks that stay in the cache while they are worked on
 
-POOL = pa.system_memory_pool()  # NumPy can reuse what this frees; Arrow's own would keep it
-
 
 class Distinct(NamedTuple):
     """A column's different texts in the order of their first rows, and which of them each row has."""
@@ -113,7 +111,7 @@ def _joined(chunks: Iterable[Any], dtype: Any) -> Array:
 
 
 def _distinct(strings: Strings) -> Distinct:
-    chunks = pc.dictionary_encode(strings, memory_pool=POOL).chunks  # they share one dictionary
+    chunks = pc.dictionary_encode(strings).chunks  # they share one dictionary
     texts = chunks[-1].dictionary.to_pylist()
     return Distinct(texts, _joined((chunk.indices for chunk in chunks), np.min_scalar_type(len(texts))))
 
@@ -148,4 +146,4 @@ def _parsed(strings: Strings, mark: str, characters: set[str]) -> Array:
         strings = pc.replace_substring(strings, character, plain)
     if mark == ",":  # many times as fast as `replace_substring`
         strings = _rewritten(strings, _with_points)
-    return _joined(pc.cast(strings, pa.float64(), memory_pool=POOL).chunks, np.float64)
+    return _joined(pc.cast(strings, pa.float64()).chunks, np.float64)

@@ -1,8 +1,10 @@
 """The native entry point: it releases the GIL and runs a program's instructions, with the pool's help."""
 
+import contextlib
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -254,6 +256,17 @@ def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
     """`run(header address, arrays, workspace address, pool address)`. It raises what Python raised in it."""
     word = ctypes.c_size_t
     return ctypes.PYFUNCTYPE(None, word, ctypes.py_object, word, word)(_library().addresses[0])
+
+
+@functools.cache
+def start_loading() -> None:
+    """Load LLVM and compile the runtime on a spare core, while the process's first function is traced."""
+
+    def load() -> None:
+        with contextlib.suppress(Exception), llvm.lock:  # the thread that needs it will meet the error too
+            entry_point()
+
+    threading.Thread(target=load, name="gradloom-compile").start()
 
 
 class _Pools(dict[tuple[int, int], int]):

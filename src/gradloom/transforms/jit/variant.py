@@ -14,6 +14,7 @@ import numpy as np
 
 from gradloom import random
 from gradloom.backends import cpu
+from gradloom.backends.cpu.runtime import start_loading
 from gradloom.backends.driver import compile_graph
 from gradloom.backends.interface import Backend
 from gradloom.compiler import Lowered, Plan, lower, make_plan
@@ -91,6 +92,7 @@ class Variant:
     """Its inputs are the arguments' arrays, then captures fetched at each call, then fixed captures."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        start_loading()
         watcher = Watcher()
         watcher.watch(function, arguments.statics())
         trace = JitTrace(watcher)
