@@ -1,11 +1,14 @@
 """How far `jit` follows Python state, and what that costs a call."""
 
 import importlib
+import io
 import sys
 import textwrap
 
 import numpy as np
 import pytest
+from rich.progress import Progress
+from tqdm import tqdm
 
 import gradloom as gl
 from gradloom import nn
@@ -147,3 +150,21 @@ def test_hashing_a_large_array_warns():
     large = np.ones(2**18)
     with pytest.warns(UserWarning, match="reads 2 MiB at each call to see whether large has changed"):
         assert gl.jit(lambda x: x * large.sum())(1.0) == 2**18
+
+
+def test_a_live_progress_bar_is_no_setting():
+    bar, progress = tqdm(total=99, file=io.StringIO()), Progress(disable=True)
+    task = progress.add_task("training")
+
+    @gl.jit
+    def step(x):
+        bar.set_description("tracing")
+        progress.update(task, description="tracing")
+        return x * 2
+
+    for _ in range(3):
+        bar.update()
+        progress.advance(task)
+        step(gl.ones(2))
+    bar.close()
+    assert step.compilations == 1

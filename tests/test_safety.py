@@ -319,3 +319,21 @@ def test_the_limits_of_a_cgroup_and_of_those_above_it_are_found(
 def test_the_default_thread_count_follows_the_affinity():
     script = "import os, gradloom as gl; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert run_python(script + "; print(gl.get_num_threads())", GRADLOOM_NUM_THREADS="") == "1\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("delay", ["0.002", "0.02"])
+def test_a_forked_child_can_compile_though_the_first_compilation_was_under_way(delay):
+    script = """
+        import os, signal, sys, threading, time
+        import gradloom as gl
+
+        x = gl.ones(70)
+        threading.Thread(target=gl.jit(gl.sum), args=(x,)).start()
+        time.sleep(float(sys.argv[1]))
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(int(gl.jit(gl.sum)(x)))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_python(script, delay) == "70\n"

@@ -131,3 +131,11 @@ def test_nor_does_an_example_that_takes_none(mode):
     expected = np.array([[1.2, 1.2], [1.6, 1.6]])
     assert_close(mode(gl.grad(lambda w: gl.vmap(_projected, (None, 0, 0))(w, xs, trips).sum()))(w), expected)
     assert_close(mode(gl.vmap(gl.grad(_projected), (None, 0, 0)))(w, xs, trips), [expected * 0, expected])
+
+
+def test_a_long_loop_of_float16(rng):
+    xs, h = rng.normal(size=70).astype(np.float16), np.float16(0)
+    for x in xs:
+        h = np.tanh(np.float32(h / 2 + x)).astype(np.float16)
+    found = gl.jit(lambda xs: gl.scan(lambda h, x: (gl.tanh(h / 2 + x), gl.exp(h)), xs[0] * 0, xs)[0])(xs)
+    assert_close(found, h, 2e-3)

@@ -6,6 +6,7 @@ from gradloom.codegen import Builder
 from gradloom.compiler.layouts import has_elements, is_pointwise
 from gradloom.ir import DType, Node
 from gradloom.ir.primitive import Rule
+from gradloom.ir.types import computed_dtype
 
 _SLOW_INSTRUCTIONS, _LEAST_EXPENSIVE = ("divide", "sqrt"), 12
 
@@ -21,7 +22,9 @@ def instruction_count(pointwise: Node) -> int:
     """Of its `scalar` rule, for one element or one vector."""
     if pointwise.settings or pointwise.primitive.scalar is None:
         return 1
-    return _instructions(pointwise.primitive.scalar, tuple(value.type.dtype for value in pointwise.inputs))
+    return _instructions(
+        pointwise.primitive.scalar, tuple(computed_dtype(x.type.dtype) for x in pointwise.inputs)
+    )
 
 
 @functools.cache

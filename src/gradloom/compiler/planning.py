@@ -41,24 +41,17 @@ def _plan_control(options: Options, kernel: Kernel) -> None:
     """Each graph of a branch or a loop works in place on the carries, and reads all else where it lies."""
     (node,) = kernel.nodes
     settings, graphs = Control.of(node), node.graphs
-    carried, inlines = (
-        settings.carried,
-        options.can_inline is not None and is_small([node], options.can_inline),
-    )
-    layouts = [
-        kernel.reads[value].layout._replace(offset=0) for value in node.inputs[: len(graphs[0].inputs)]
-    ]
+    carried, operands = settings.carried, node.inputs[: len(graphs[0].inputs)]
+    layouts = [kernel.reads[value].layout._replace(offset=0) for value in operands]
     if isinstance(settings, Loop):
         for place in range(carried, carried + settings.sliced):
             shape, strides = settings.body.inputs[place].type.shape, layouts[place].strides[1:]
             layouts[place] = Layout(shape, strides) if isinstance(settings, Scan) else Layout.dense(shape)
+    inlines = options.can_inline is not None and is_small([node], options.can_inline)
     # Carries that fit in registers are better off there than shared among threads.
-    is_local = inlines and all(value.type.nbytes <= MOST_LOCAL_BYTES for value in node.inputs[:carried])
-    if (
-        isinstance(settings, Scan)
-        and not is_local
-        and (split := split_scan(settings, layouts, options.threads))
-    ):
+    is_local = inlines and all(value.type.nbytes <= MOST_LOCAL_BYTES for value in operands[:carried])
+    threads = 1 if is_local else options.threads
+    if isinstance(settings, Scan) and (split := split_scan(settings, layouts, threads)):
         graphs, layouts, kernel.parts = [split.body], split.layouts, split.parts
         kernel.part_strides = split.strides
     if inlines:

@@ -1,7 +1,10 @@
-"""Which package a function, class or module belongs to. Where it is installed plays no part."""
+"""Telling the user's code from libraries'. Where a package is installed plays no part."""
+
+from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from types import FunctionType, ModuleType, TracebackType
 from typing import Any
 
@@ -27,12 +30,51 @@ def holds_no_settings(package: str) -> bool:
     return not path.endswith(".py") or path.startswith(_STANDARD)
 
 
-def imports_gradloom(thing: Any) -> bool:
+def _imports_gradloom(thing: Any) -> bool:
     """Whether the module that defines it does."""
     module = sys.modules.get(_module_name(thing))
     names = thing.__globals__ if isinstance(thing, FunctionType) else getattr(module, "__dict__", {})
     defined = (x for x in list(names.values()) if issubclass(type(x), ModuleType | FunctionType | type))
     return any(package_of(x) == "gradloom" for x in defined)
+
+
+class Boundary:
+    """Where a walk for guards may go: into all code of a package that imports Gradloom, and into other code
+    from which a `trial` walk soon ends. If that does not, the package is a library.
+
+    A trial gives its own boundary, or None. That boundary has no `trial`, and lets the walk go anywhere.
+    """
+
+    def __init__(self, trial: Callable[[Any], Boundary | None] | None) -> None:
+        self.libraries: set[str] = set()
+        self._trial = trial
+        self._own: set[str] = set()
+        self._small: dict[int, Any] = {}  # by id, what trials that ended have entered
+
+    def is_own(self, thing: Any) -> bool:
+        package = package_of(thing)
+        if package not in self._own and self._trial is not None and _imports_gradloom(thing):
+            self._own.add(package)
+        return package in self._own
+
+    def is_small(self, thing: Any) -> bool:
+        if id(thing) not in self._small and self._trial is not None:
+            if (tried := self._trial(thing)) is None:
+                return False
+            self._small |= tried._small
+        self._small[id(thing)] = thing
+        return True
+
+    def enters(self, thing: Any) -> bool:
+        """Whether the walk goes into a function, a class or a module."""
+        package = package_of(thing)
+        if holds_no_settings(package):
+            return False
+        if self.is_own(thing) or (package not in self.libraries and self.is_small(thing)):
+            self.libraries.discard(package)
+            return True
+        self.libraries.add(package)
+        return False
 
 
 def packages_in(traceback: TracebackType | None) -> list[str]:

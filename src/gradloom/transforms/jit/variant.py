@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradloom import random
-from gradloom.backends import cpu
+from gradloom.backends import cpu, llvm
 from gradloom.backends.cpu.runtime import start_loading
 from gradloom.backends.driver import compile_graph
 from gradloom.backends.interface import Backend
@@ -53,7 +53,8 @@ if hasattr(os, "register_at_fork"):
 
 def _backend(device: str) -> Backend:
     if device == CPU:
-        return cpu.CpuBackend(cpu.settings.target, cpu.get_num_threads())
+        with llvm.lock:  # the first time this imports LLVM, and a fork must not copy the locks of that taken
+            return cpu.CpuBackend(cpu.settings.target, cpu.get_num_threads())
     from gradloom.backends.cuda.backend import GpuBackend  # which needs CuPy
 
     return GpuBackend()
@@ -99,7 +100,7 @@ class Variant:
         with trace.active():
             args, kwargs = arguments.traced(trace)
             passed = list(trace.borrowed)
-            results = self._describe_results(_traced_call(function, args, kwargs, watcher.libraries))
+            results = self._describe_results(_traced_call(function, args, kwargs, watcher.boundary.libraries))
         trace.finish()
         self.device = trace.device or CPU
 

@@ -2,11 +2,6 @@
 
 Attributes of modules and optimisers are guarded as the trace reads them. Globals and closure cells cannot
 report reads, so they are found in the bytecode, of the function and of the functions that it reaches.
-
-The walk enters all code of a package that imports Gradloom. It enters other code too, unless a trial walk
-import contextlib
-from collections.abc import Iterator
-from there does not soon end: that makes its package a library, whose globals are not followed.
 """
 
 from __future__ import annotations
@@ -28,7 +23,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.watched import Watched
 from gradloom.transforms.jit.guards import PLAIN, Guard
 from gradloom.transforms.jit.names import LENGTH, Lookup, mentions
-from gradloom.transforms.jit.packages import holds_no_settings, imports_gradloom, package_of
+from gradloom.transforms.jit.packages import Boundary, holds_no_settings, package_of
 from gradloom.transforms.jit.sites import Site, user_site
 from gradloom.transforms.jit.sources import MISSING, Accessor, attribute, fixed, item_of, unchanged
 
@@ -37,7 +32,7 @@ _NAMESPACES = {"SimpleNamespace", "Namespace"}
 _CONSTRUCTORS, _OPERATORS = {"__init__", "__post_init__", "__call__"}, {"__call__", "__getitem__", "__iter__"}
 _MOST_SEPARATE_ITEMS = 32  # a longer table of numbers or strings is compared in one go
 _DEEPEST = 32  # containers within containers; it also ends a cycle
-_MOST_STEPS, _MOST_TRIAL_STEPS = 200_000, 1_000
+_MOST_STEPS, _MOST_TRIAL_STEPS = 200_000, 300
 
 
 class _TooFar(Exception):
@@ -85,13 +80,11 @@ def _names_own_attribute(container: Any, lookups: Sequence[Lookup]) -> bool:
 class Watcher:
     def __init__(self, is_trial: bool = False) -> None:
         self.captures: dict[int, Capture] = {}
-        self.libraries: set[str] = set()
         self._guards: dict[Any, tuple[Guard, tuple[int, ...]]] = {}
         self._lengths: list[tuple[int, Guard]] = []
         self._visited: dict[Any, Any] = {}  # holds what it names, so that no id is reused
         self._is_trial, self._steps_left = is_trial, _MOST_TRIAL_STEPS
-        self._own_packages: set[str] = set()
-        self._small: dict[int, Any] = {}  # all that the trial walks which ended have asked about
+        self.boundary = Boundary(None if is_trial else _trial)
 
     @contextlib.contextmanager
     def _walking(self, name: str) -> Iterator[None]:
@@ -109,36 +102,10 @@ class Watcher:
         if self._steps_left < 0:
             raise _TooFar
 
-    def _enters(self, thing: Any) -> bool:
-        """Whether the walk goes into a function, a class or a module."""
-        package = package_of(thing)
-        if holds_no_settings(package) or package in self.libraries:
-            return False
-        if package in self._own_packages or id(thing) in self._small:
-            return True
-        if self._is_trial:
-            self._small[id(thing)] = thing
-            return True
-        if imports_gradloom(thing):
-            self._own_packages.add(package)
-            return True
-        if not self._is_small(thing):
-            self.libraries.add(package)
-        return package not in self.libraries
-
-    def _is_small(self, thing: Any) -> bool:
-        trial = Watcher(is_trial=True)
-        try:
-            trial.enter(thing, "a trial")
-        except Exception:  # a library's objects may also raise anything when they are looked at
-            return False
-        self._small |= trial._small | {id(thing): thing}
-        return True
-
     def watch(self, function: Any, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those that the function receives as they are, by position or keyword."""
         with self._walking(getattr(function, "__name__", type(function).__name__)):
-            self._enters(function if isinstance(function, FunctionType) else type(function))
+            self.boundary.enters(function if isinstance(function, FunctionType) else type(function))
             self._watch(function, arguments)
 
     def _watch(self, function: Any, arguments: Mapping[str, Any]) -> None:
@@ -266,7 +233,7 @@ class Watcher:
         computed = hasattr(found, "__get__") and not isinstance(found, MemberDescriptorType)
         # In a library's module, __getattr__ may import more or warn, for a line that never runs.
         if found is MISSING and (
-            self._is_trial or (isinstance(holder, ModuleType) and not self._enters(holder))
+            self._is_trial or (isinstance(holder, ModuleType) and not self.boundary.enters(holder))
         ):
             return
         if not computed or isinstance(holder, ModuleType | type) or key in getattr(holder, "__dict__", ()):
@@ -299,19 +266,19 @@ class Watcher:
             self._add(id(thing), Accessor(name, unchanged(lambda: thing)))
         elif inspect.getattr_static(thing, "__wrapped__", None) is not None:
             self.enter(thing.__wrapped__, name)
-        elif type(thing).__name__ in _NAMESPACES or self._enters(
+        elif type(thing).__name__ in _NAMESPACES or self.boundary.enters(
             thing if isinstance(thing, type | ModuleType) else type(thing)
         ):
             self._enter_object(thing, name)
 
     def _enter_object(self, thing: Any, name: str) -> None:
         is_class = isinstance(thing, type)
-        classes = [kind for kind in (thing if is_class else type(thing)).__mro__ if self._enters(kind)]
+        classes = [
+            kind for kind in (thing if is_class else type(thing)).__mro__ if self.boundary.enters(kind)
+        ]
         keys = [*getattr(thing, "__dict__", ()), *(key for kind in classes for key in vars(kind))]
-        is_foreign = (
-            not self._is_trial and bool(classes) and package_of(type(thing)) not in self._own_packages
-        )
-        if is_foreign and not is_class and id(thing) not in self._small and not self._is_small(thing):
+        is_foreign = not self._is_trial and bool(classes) and not self.boundary.is_own(type(thing))
+        if is_foreign and not is_class and not self.boundary.is_small(thing):
             keys = [key for key in keys if key in _OPERATORS]  # and so only what these name
         for key in keys:
             if not key.startswith("__") or key in (_CONSTRUCTORS if is_class else _OPERATORS):
@@ -321,9 +288,12 @@ class Watcher:
         code = method.__code__
         if not self._first_visit(method, id(owner)):
             return
+        self.boundary.enters(
+            type(owner)
+        )  # a whole class shows better than one method whether this is a library
         if hasattr(method, "__wrapped__"):  # a decorator passes the instance on in ways that cannot be read
             self.enter(owner, type(owner).__name__)
-        elif not self._enters(method):
+        elif not self.boundary.enters(method):
             return
         self._enter_function(method, dict.fromkeys(code.co_varnames[: min(1, code.co_argcount)], owner))
         if "super" in code.co_names:
@@ -334,7 +304,7 @@ class Watcher:
     def _enter_function(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
         """A library's function may close over the user's, so its cells are followed, but not its globals."""
         self._first_visit(function)
-        code, is_own = function.__code__, self._enters(function)
+        code, is_own = function.__code__, self.boundary.enters(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, lookups, site in mentions(code):
             if scope == "global" and is_own and name in function.__globals__:
@@ -354,9 +324,18 @@ class Watcher:
             )
 
 
+def _trial(thing: Any) -> Boundary | None:
+    trial = Watcher(is_trial=True)
+    try:
+        trial.enter(thing, "a trial")
+    except Exception:  # a library's objects may also raise anything when they are looked at
+        return None
+    return trial.boundary
+
+
 def is_followed(thing: Any) -> bool:
     """Whether a walk goes into a function, a class or a module, and so takes it for the user's code."""
-    return Watcher()._enters(thing)
+    return Boundary(_trial).enters(thing)
 
 
 def _function_behind(member: Any) -> Any:
