@@ -280,8 +280,9 @@ def test_code_loads_where_free_pages_lie_gigabytes_apart():
 
         gl.jit(gl.sin)(gl.ones(8))
         start = reserve(120 << 30)
-        while reserve(mmap.PAGESIZE) > start:  # until no gap is left above it
-            pass
+        for _ in range(1 << 18):  # under qemu, addresses only rise
+            if reserve(mmap.PAGESIZE) < start:  # no gap is left above it
+                break
         for place in range(1, 40):
             libc.munmap(c_void_p(start + place * (3 << 30)), c_size_t(mmap.PAGESIZE))
         print(*(round(gl.jit(gl.exp)(gl.ones(size)).mean().item(), 3) for size in range(9, 14)))

@@ -43,15 +43,17 @@ def test_recurrences_and_their_gradients(name, target, rng):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_carries_and_temporaries_live_in_registers(name):
-    backend = cpu.CpuBackend(cpu.settings.target, 1)
+def test_carries_and_temporaries_live_in_registers(name, target):
+    # Rows of three overlap the narrower vectors in which the 3×3 carry is also read.
+    most_in_memory = 1 if name == "covariance" and target.vector_bytes < 64 else 0
+    backend = cpu.CpuBackend(target, 1)
     for loop in loops_of(gl.grad(partial(LOSSES[name], gl, gl.scan)), *recurrence_inputs(name)):
         binding, source = llvm.bindings(), backend.generate(loop).source
         machine = binding.Target.from_default_triple().create_target_machine()
         with binding.create_context() as context, binding.parse_assembly(source, context) as module:
             module.data_layout = str(machine.target_data)
             llvm._optimise(module, machine, level=1)
-            assert "alloca" in source and "alloca" not in str(module)
+            assert source.count("alloca") > 1 and str(module).count("alloca") <= most_in_memory
 
 
 def test_expensive_work_that_no_carry_needs_leaves_the_loop(rng):
