@@ -1,8 +1,8 @@
 """A small branch or loop as one function: its program's instructions become LLVM IR, around its kernels' own.
 
 Small buffers are locals of that function, and small kernels are unrolled. So every offset into a local is a
-constant, and LLVM keeps the carries and what passes between the kernels in registers. A local in which vectors
-of different widths overlap stays on the stack: moving its elements singly would lift it, but is slower.
+constant, and LLVM keeps the carries and what passes between the kernels in registers. A local in which
+vectors of different widths overlap stays on the stack: moving its elements singly would lift it, but is slower.
 """
 
 from collections.abc import Iterator, Sequence
