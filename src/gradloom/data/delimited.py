@@ -113,7 +113,8 @@ def _split(body: memoryview, layout: TableLayout, has_quotes: bool) -> tuple[She
     odd_rows = {number: cells_of(text, layout.separator) for number, text in texts.items()}
     first = layout.rows_above + 1
     numbers = np.arange(first, first + len(table) + len(odd_rows))
-    numbers = np.delete(numbers, np.array(list(odd_rows), np.int64) - first)
+    if odd_rows:
+        numbers = np.delete(numbers, np.array(list(odd_rows), np.int64) - first)
     columns = list(map(Column, places, table.columns))
     return Sheet(columns, numbers, layout.separator, layout.notes), odd_rows
 

@@ -84,8 +84,8 @@ def filtered(strings: Strings, is_kept: Array) -> Strings:
 
 
 def is_blank(strings: Strings) -> Array:
-    lengths = pc.binary_length(pc.utf8_trim_whitespace(strings))
-    return np.asarray(_joined(lengths.chunks, np.int32) == 0)
+    is_empty = pc.invert(pc.cast(pc.binary_length(strings), pa.bool_()))
+    return _joined(pc.cast(pc.or_(is_empty, pc.utf8_is_space(strings)), pa.uint8()).chunks, np.bool_)
 
 
 def is_utf8(data: bytes) -> bool:

@@ -2,7 +2,8 @@
 
 Small buffers are locals of that function, and small kernels are unrolled. So every offset into a local is a
 constant, and LLVM keeps the carries and what passes between the kernels in registers. A local in which
-vectors of different widths overlap stays on the stack: moving its elements singly would lift it, but is slower.
+vectors of different widths overlap stays on the stack: moving its elements singly would lift it,
+but is slower.
 """
 
 from collections.abc import Iterator, Sequence
