@@ -188,7 +188,7 @@ def _abandoning_calls(model, server_threads, x, ids):
     """Worker 0 leaves more waiting calls behind than the server has threads, as broken connections do."""
     if ids[0] == 0 and not model.any():
         frame = sys._getframe()
-        while not isinstance(link := frame.f_locals.get("server"), on_ray._Link):
+        while not isinstance(link := frame.f_locals.get("server"), on_ray._ActorLink):
             frame = frame.f_back
         push = Push(0, Position(0), 1, 0, Work(_marks(model, None, x, ids), [], Means({}, 1, 1)))
         for _ in range(server_threads):
