@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import rich
 import torch
 
 import gradloom as gl
@@ -138,6 +139,7 @@ def test_accuracy_leaves_ignored_labels_out():
 def test_a_terminal_gets_a_live_bar(width, pieces, data, monkeypatch):
     terminal, model = io.StringIO(), nn.Linear(3, 2)
     terminal.isatty = lambda: True
+    rich.reconfigure()  # as after any use of rich while the output was redirected
     monkeypatch.setattr(sys, "stdout", terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", str(width))

@@ -39,7 +39,7 @@ class Progress:
         if not (self._shown and sys.stdout.isatty()):
             yield
             return
-        from rich import progress  # only a terminal needs it
+        from rich import console, progress  # only a terminal needs it
 
         width = shutil.get_terminal_size().columns
         has_bar = width >= _LEAST_COLUMNS_FOR_BAR
@@ -49,7 +49,8 @@ class Progress:
         self._room = width - len(f"{self._title} {self.batches}/{self.batches} ")
         self._room -= _BAR_WIDTH + 1 if has_bar else 0
         # Drawn from `advance`, because a refreshing thread would compete with the kernels for a core.
-        self._bar = progress.Progress(*columns, auto_refresh=False, transient=True)
+        # rich's shared console remembers what stdout was when anyone first used it.
+        self._bar = progress.Progress(*columns, console=console.Console(), auto_refresh=False, transient=True)
         self._task = self._bar.add_task(self._title, total=self.batches, status="")
         with self._bar:
             yield
