@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from gradloom.backends.cpu import get_num_threads
-from gradloom.backends.cpu.callbacks import arrays_at
+from gradloom.backends.cpu.callbacks import array_at
 from gradloom.backends.interpreter import Interpreter, decoded
 from gradloom.compiler import Options
 from gradloom.compiler.layouts import reads_elementwise, replacements
@@ -25,7 +25,12 @@ class NumPyBackend:
 
     def link(self, program, callees):
         constants = [np.asarray(array, order="C") for array in program.constants]
-        return lambda arrays: _Call(program, callees, [*arrays, *constants]).run(decoded(program))
+
+        def run(arrays, sizes=()):
+            sized = program.at_sizes(sizes)
+            _Call(sized, callees, [*arrays, *constants]).run(decoded(sized))
+
+        return run
 
 
 def interpret(monkeypatch):
@@ -39,9 +44,14 @@ class _Call(Interpreter):
         super().__init__(program, list(map(address, arrays)), address(self.arena))
 
     def call(self, kernel, addresses):
-        reads, writes = arrays_at(self.kernels[kernel], iter(addresses))
-        _check_hazards(self.kernels[kernel], reads, writes)
-        self.kernels[kernel].evaluate(reads, writes)
+        kernel, remaining = self.kernels[kernel], iter(addresses)
+        sizes = dict(zip(kernel.symbols, addresses[kernel.arity :], strict=True))
+        reads, writes = (
+            {v: array_at(next(remaining), a.layout_at(sizes), a.dtype) for v, a in own.items() if a.buffer}
+            for own in (kernel.reads, kernel.writes)
+        )
+        _check_hazards(kernel, reads, writes)
+        kernel.evaluate(addresses, array_at)
 
     def load(self, address, dtype):
         return int(np.ctypeslib.as_ctypes_type(dtype).from_address(address).value)

@@ -1,5 +1,6 @@
 """Seeded random programs, with views, writes, products, windows, branches, loops and gradients."""
 
+import math
 import random
 
 import numpy as np
@@ -10,8 +11,28 @@ from gradloom import nn
 SIZES = (1, 2, 3, 5, 8, 9, 17, 33)
 
 
+class Choice(random.Random):
+    any_size, most_trips = False, 6
+
+    def inner(self):
+        """A function that extends a list of values, in the same way at every call."""
+        seed = self.random()
+
+        def grow(*values):
+            choice = type(self)(seed)
+            choice.depth = self.depth + 1
+            choice.menu = [
+                step for step in self.menu if self.depth < 2 or step not in (branch, scanned, repeated)
+            ]
+            return choice, _grown(choice, values, choice.randint(1, 4))
+
+        return grow
+
+
 class Program:
     """Calling it replays the same random choices, so eager and compiled runs do the same work."""
+
+    Choice = Choice
 
     def __init__(self, seed, steps=12):
         self.seed, self.steps = seed, steps
@@ -38,26 +59,24 @@ class Program:
         return gl.value_and_grad(lambda *x: sum(gl.sin(y).sum() for y in self._run(*x)), (0, 1, 2))(*inputs)
 
     def _run(self, *inputs):
-        choice = Choice(self.seed)
+        choice = self.Choice(self.seed)
         choice.menu, choice.depth = self.menu, 0
         values = _grown(choice, inputs, self.steps)
         return [values[-1], *choice.sample(values, 2)]
 
 
-class Choice(random.Random):
-    def inner(self):
-        """A function that extends a list of values, in the same way at every call."""
-        seed = self.random()
+class ResizableProgram(Program):
+    """It reads no size as a number, so one compiled variant serves all sizes that take its branches."""
 
-        def grow(*values):
-            choice = Choice(seed)
-            choice.depth = self.depth + 1
-            choice.menu = [
-                step for step in self.menu if self.depth < 2 or step not in (branch, scanned, repeated)
-            ]
-            return choice, _grown(choice, values, choice.randint(1, 4))
+    class Choice(Choice):
+        any_size, most_trips = True, 20
 
-        return grow
+    def inputs(self, attempt=0):
+        """The same ranks at each attempt, with other sizes."""
+        ranks, rng = random.Random(self.seed), np.random.default_rng([self.seed, attempt])
+        largest = 40 if self.seed % 5 else 140
+        shapes = [rng.choice(range(2, largest), ranks.randint(1, 3), replace=False) for _ in range(2)]
+        return [gl.asarray(rng.normal(size=shape)) for shape in (*shapes, shapes[0])]
 
 
 def _grown(choice, values, steps):
@@ -88,7 +107,7 @@ def branch(choice, x, values):
 
 
 def scanned(choice, x, values):
-    grow, rows = choice.inner(), x if x.ndim and len(x) < 6 else gl.stack([x, -x])
+    grow, rows = choice.inner(), x if x.ndim and x.shape[0] < choice.most_trips else gl.stack([x, -x])
 
     def step(state, row):
         inner, grown = grow(*values, *state, row)
@@ -115,13 +134,13 @@ def _partner(choice, shape, values):
     if same and choice.random() < 0.8:
         return choice.choice(same)
     flat = choice.choice(values).reshape(-1)
-    count = int(np.prod(shape))
+    count = math.prod(shape)
     return (flat[:count] if flat.size >= count else flat[gl.arange(count) % flat.size]).reshape(shape)
 
 
 def _index(choice, shape):
     def one(extent):
-        start = choice.randrange(extent)
+        start = choice.choice([0, extent // 2, extent - 1]) if choice.any_size else choice.randrange(extent)
         return choice.choice(
             [slice(None), start, slice(start, None, 2), slice(start + 1), slice(start, None, -1)]
         )

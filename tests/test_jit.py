@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+import re
 import types
 import warnings
 from collections import deque, namedtuple
@@ -488,7 +489,7 @@ def test_a_mode_set_inside_the_function_is_no_reason_to_compile():
 
 def test_repeated_recompiling_warns_once_and_names_the_cause():
     size = 0
-    by_cell, by_shape = gl.jit(lambda x: x + size), gl.jit(lambda x: x + 1)
+    by_cell, by_shape = gl.jit(lambda x: x + size), gl.jit(lambda x: x + len(x))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for size in range(1, 12):
@@ -496,6 +497,7 @@ def test_repeated_recompiling_warns_once_and_names_the_cause():
     assert [warning.category for warning in caught] == [gl.RecompileWarning] * 2
     assert "a change in size" in str(caught[0].message)
     assert "argument 0 (from float32 of shape (7,) to float32 of shape (8,))" in str(caught[1].message)
+    assert re.search(r"pinned at .*test_jit.py, line \d+: by_cell, by_shape = ", str(caught[1].message))
     assert caught[0].filename == __file__
 
 

@@ -123,7 +123,7 @@ MODELS = {
     "state space": (_sparse_network, _normal(3)),
     "control": (lambda: _settle, _normal(3)),
     "gradient of control": (lambda: gl.grad(lambda x: _settle(x).var()), _normal(3)),
-    "along the batch": (lambda: lambda x: gl.concat([x, x[1:] * len(x), x**0]).cumsum(0), _normal(2)),
+    "along the batch": (lambda: lambda x: gl.concat([x, x[1:] * x.shape[0], x**0]).cumsum(0), _normal(2)),
 }  # fmt: skip
 
 
@@ -157,8 +157,9 @@ def test_a_loaded_graph_of_fixed_sizes_can_be_made_symbolic(rng, tmp_path):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x[::2].ravel(),
-        lambda x: x[:8].ravel(),
+        lambda x: x if x.shape[0] < 2000 else -x,
+        lambda x: x if x.shape[0] % 2 else -x,
+        lambda x: x if x.shape[0] != 7 else -x,
         lambda x: x * len(x) ** 0.5,
         lambda x: sum(row for row in x),
         lambda x: x if len(x) < 100 else -x,
@@ -173,11 +174,49 @@ def test_code_that_does_not_hold_for_every_size_is_refused(function, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x[-8:].sum(), lambda x: x[:8].mean(), lambda x: gl.roll(x, -5)]
+    "function",
+    [
+        lambda x: x[:2048].sum(0),
+        lambda x: x[-8:],
+        lambda x: x[:8].mean(),
+        lambda x: x[::2].ravel(),
+        lambda x: x[-2::-3],
+        lambda x: gl.roll(x, -5),
+        lambda x: x / x.shape[0] ** 0.5,
+        lambda x: x[: x.shape[0] // 2] * (x.shape[0] % 3),
+        lambda x: gl.pad(x, [(0, -x.shape[0] % 4), (0, 0)]).reshape(-1, 4, 3).sum(1),
+    ],
 )
-def test_code_that_holds_only_for_large_sizes_is_refused(function, tmp_path):
-    with pytest.raises(ValueError, match="cannot be saved for every size"):
-        saved(gl.trace(function, gl.ones(16)), tmp_path, dynamic_batch=True)
+def test_sizes_are_written_as_expressions(function, rng, tmp_path):
+    path = saved(gl.trace(function, gl.ones((17, 3))), tmp_path, dynamic_batch=True)
+    for size in (2, 3, 8, 9, 2048, 3000):
+        x = _normal(3)(rng, size)
+        _check(path, [x], function(gl.asarray(x)), 1e-4)
+
+
+def test_a_comparison_that_only_guards_against_misuse_is_no_obstacle(rng, tmp_path):
+    table = gl.asarray(_normal(3)(rng, 50))
+
+    def positioned(x):
+        if x.shape[0] > 50:
+            raise ValueError("too long")
+        return x + table[: x.shape[0]]
+
+    path, x = saved(gl.trace(positioned, gl.ones((4, 3))), tmp_path, dynamic_batch=True), _normal(3)(rng, 50)
+    _check(path, [x], positioned(gl.asarray(x)))
+
+
+def test_a_refusal_names_the_comparison_and_its_line(tmp_path):
+    graph = gl.trace(lambda x: x if x.shape[0] < 2000 else -x, gl.ones(4))
+    with pytest.raises(ValueError, match=r"'batch' is 2000.*test_onnx_export.py, line \d+: graph = "):
+        saved(graph, tmp_path, dynamic_batch=True)
+
+
+def test_a_pinned_size_is_fitted_with_a_warning_that_names_the_line(rng, tmp_path):
+    graph, x = gl.trace(lambda x: x.reshape(len(x), -1), gl.ones((4, 3, 2))), _normal(3, 2)(rng, 9)
+    with pytest.warns(UserWarning, match=r"fitted.*test_onnx_export.py, line \d+: graph, x = "):
+        path = saved(graph, tmp_path, dynamic_batch=True)
+    _check(path, [x], gl.asarray(x.reshape(9, 6)))
 
 
 def test_a_copy_is_saved_with_its_own_weights(rng, tmp_path):

@@ -306,7 +306,7 @@ CASES = {
     ),
 }
 # These are no function of their operands' values. The compiler alone makes the last.
-WITHOUT_ORACLE = {"print", "stop_gradient", "unset"}
+WITHOUT_ORACLE = {"print", "size", "stop_gradient", "unset"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -454,17 +454,18 @@ def test_a_mapped_function_gives_what_it_would_on_the_real_rows_alone(name, mode
         lambda r: gl.scan(lambda total, row: (total + row, total), r.sum(0), r)[1],
     ],
 )
-def test_any_other_mixing_of_rows_is_warned_of(function, mode):
-    with pytest.warns(UserWarning, match="mixes rows"):
-        mode(lambda p: p.map(function))(pack([gl.ones((2, 3)), gl.ones((1, 3))]))
+def test_a_mapped_function_may_mix_the_real_rows_in_any_way(function, mode, rng):
+    p = pack([rng.normal(size=(n, 3)) for n in (2, 1)], streams=2, steps=4)
+    real = np.asarray(p.mask).ravel()
+    same(mode(lambda p: p.map(function))(p).rows[real], function(p.rows[real]))
 
 
-def test_mixing_rows_in_a_compiled_branch_is_warned_of():
-    def centred(rows):
-        return gl.cond(rows.sum() > 0, lambda x: x - x.mean(0), lambda x: x, rows)
+def test_mixing_streams_in_a_compiled_branch_is_warned_of():
+    def centred(state, rows):
+        return state, gl.cond(rows.sum() > 0, lambda x: x - x.mean(0), lambda x: x, rows)
 
     with pytest.warns(UserWarning, match="mixes rows, in sum"):
-        gl.jit(lambda p: p.map(centred))(pack([[1.0, 2.0], [4.0]]))
+        gl.jit(lambda p: sequence.recur(centred, gl.zeros(1), p))(pack([[1.0, 2.0], [4.0]]))
 
 
 def test_a_batch_of_empty_sequences_has_a_zero_gradient(mode):

@@ -19,6 +19,7 @@ from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
+from gradloom.ir.sizes import as_index
 from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import device_for, positions
@@ -91,7 +92,7 @@ def _bits(shape: Shape, device: str | None = None) -> Tensor:
     count = math.prod(shape)
     counters = positions(count, device).reshape(shape).astype(uint64) + _thread.state[1]
     bits = bind(threefry_p, broadcast_to(_thread.state[0], shape), counters)
-    write(_thread.state, _thread.state + constant(np.array([0, count], uint64)))
+    write(_thread.state, _thread.state + constant(np.array([0, 1], uint64)) * count)
     return bits
 
 
@@ -120,7 +121,9 @@ def _unit(shape: Shape, dtype: DType, device: str | None) -> Tensor:
 
 def _draw_shape(name: str, shape: ShapeLike, *parameters: TensorLike) -> Shape:
     """The shape of the result, so that elements with parameters of their own never share a draw."""
-    return common_shape(name, as_shape(name, shape), *map(np.shape, parameters))
+    return common_shape(
+        name, as_shape(name, shape), *(() if is_scalar(x) else np.shape(x) for x in parameters)
+    )
 
 
 def _comparable(parameter: TensorLike) -> Any:
@@ -186,7 +189,7 @@ def randint(
     """Integers from `low` up to, but not including, `high`. Given one bound, from 0 up to it."""
     if isinstance(high, tuple | list):
         raise TypeError(f"randint: expected (shape, low, high), got {high} as high; the shape comes first")
-    low, high = (0, operator.index(low)) if high is None else (operator.index(low), operator.index(high))
+    low, high = (0, as_index(low)) if high is None else (as_index(low), as_index(high))
     dtype = as_dtype(int64 if dtype is None else dtype)
     if dtype.kind not in "iu":
         raise TypeError(f"randint: expected an integer dtype, got {dtype}")
@@ -194,7 +197,9 @@ def randint(
         raise ValueError(f"randint: expected low < high within the range of {dtype}, got {low} and {high}")
     bits = _bits(as_shape("randint", shape), device)
     # The remainder favours some values by at most (high - low) / 2**64.
-    return ((bits % (high - low) if high - low < 2**64 else bits) + low % 2**64).astype(dtype)
+    return (
+        (bits % (high - low) if high - low < 2**64 else bits) + (low if low >= 0 else low % 2**64)
+    ).astype(dtype)
 
 
 def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
@@ -218,6 +223,6 @@ def categorical(shape: ShapeLike, logits: TensorLike) -> Tensor:
 def permutation(x: int | TensorLike, *, device: str | None = None) -> Tensor:
     """The integers below `x` in random order or, given a tensor, its rows."""
     if isinstance(x, int | np.integer):
-        return argsort(_bits(as_shape("permutation", int(x)), device))
+        return argsort(_bits(as_shape("permutation", as_index(x)), device))
     rows = as_tensor(x) if device is None else as_tensor(x).to_device(device)
-    return take(rows, permutation(len(rows), device=device_for(rows)), axis=0)
+    return take(rows, permutation(rows.shape[0] if rows.ndim else len(rows), device=device_for(rows)), axis=0)

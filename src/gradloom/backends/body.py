@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 from gradloom.codegen import Builder, Expr, Index, Pointer, Ref, Variable
+from gradloom.codegen.builder import first_lanes
 from gradloom.codegen.loops import Dim, Point, Strides, coalesce
 from gradloom.compiler import Access, Kernel
 from gradloom.compiler.fusion import domain
 from gradloom.compiler.layouts import elementwise_results, kept_axes, reads_elementwise
 from gradloom.ir import DType, Kind, Layout, Node, Shape, Value
+from gradloom.ir.sizes import is_at_most, magnitude
 from gradloom.ir.types import float32, float64, int64, uint64
 from gradloom.ops.contract import Contraction
 
@@ -97,8 +99,8 @@ class KernelBody(abc.ABC):
     def dims(self, also: Sequence[Strides] = ()) -> list[Dim]:
         """The domain's loops, with the smallest steps through memory last. `also` limits their merging."""
         streams = [strides_of(access) for access in sorted(self.streams, key=lambda a: a.layout.repeats)]
-        dims = [Dim(axis, extent) for axis, extent in enumerate(self.kernel.domain) if extent > 1]
-        dims.sort(key=lambda dim: [-abs(strides[dim.axis]) for strides in streams])
+        dims = [Dim(axis, extent) for axis, extent in enumerate(self.kernel.domain) if extent != 1]
+        dims.sort(key=lambda dim: [-magnitude(strides[dim.axis]) for strides in streams])
         return dims if self.kernel.node_of(Kind.INDEXED) else coalesce(dims, [*streams, *also])
 
     def index(self, vector: Value, place: Index, limit: int) -> Expr:
@@ -118,12 +120,13 @@ class KernelBody(abc.ABC):
         access, builder = self.kernel.reads[value], self.builder
         if access.number is not None:
             return builder.constant(access.number, access.dtype, point.lanes)
-        offset, step = point.offset(strides_of(access)), point.step(strides_of(access))
-        if access.buffer is None:
-            return (
-                builder.vector_constant(access.layout.offset + i * step for i in range(point.lanes)) + offset
-            )
-        return (self._pointers[value] + offset).load(point.lanes, step)
+        strides = strides_of(access)
+        if access.buffer is not None:
+            return point.load(self._pointers[value], strides)
+        lanes = builder.vector_constant(range(point.lanes))
+        if point.count is not None:
+            lanes = first_lanes(point.count, point.lanes).select(lanes, 0)
+        return lanes * point.step(strides) + point.offset(strides) + access.layout.offset
 
     def compute(
         self, point: Point, known: Mapping[Value, Expr] | None = None, nodes: Sequence[Node] | None = None
@@ -151,8 +154,7 @@ class KernelBody(abc.ABC):
                 stored += [value for value in node.outputs if value in self.kernel.writes]
         # Stores come last, because a result may overwrite an operand in place.
         for value in stored:
-            pointer, strides = self.memory(value)
-            (pointer + point.offset(strides)).store(values[value].spread(point.lanes), point.step(strides))
+            point.store(*self.memory(value), values[value])
         return values
 
 
@@ -164,7 +166,7 @@ class Reductions:
         self.outputs = [n.output for n in body.kernel.nodes if n.primitive.kind is Kind.REDUCE]
         self.result_axes = kept_axes(node)
         terms = math.prod(body.kernel.domain) // node.output.type.size
-        long_sum = node.primitive.name == "sum" and terms > MOST_FLOAT32_TERMS
+        long_sum = node.primitive.name == "sum" and not is_at_most(terms, MOST_FLOAT32_TERMS)
         self.dtype = float64 if long_sum and node.output.type.dtype == float32 else node.output.type.dtype
         assert node.primitive.scalar is not None and node.primitive.neutral is not None
         self.combine, self.neutral = node.primitive.scalar, node.primitive.neutral(self.dtype)
@@ -191,7 +193,9 @@ class Reductions:
         coordinates = {places[axis]: index for axis, index in point.coordinates.items() if axis in places}
         results = {value: x.astype(value.type.dtype) for value, x in zip(self.outputs, totals, strict=True)}
         self.body.compute(
-            Point(coordinates, places.get(point.vector_axis, -1), point.lanes), results, self.body.epilogue
+            Point(coordinates, places.get(point.vector_axis, -1), point.lanes, point.count),
+            results,
+            self.body.epilogue,
         )
 
     def accumulators(self, lanes: int, dtype: DType | None = None) -> list[Variable]:

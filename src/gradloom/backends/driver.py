@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gradloom.backends import llvm, store
 from gradloom.backends.body import KernelBody
@@ -12,6 +12,9 @@ from gradloom.compiler import Kernel, Lowered, Program, lower, make_plan
 from gradloom.compiler.fingerprints import graph_fingerprint, kernel_fingerprint
 from gradloom.core.memory import paused_collection
 from gradloom.ir import IRGraph, Kind, Layout, cgroups
+from gradloom.ir.formulas import Formula, formula
+from gradloom.ir.substitution import with_sizes
+from gradloom.ir.symbols import Stage, Symbols, at_stage
 
 Item = TypeVar("Item")
 
@@ -21,28 +24,41 @@ routines: weakref.WeakValueDictionary[str, Routine] = weakref.WeakValueDictionar
 
 
 def compile_graph(
-    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], backend: Backend
+    graph: IRGraph,
+    layouts: Sequence[Layout],
+    overwrites: Mapping[int, int],
+    backend: Backend,
+    symbols: Symbols | None = None,
 ) -> Executable:
-    """`layouts` are the inputs', and `overwrites` maps an output's position to the input that it replaces."""
+    """`layouts` are the inputs', and `overwrites` maps an output's position to the input that it replaces.
+
+    The passes may add guards to the `symbols` of the graph's sizes.
+    """
     with llvm.lock, paused_collection():
-        return backend.link(*_program_for(graph, layouts, overwrites, backend))
+        return backend.link(*_program_for(graph, layouts, overwrites, backend, symbols))
 
 
 def _program_for(
-    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], backend: Backend
+    graph: IRGraph,
+    layouts: Sequence[Layout],
+    overwrites: Mapping[int, int],
+    backend: Backend,
+    symbols: Symbols | None,
 ) -> tuple[Program, Sequence[Callee]]:
     fingerprint = graph_fingerprint(graph, layouts, overwrites)
     if fingerprint is not None and (stored := store.read_program(fingerprint, backend.identity)):
-        program, keys = stored
+        program, keys, guards = stored
         found = [routine for key in keys if (routine := _known(key, backend))]
-        if len(found) == len(keys):
+        if len(found) == len(keys) and (symbols is None or symbols.adopt(guards)):
             return program, found
     plan = make_plan(graph, layouts, overwrites, backend.options)
     lowered = lower(plan, arrays=len(graph.inputs) + len(graph.outputs) - len(overwrites))
-    callees = callees_of(lowered, backend)
+    with at_stage(symbols, Stage.GENERATING):
+        callees = callees_of(lowered, backend)
     keys = [callee.key for callee in callees if isinstance(callee, Routine)]
     if fingerprint is not None and len(keys) == len(callees):
-        store.write_program(fingerprint, backend.identity, lowered.program, keys)
+        guards = list(symbols.planned) if symbols else []
+        store.write_program(fingerprint, backend.identity, lowered.program, keys, guards)
     return lowered.program, callees
 
 
@@ -57,7 +73,7 @@ def callees_of(lowered: Lowered, backend: Backend) -> list[Callee]:
                 # A user's rules may depend on anything, so only their text tells what they do.
                 if (body := backend.generate(kernel)) is None:
                     continue
-                fingerprint = repr([body.source, body.steps, body.shared_bytes, store.named(body.failures)])
+                fingerprint = repr([body.source, *_needs(body), store.named(body.failures)])
             key = store.key(backend.identity, fingerprint)
             if routine := _known(key, backend):
                 callees[number] = routine
@@ -89,11 +105,15 @@ def _loaded(key: str, code: Code, backend: Backend) -> Routine:
     return routine
 
 
+def _needs(body: KernelBody) -> tuple[list[Any], Formula]:
+    return with_sizes((body.steps, body.shared_bytes), formula)
+
+
 def _compile(job: Kernel | KernelBody, backend: Backend) -> Code | None:
     body = backend.generate(job) if isinstance(job, Kernel) else job
     if body is None:
         return None
-    return Code(backend.translate(body.source), body.steps, body.shared_bytes, body.failures, str(body))
+    return Code(backend.translate(body.source), *_needs(body), body.failures, str(body))
 
 
 def _in_parallel(function: Callable[[Item], Code | None], items: Sequence[Item]) -> list[Code | None]:

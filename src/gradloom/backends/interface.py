@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from gradloom.backends.body import KernelBody
 from gradloom.compiler import Kernel, Options, Program
 from gradloom.ir import Array, DType, Shape
+from gradloom.ir.formulas import Formula
 
 
 class Code(NamedTuple):
@@ -14,7 +15,7 @@ class Code(NamedTuple):
 
     binary: bytes
     steps: list[Any]  # how to run it, in the back end's own terms, as data that JSON can hold
-    shared_bytes: int  # of memory that lasts from its first step to its last
+    shared_bytes: Formula  # of memory that lasts from its first step to its last
     failures: list[tuple[type[Exception], str]]  # a failure's number is one more than its place here
     note: str  # the schedule in a few words
 
@@ -35,8 +36,8 @@ Callee: TypeAlias = Routine | Kernel
 class Executable(Protocol):
     """A program with its code. It is safe from several threads."""
 
-    def __call__(self, arrays: tuple[Array, ...]) -> None:
-        """Run it on the inputs and the fresh outputs."""
+    def __call__(self, arrays: tuple[Array, ...], sizes: tuple[int, ...] = ()) -> None:
+        """Run it on the inputs and the fresh outputs, with these values for the symbols."""
 
 
 class Backend(Protocol):

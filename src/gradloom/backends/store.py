@@ -81,20 +81,22 @@ def read_code(key: str) -> Code | None:
     return Code(binary, steps, shared_bytes, [(getattr(builtins, n), text) for n, text in failures], note)
 
 
-def write_program(graph: GraphFingerprint, machine: str, program: Program, kernels: list[str]) -> None:
+def write_program(
+    graph: GraphFingerprint, machine: str, program: Program, kernels: list[str], guards: list[str]
+) -> None:
     """The graph's own constants may be large or private, so an entry only says which they are."""
     places = {id(array): place for place, array in enumerate(graph.constants)}
     constants = [places.get(id(array), [array.dtype.str, array.shape]) for array in program.constants]
     payload = b"".join(array.tobytes() for array in program.constants if id(array) not in places)
     fields = vars(dataclasses.replace(program, constants=[]))
-    _write("programs", key(machine, graph.digest), [fields, constants, kernels], payload)
+    _write("programs", key(machine, graph.digest), [fields, constants, kernels, guards], payload)
 
 
-def read_program(graph: GraphFingerprint, machine: str) -> tuple[Program, list[str]] | None:
-    """The program, and the keys of its kernels."""
+def read_program(graph: GraphFingerprint, machine: str) -> tuple[Program, list[str], list[str]] | None:
+    """The program, the keys of its kernels, and what it assumes of the sizes."""
     if (entry := _read("programs", key(machine, graph.digest))) is None:
         return None
-    ((fields, constants, kernels), payload), offset = entry, 0
+    ((fields, constants, kernels, guards), payload), offset = entry, 0
     program = Program(**fields)
     for constant in constants:
         if isinstance(constant, int):
@@ -103,4 +105,4 @@ def read_program(graph: GraphFingerprint, machine: str) -> tuple[Program, list[s
             array = np.ndarray(constant[1], constant[0], payload, offset).copy()
             program.constants.append(array)
             offset += array.nbytes
-    return program, kernels
+    return program, kernels, guards

@@ -6,17 +6,26 @@ Python runs each `for` and `with` body once; the builder writes the loop or bran
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gradloom.codegen.expr import Expr, literal, llvm_type
 from gradloom.ir import DType
+from gradloom.ir.sizes import Atom, Size, is_static, minimum
 from gradloom.ir.types import bool_, int32, int64, uint8
 
 # Index arithmetic stays in Python for as long as it can.
 Index: TypeAlias = Expr | int
+
+
+def _floor_quotient(a: Expr, b: Expr) -> Expr:
+    return a // b - ((a % b).differs(0) & ((a ^ b) < 0)).astype(int64)
+
+
+_OPERATIONS = {"//": _floor_quotient, "min": Expr.at_most, "max": Expr.at_least}
 
 
 class Builder:
@@ -30,6 +39,9 @@ class Builder:
         self._functions: list[str] = []
         self._stack_slots: list[str] = []
         self._lines: list[str] = []
+        self._prologue: list[str] = []  # it works out the run-time sizes, once for the whole function
+        self._sizes: dict[Size | Atom, Expr] = {}
+        self.read_symbol: Callable[[int], Expr] | None = None  # by its number
         self._numbers = itertools.count()
         self._unrolls = False
         # Two words for a failure: one more than its place in `failures`, then the value at fault.
@@ -55,12 +67,14 @@ class Builder:
     @contextmanager
     def function(self, name: str, *parameters: type[Expr | Pointer]) -> Iterator[list[Any]]:
         """Define a function without a result. Its parameters are int64s and pointers to int64."""
-        self._stack_slots, self._lines = [], []
+        self._stack_slots, self._prologue, self._lines, self._sizes = [], [], [], {}
         arguments = [kind(self, f"%a{position}", int64) for position, kind in enumerate(parameters)]
         yield arguments
         signature = f"@{name}({', '.join(map(str, arguments))})"
         head = f"define {self._convention}void {signature} {self._attributes} {{"
-        self._functions.append("\n".join([head, *self._stack_slots, *self._lines, "  ret void", "}"]))
+        self._functions.append(
+            "\n".join([head, *self._stack_slots, *self._prologue, *self._lines, "  ret void", "}"])
+        )
 
     def call(self, result: str, function: str | Pointer, *arguments: Expr | Pointer) -> str:
         """Call an external function by name, or any function through a pointer."""
@@ -75,8 +89,27 @@ class Builder:
         return ""
 
     def constant(self, value: float, dtype: DType = int64, lanes: int = 1) -> Expr:
+        if isinstance(value, Size):
+            return self._size(value).astype(dtype).spread(lanes)
         text = literal(value, dtype)
         return Expr(self, text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})", dtype, lanes)
+
+    def _size(self, size: Size) -> Expr:
+        if size not in self._sizes:
+            lines, self._lines = self._lines, self._prologue
+            terms = (math.prod(map(self._atom, atoms), start=factor) for atoms, factor in size.terms.items())
+            self._sizes[size] = self.index(sum(terms))
+            self._lines = lines
+        return self._sizes[size]
+
+    def _atom(self, atom: Atom) -> Expr:
+        if atom not in self._sizes:
+            assert self.read_symbol is not None
+            if atom.is_symbol:
+                self._sizes[atom] = self.read_symbol(atom.operands[0])
+            else:
+                self._sizes[atom] = _OPERATIONS[atom.operation](*map(self.index, atom.operands))
+        return self._sizes[atom]
 
     def vector_constant(self, values: Iterable[int], dtype: DType = int64) -> Expr:
         elements = [self.constant(value, dtype) for value in values]
@@ -96,9 +129,9 @@ class Builder:
         return value if isinstance(value, Expr) else self.constant(value)
 
     def minimum(self, first: Index, second: Index) -> Index:
-        if isinstance(first, int) and isinstance(second, int):
-            return min(first, second)
-        return self.index(first).at_most(second)
+        if isinstance(first, Expr) or isinstance(second, Expr):
+            return self.index(first).at_most(second)
+        return minimum(first, second)
 
     def variable(self, initial: Index) -> Variable:
         if isinstance(initial, float):
@@ -176,11 +209,16 @@ class Builder:
         self._unrolls = outer
 
     def range(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-        if step < 1:
+        if not isinstance(step, Size) and step < 1:
             raise ValueError(
                 f"range: expected a step above zero, got {step}; count up, and index from the end"
             )
-        if isinstance(start, int) and isinstance(stop, int) and (self._unrolls or stop - start <= step):
+        if (
+            type(start) is int
+            and type(stop) is int
+            and is_static(step)
+            and (self._unrolls or stop - start <= step)
+        ):
             yield from range(start, stop, step)
             return
         counter = self.variable(start)
@@ -189,6 +227,10 @@ class Builder:
             loop.leave_if(index >= stop)
             yield index
             counter.value = index + step
+
+
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    return count.builder.vector_constant(range(lanes), int32) < count.astype(int32)
 
 
 @dataclass
@@ -257,24 +299,47 @@ class Pointer:
     def equals(self, other: Pointer) -> Expr:
         return Expr(self.builder, self.builder.assign(f"icmp eq {self}, {other.name}"), bool_)
 
-    def load(self, lanes: int = 1, step: int = 1) -> Expr:
-        """`lanes` elements that lie `step` apart."""
+    def load(self, lanes: int = 1, step: int = 1, count: Expr | None = None) -> Expr:
+        """`lanes` elements that lie `step` apart.
+
+        With `count`, only so many are read. The other lanes repeat the first, so any op is as safe on them.
+        """
         if lanes > 1 and step == 0:
             return self.load().spread(lanes)
         if lanes > 1 and step != 1:
-            return self.builder.vector([(self + lane * step).load() for lane in range(lanes)])
-        stored = self._stored
-        name = self.builder.assign(f"load {llvm_type(stored, lanes)}, {self}, align {stored.itemsize}")
+            return self.builder.vector([self.lane(lane, step, count).load() for lane in range(lanes)])
+        stored, vector = self._stored, llvm_type(self._stored, lanes)
+        if count is None:
+            name = self.builder.assign(f"load {vector}, {self}, align {stored.itemsize}")
+        else:
+            first = self.of(stored).load().spread(lanes)
+            name = self._masked("load", vector, first, [self], count, [first])
         return Expr(self.builder, name, stored, lanes).astype(self.dtype)
 
-    def store(self, value: Index, step: int = 1) -> None:
+    def store(self, value: Index, step: int = 1, count: Expr | None = None) -> None:
         value = self.builder.index(value)
         assert value.dtype == self.dtype
         if value.lanes > 1 and step != 1:
-            for lane in range(value.lanes):
-                (self + lane * step).store(value.lane(lane))
-        else:
+            for lane in range(value.lanes)[:: 1 if count is None else -1]:  # so that the first lane wins
+                self.lane(lane, step, count).store(value.lane(lane))
+        elif count is None:
             self.builder.emit(f"store {value.astype(self._stored)}, {self}, align {self.dtype.itemsize}")
+        else:
+            stored = value.astype(self._stored)
+            self._masked("store", "void", stored, [stored, self], count, [])
+
+    def lane(self, lane: int, step: int, count: Expr | None) -> Pointer:
+        """Where a lane's element lies. Those from `count` on have the first one's place."""
+        if count is None or not lane:
+            return self + lane * step
+        return self + (count > lane).select(self.builder.index(lane * step), 0)
+
+    def _masked(
+        self, access: str, result: str, like: Expr, before: list[Any], count: Expr, after: list[Expr]
+    ) -> str:
+        alignment = self.builder.constant(like.dtype.itemsize, int32)
+        name = f"llvm.masked.{access}.{like._suffix(like.dtype)}.p0"
+        return self.builder.call(result, name, *before, alignment, first_lanes(count, like.lanes), *after)
 
     def prefetch(self) -> None:
         """A hint to start loading this cache line. Any address is safe."""

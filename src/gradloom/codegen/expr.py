@@ -163,6 +163,9 @@ class Expr:
     def __mod__(self, other: Operand) -> Expr:
         return self._binary(other, "", "srem", "urem")
 
+    def __rfloordiv__(self, other: int) -> Expr:
+        return self.constant(other) // self
+
     def __and__(self, other: Operand) -> Expr:
         return self._binary(other, "", "and")
 

@@ -8,18 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from gradloom.codegen.builder import Builder, Index, Pointer
+from gradloom.codegen.expr import Expr
+from gradloom.ir.sizes import ceil_div, is_at_most, is_static, maximum, minimum, round_up
+
+_MOST_KEPT_WHOLE = 4096  # elements of constant inner loops, in blocks of run-time size
 
 # Strides by axis of the domain. An axis that is missing has stride 0.
 Strides: TypeAlias = Mapping[int, int]
 Memory: TypeAlias = tuple[Pointer, Strides]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 class Dim(NamedTuple):
@@ -37,21 +33,33 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Point:
-    """A place in the domain, and the `lanes` consecutive places from it along `vector_axis`."""
+    """A place in the domain, and the `lanes` consecutive places from it along `vector_axis`.
+
+    At the end of an axis of run-time size, only `count` of the lanes lie in the domain.
+    """
 
     coordinates: Mapping[int, Index] = field(default_factory=dict)
     vector_axis: int = -1
     lanes: int = 1
+    count: Expr | None = None
 
     def at(self, axis: int, coordinate: Index) -> Point:
-        return Point({**self.coordinates, axis: coordinate}, self.vector_axis, self.lanes)
+        return Point({**self.coordinates, axis: coordinate}, self.vector_axis, self.lanes, self.count)
 
     def offset(self, strides: Strides) -> Index:
-        terms = (index * strides[axis] for axis, index in self.coordinates.items() if strides.get(axis))
+        terms = (
+            index * strides[axis] for axis, index in self.coordinates.items() if strides.get(axis, 0) != 0
+        )
         return sum(terms, start=0)
 
     def step(self, strides: Strides) -> int:
         return strides.get(self.vector_axis, 0)
+
+    def load(self, start: Pointer, strides: Strides) -> Expr:
+        return (start + self.offset(strides)).load(self.lanes, self.step(strides), self.count)
+
+    def store(self, start: Pointer, strides: Strides, value: Expr) -> None:
+        (start + self.offset(strides)).store(value.spread(self.lanes), self.step(strides), self.count)
 
 
 ORIGIN = Point()
@@ -95,41 +103,42 @@ def unravel(index: Index, dims: Sequence[Dim], point: Point = ORIGIN) -> Point:
 
 
 class Blocks:
-    """A loop nest cut into `count` blocks of at most about `size` points.
+    """A loop nest cut into `count` blocks of about `size` points. No block has more than `self.size`.
 
     The inner loops stay whole, one loop is cut into even pieces, and the outer ones take single values.
-    The innermost loop is only ever cut at a multiple of `lanes`.
+    The innermost loop is only ever cut at a multiple of `lanes`, and into pieces of at most `widest`.
     """
 
-    def __init__(self, dims: Sequence[Dim], size: int, lanes: int = 1) -> None:
-        cut = len(dims) - 1
-        while cut > 0 and volume(dims[cut:]) <= size:
-            cut -= 1
-        self._dims, self._cut = dims, cut
-        self.count = self.size = 1
-        if dims:
-            inner, extent = volume(dims[cut + 1 :]), dims[cut].extent
-            even = ceil_div(extent, ceil_div(extent, max(1, size // inner)))
-            self._step = min(extent, round_up(even, lanes if cut == len(dims) - 1 else 1))
-            self._pieces = Dim(dims[cut].axis, ceil_div(extent, self._step))
-            self.count, self.size = volume(dims[:cut]) * self._pieces.extent, self._step * inner
+    def __init__(self, dims: Sequence[Dim], size: int, lanes: int = 1, widest: int | None = None) -> None:
+        self._dims, self._steps, inner, bound = dims, dict[int, int](), 1, round_up(size, lanes)
+        is_whole = is_at_most(volume(dims), size)
+        for axis, extent in reversed(dims):
+            most = maximum(1, size // inner)
+            is_small = not is_static(size) and is_at_most(inner * extent, _MOST_KEPT_WHOLE)
+            if is_whole or is_at_most(inner * extent, size) or (is_small and axis != dims[0].axis):
+                most = extent
+            if widest is not None:
+                most = minimum(most, widest)
+            even = ceil_div(extent, ceil_div(extent, most))
+            step = self._steps[axis] = extent if most is extent else minimum(extent, round_up(even, lanes))
+            inner, lanes, widest = inner * step, 1, None
+        pieces = [Dim(axis, ceil_div(extent, self._steps[axis])) for axis, extent in dims]
+        self._pieces = [dim for dim in pieces if dim.extent != 1]
+        self.count = volume(pieces)
+        self.size = inner if is_static(inner) else bound
 
     def spans(self, builder: Builder, block: Index) -> list[Span]:
-        if self.count == 1:
-            return whole(self._dims)
-        outer, cut, inner = self._dims[: self._cut], self._dims[self._cut], self._dims[self._cut + 1 :]
-        place = unravel(block, [*outer, self._pieces]).coordinates
-        start = place[cut.axis] * self._step
-        stop = (
-            start + self._step
-            if cut.extent % self._step == 0
-            else builder.minimum(start + self._step, cut.extent)
-        )
-        return [
-            *(Span(dim, place[dim.axis], place[dim.axis] + 1) for dim in outer),
-            Span(cut, start, stop),
-            *whole(inner),
-        ]
+        place = unravel(block, self._pieces).coordinates
+
+        def piece(dim: Dim) -> Span:
+            if dim.axis not in place:
+                return Span(dim, 0, dim.extent)
+            step = self._steps[dim.axis]
+            start = place[dim.axis] * step
+            is_even = is_static(step) and dim.extent % step == 0
+            return Span(dim, start, start + step if is_even else builder.minimum(start + step, dim.extent))
+
+        return list(map(piece, self._dims))
 
 
 def loops(builder: Builder, spans: Sequence[Span], point: Point = ORIGIN) -> Iterator[Point]:
@@ -141,22 +150,32 @@ def loops(builder: Builder, spans: Sequence[Span], point: Point = ORIGIN) -> Ite
 
 
 def vector_loops(
-    builder: Builder, spans: Sequence[Span], lanes: int, point: Point = ORIGIN
+    builder: Builder, spans: Sequence[Span], lanes: int, point: Point = ORIGIN, masks: bool = False
 ) -> Iterator[Point]:
     """Like `loops`, `lanes` at a time along the last span.
 
     The body is emitted once more with the lanes that are left over. LLVM loads and stores a vector of any
-    length exactly, so no mask is needed and nothing beyond an array is touched.
+    length exactly, so nothing beyond an array is touched. Where their number is a run-time size they go one
+    by one, unless the body `masks` its accesses by the point's `count`.
     """
     if not spans:
         yield point
         return
     (axis, extent), start, stop = spans[-1]
-    full = extent - extent % lanes
+    rest = extent % lanes
+    full = extent - rest
     for outer in loops(builder, spans[:-1], point):
-        if full:
-            for index in builder.range(start, builder.minimum(stop, full) if full < extent else stop, lanes):
+        if full != 0:
+            end = stop if rest == 0 else full if stop is extent else builder.minimum(stop, full)
+            for index in builder.range(start, end, lanes):
                 yield Point(outer.at(axis, index).coordinates, axis, lanes)
-        if full < extent:
-            with builder.when(stop > full):
-                yield Point(outer.at(axis, full).coordinates, axis, extent - full)
+        if not is_static(rest) and not masks:
+            for index in builder.range(full, stop):
+                yield Point(outer.at(axis, index).coordinates, axis)
+        elif rest != 0:
+            is_last = stop > full if isinstance(stop, int) and is_static(full) else builder.index(stop) > full
+            with builder.when(is_last):
+                if is_static(rest):
+                    yield Point(outer.at(axis, full).coordinates, axis, rest)
+                else:
+                    yield Point(outer.at(axis, full).coordinates, axis, lanes, builder.index(rest))

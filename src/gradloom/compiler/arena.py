@@ -1,31 +1,55 @@
 """Packing the temporaries of a plan into one block of memory, in which the dead make room for the new."""
 
 import bisect
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gradloom.compiler.plan import Allocation, Kernel
+from gradloom.ir.sizes import content, round_up
 
 ALIGNMENT = 64
 
 
+_LEAST_ROUNDED = 16 * ALIGNMENT  # rounding up so many bytes wastes little
+
+
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
+
+
+def _measured(nbytes: int) -> tuple[int, int]:
+    """A unit, and how many of it a buffer takes. All their multiples are aligned."""
+    count = content(nbytes)
+    unit = nbytes // count
+    if unit == 1 or count % ALIGNMENT == 0 or count >= _LEAST_ROUNDED:
+        return unit, aligned(count)
+    return aligned(unit), count
 
 
 def pack_arena(kernels: Sequence[Kernel]) -> int:
-    """Give each temporary an offset that is free for its lifetime, and return the size needed."""
-    temporaries = [[b for b in kernel.buffers if b.slot is None and b.nbytes] for kernel in kernels]
+    """Give each temporary an offset that is free for its lifetime, and return the size needed.
+
+    Buffers whose sizes are multiples of one run-time size share a region, so one packing serves all calls.
+    """
+    temporaries = [[b for b in kernel.buffers if b.slot is None and b.nbytes != 0] for kernel in kernels]
     last_use = {buffer: index for index, used in enumerate(temporaries) for buffer in used}
-    free, placed = _FreeList(), set[Allocation]()
+    sizes = {buffer: _measured(buffer.nbytes) for buffer in last_use}
+    regions, starts = defaultdict[int, _FreeList](_FreeList), dict[Allocation, int]()
     for index, used in enumerate(temporaries):
         for buffer in used:
-            if buffer not in placed:
-                placed.add(buffer)
-                buffer.offset = free.take(aligned(buffer.nbytes))
+            if buffer not in starts:
+                unit, count = sizes[buffer]
+                starts[buffer] = regions[unit].take(count)
         for buffer in used:
             if last_use[buffer] == index:
-                free.give_back(buffer.offset, buffer.offset + aligned(buffer.nbytes))
-    return free.most
+                unit, count = sizes[buffer]
+                regions[unit].give_back(starts[buffer], starts[buffer] + count)
+    *bases, total = itertools.accumulate((unit * free.most for unit, free in regions.items()), initial=0)
+    base_of = dict(zip(regions, bases, strict=True))
+    for buffer, (unit, _) in sizes.items():
+        buffer.offset = base_of[unit] + starts[buffer] * unit
+    return total
 
 
 class _FreeList:

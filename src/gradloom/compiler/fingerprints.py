@@ -5,6 +5,7 @@ the rules of a user's primitive, there is none.
 """
 
 import hashlib
+import json
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ import numpy as np
 from gradloom.compiler.plan import Kernel
 from gradloom.ir import Array, IRGraph, Kind, Layout, Value
 from gradloom.ir.primitive import built_in, built_ins_are_intact
+from gradloom.ir.ranges import SymbolicRange
 from gradloom.ir.settings import Lineage, Token
+from gradloom.ir.sizes import Size
 
 _PLAIN = frozenset({int, bool, str, range, type(None)})
 
@@ -23,16 +26,27 @@ class _NotData(Exception):
 
 
 def _plain(setting: Any) -> Any:
-    """The setting as nested tuples whose `repr` tells it from all others."""
+    """The setting as nested tuples whose `_text` tells it from all others."""
     if type(setting) in _PLAIN:
         return setting
     if isinstance(setting, tuple):
         return setting if _PLAIN.issuperset(map(type, setting)) else tuple(map(_plain, setting))
+    if isinstance(setting, Size | SymbolicRange):
+        return setting
     if isinstance(setting, np.dtype):
         return setting.str
     if isinstance(setting, type) and setting.__module__ == "builtins":
         return setting.__name__
     raise _NotData
+
+
+def _spelled(thing: Any) -> dict[str, Any]:
+    if isinstance(thing, SymbolicRange):
+        return {"range": [thing.start, thing.length, thing.step]}
+    return {"size": thing.text} if isinstance(thing, Size) else {"other": repr(thing)}
+
+
+_text = json.JSONEncoder(default=_spelled, check_circular=False).encode
 
 
 def kernel_structure(kernel: Kernel) -> Hashable:
@@ -53,7 +67,7 @@ def kernel_structure(kernel: Kernel) -> Hashable:
         settings = ""
         if node.settings and node.primitive.kind is not Kind.UPDATE:  # whose slice is in its access
             try:
-                settings = repr([(name, _plain(setting)) for name, setting in node.settings.items()])
+                settings = _text([(name, _plain(setting)) for name, setting in node.settings.items()])
             except _NotData:
                 return kernel
         nodes.append((node.primitive.name, settings, *[numbers[value] for value in node.inputs]))
@@ -71,12 +85,12 @@ def kernel_structure(kernel: Kernel) -> Hashable:
         )
         for value, (buffer, layout, dtype, number) in (*kernel.reads.items(), *kernel.writes.items())
     ]
-    return kernel.domain, kernel.serial, len(kernel.reads), tuple(nodes), tuple(accesses)
+    return kernel.domain, kernel.serial, len(kernel.reads), tuple(nodes), tuple(accesses), *kernel.symbols
 
 
 def kernel_fingerprint(structure: Hashable) -> str | None:
     """Text that stands for the structure in any process."""
-    return repr(structure) if isinstance(structure, tuple) and built_ins_are_intact() else None
+    return _text(structure) if isinstance(structure, tuple) and built_ins_are_intact() else None
 
 
 class GraphFingerprint(NamedTuple):
@@ -94,7 +108,7 @@ def graph_fingerprint(
         description = describer.graph(graph), list(layouts), sorted(overwrites.items())
     except _NotData:
         return None
-    digest = hashlib.sha256(repr(description).encode())
+    digest = hashlib.sha256(_text(description).encode())
     for array in describer.constants:
         digest.update(array.tobytes())
     return GraphFingerprint(digest.hexdigest(), describer.constants)

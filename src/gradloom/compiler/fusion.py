@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from gradloom.compiler.layouts import PlacedGraph, elementwise_results, is_pointwise
 from gradloom.ir import Kind, Node, Shape, Value
 from gradloom.ir.settings import Reduction
+from gradloom.ir.sizes import estimate
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
 _MOST_NODES, _MOST_REDUCTIONS = 96, 8
@@ -86,7 +87,7 @@ def _needs_transpose(graph: PlacedGraph, source: FusionGroup, node: Node) -> boo
 
     The product would reach that operand an element at a time. Apart, a loop transposes it in strips.
     """
-    if not is_pointwise(node) or node.output.type.nbytes < _LEAST_TRANSPOSED_BYTES:
+    if not is_pointwise(node) or estimate(node.output.type.nbytes) < _LEAST_TRANSPOSED_BYTES:
         return False
     if not any(member.primitive.kind is Kind.CONTRACT for member in source.anchors):
         return False

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gradloom.compiler.fusion import domain
 from gradloom.ir import Kind, Node
+from gradloom.ir.sizes import is_at_most
 from gradloom.ops.contract import multiply_adds
 from gradloom.ops.views import unset_p
 
@@ -37,7 +38,7 @@ def _is_small(node: Node) -> bool:
     if kind is Kind.SPARSE:
         return False
     if kind is Kind.CONTRACT:
-        return multiply_adds(node) <= _MOST_MULTIPLY_ADDS
+        return is_at_most(multiply_adds(node), _MOST_MULTIPLY_ADDS)
     if kind is Kind.OPAQUE and node.primitive.kernel is None:
-        return all(value.type.size <= _MOST_ELEMENTS for value in node.inputs)
-    return math.prod(domain(node)) <= _MOST_ELEMENTS
+        return all(is_at_most(value.type.size, _MOST_ELEMENTS) for value in node.inputs)
+    return is_at_most(math.prod(domain(node)), _MOST_ELEMENTS)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradloom.ir import IRGraph, Kind, Layout, Node, Value
-from gradloom.ir.layout import are_apart
+from gradloom.ir.ranges import Range, are_apart
 from gradloom.ir.settings import Arrangement, Control, Reduction, Slicing
+from gradloom.ops.creation import Iota, size_p
 from gradloom.ops.views import Unset, arrange_p, unset_p
 
 _MOST_PARTS = 64  # checking that parts are apart takes quadratic time
@@ -116,7 +117,7 @@ def _starts_of_whole_fills(graph: IRGraph) -> set[Value]:
     """The first results of those chains of updates which replace every element, as a concatenation does."""
     uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     # For the end of each chain: its start, and the elements and slices that it has replaced so far.
-    chains: dict[Value, tuple[Value, int, list[Sequence[range]]]] = {}
+    chains: dict[Value, tuple[Value, int, list[Sequence[Range]]]] = {}
     starts = set()
     for node in graph.nodes:
         if node.primitive.kind is Kind.UPDATE:
@@ -209,6 +210,8 @@ class _Chooser:
         return self.places[value].layout.strides == Layout.dense(value.type.shape, order).strides
 
     def _view(self, node: Node, inputs: Sequence[Value]) -> Place:
+        if node.primitive is size_p:
+            return Place(None, Layout((), (), Iota.of(node).size))
         if node.primitive.view is None:
             return Place(None, Layout.dense(node.output.type.shape))
         base, layout = self.places[inputs[0]]

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from gradloom.compiler.fingerprints import kernel_structure
 from gradloom.compiler.plan import Access, Allocation, Ends, Kernel, Lowered, Plan
 from gradloom.compiler.program import FIRST_ARRAY, TAPE_RECORD_BYTES, TAPES, TEMPORARIES, ZERO, Op, Program
+from gradloom.ir.formulas import formula
 from gradloom.ir.settings import Cond, Scan, While
+from gradloom.ir.sizes import is_static, maximum, minimum, round_up
 
 # In element operations: what a call costs, and a count that is sure to make the next POLL look at the clock.
 _CALL_WORK, _MUCH_WORK = 50, 2**30
@@ -28,7 +30,10 @@ def lower(plan: Plan, arrays: int) -> Lowered:
     """A call passes so many `arrays`: the plan's inputs and fresh outputs."""
     lowering = _Lowering(arrays, [plan], keeps_locals=False)
     lowering.plan(plan, [Address(FIRST_ARRAY + slot) for slot in range(arrays)], Address(TEMPORARIES))
-    return lowering.finish(plan.arena_bytes)
+    lowered = lowering.finish(plan.arena_bytes)
+    program = lowered.program
+    program.words, program.arena_bytes = list(map(formula, program.words)), formula(program.arena_bytes)
+    return lowered
 
 
 def lower_alone(control: Kernel) -> Lowered:
@@ -36,10 +41,14 @@ def lower_alone(control: Kernel) -> Lowered:
     ends, numbers = control.ends, itertools.count(FIRST_ARRAY)
     lowering = _Lowering(sum(map(len, ends)), control.plans, keeps_locals=True)
     for register, carry in enumerate(ends.carries, FIRST_ARRAY):
-        if control.parts == 1 and carry.buffer is not None and carry.buffer.nbytes <= MOST_LOCAL_BYTES:
+        if control.parts == 1 and carry.buffer is not None and _is_local(carry.buffer):
             lowering.locals[register] = carry.buffer.nbytes
     lowering.control(control, ends.map(lambda _: Address(next(numbers))), Address(TEMPORARIES))
-    return lowering.finish(max(plan.arena_bytes for plan in control.plans))
+    return lowering.finish(control.part_bytes)
+
+
+def _is_local(buffer: Allocation) -> bool:
+    return is_static(buffer.nbytes) and buffer.nbytes <= MOST_LOCAL_BYTES
 
 
 class _Lowering:
@@ -103,7 +112,7 @@ class _Lowering:
             assert buffer is not None
             if buffer.slot is not None:
                 return slots[buffer.slot]
-            if not self._keeps_locals or buffer.nbytes > MOST_LOCAL_BYTES:
+            if not self._keeps_locals or not _is_local(buffer):
                 return temporaries.plus(buffer.offset)
             if buffer not in in_locals:
                 in_locals[buffer] = Address(self._register())
@@ -135,6 +144,7 @@ class _Lowering:
         if number == len(self._kernels):
             self._kernels.append(kernel)
         self._calls[self._position] = kernel
+        addresses = [*addresses, *(Address(ZERO, symbol) for symbol in kernel.symbols.values())]
         self._program.most_arguments = max(self._program.most_arguments, len(addresses))
         self._emit(Op.CALL, number, *itertools.chain.from_iterable(addresses))
 
@@ -165,31 +175,37 @@ class _Lowering:
             taken = self._jump_if(chosen, self._register(Address(ZERO, number)))
             skipped = self._jump_if(ZERO, ZERO)
             self._patch(taken)
-            work = max(work, self.plan(plan, [*carries, *operands, *results], workspace))
+            work = maximum(work, self.plan(plan, [*carries, *operands, *results], workspace))
             exits.append(self._jump_if(ZERO, ZERO))
             self._patch(skipped)
-        work = max(work, self.plan(kernel.plans[-1], [*carries, *operands, *results], workspace))
+        work = maximum(work, self.plan(kernel.plans[-1], [*carries, *operands, *results], workspace))
         for jump in exits:
             self._patch(jump)
         return work
 
     def _repeat(self, work: int, head: int, done: int) -> int:
-        self._emit(Op.POLL, min(work + _CALL_WORK, _MUCH_WORK))
+        self._emit(Op.POLL, minimum(work + _CALL_WORK, _MUCH_WORK))
         self._jump_if(ZERO, ZERO, head)
         self._patch(done)
         return _CALL_WORK
 
     def _fork(self, kernel: Kernel, ends: Ends[Address], workspace: Address) -> int:
-        assert kernel.part_strides is not None
+        rows = kernel.rows
+        assert rows is not None
         skip, entries = self._jump_if(ZERO, ZERO), []
         for part in range(kernel.parts):
             entries.append(self._position)
             self._program.registers += _REGISTERS_APART
+            first, stop = (rows.total * number // kernel.parts for number in (part, part + 1))
+            is_empty = self._jump_if(self._register(Address(ZERO, stop - first)), ZERO)
             moved = (
-                [start.plus(part * stride) for start, stride in zip(starts, strides, strict=True)]
-                for starts, strides in zip(ends, kernel.part_strides, strict=True)
+                [start.plus(first * stride) for start, stride in zip(starts, strides, strict=True)]
+                for starts, strides in zip(ends, rows.strides, strict=True)
             )
-            self.control(kernel, Ends(*moved), workspace.plus(part * kernel.plans[0].arena_bytes))
+            self.control(kernel, Ends(*moved), workspace.plus(part * kernel.part_bytes))
+            words = self._program.words
+            words[is_empty:] = [rows.as_part_of(stop - first, word) for word in words[is_empty:]]
+            self._patch(is_empty)
             self._emit(Op.STOP)
         self._patch(skip)
         self._emit(Op.FORK, *entries)
@@ -221,7 +237,7 @@ class _Lowering:
         # All that a trip saves lies together, in one item.
         saved = [value.type for value in loop.body.outputs[loop.carried :]]
         unit = max((type.dtype.itemsize for type in saved), default=1)
-        *offsets, item_bytes = itertools.accumulate((-(-t.nbytes // unit) * unit for t in saved), initial=0)
+        *offsets, item_bytes = itertools.accumulate((round_up(t.nbytes, unit) for t in saved), initial=0)
         item, used, count = (self._register(Address(ZERO)) for _ in range(3))
 
         head, done = self._position, self._jump_if(self._loaded(carries[0], Op.LOAD_FLAG), ZERO)

@@ -31,7 +31,7 @@ def plan_memory(
     for kernel in kernels:
         if kernel.node_of(Kind.CONTROL):
             plan_control(kernel)
-            kernel.workspace = Allocation(kernel.parts * max(plan.arena_bytes for plan in kernel.plans))
+            kernel.workspace = Allocation(kernel.parts * kernel.part_bytes)
     return Plan(kernels, list(planner.constants.values()), pack_arena(kernels))
 
 

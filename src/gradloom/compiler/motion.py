@@ -20,6 +20,7 @@ from gradloom.ir import IRGraph, Kind, Node, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ir.invariants import split_invariants
 from gradloom.ir.settings import Loop, Scan
+from gradloom.ir.sizes import estimate, is_at_most
 from gradloom.ops.arithmetic import add_p
 from gradloom.ops.batching import as_batched, run_batched
 from gradloom.ops.contract import multiply_adds
@@ -40,7 +41,7 @@ _MOST_TINY_MULTIPLY_ADDS = 64
 def optimise_loop(node: Node, simplify: Callable[[IRGraph], IRGraph]) -> list[Value]:
     """Record the loop in the active trace, between the work that has left it. `simplify` is for its body."""
     loop = _Motion(node)
-    if loop.length > 1:
+    if estimate(loop.length) > 1:
         loop.hoist()
         loop.sink_totals()
         loop.sink_lookups()
@@ -96,10 +97,12 @@ class _Motion:
 
     def _is_narrow(self, node: Node) -> bool:
         """Whether it is expensive, and would fill its vectors only with several trips' elements."""
-        if not self._is_small or self.length < _LEAST_TRIPS or not is_expensive(node):
+        if not self._is_small or is_at_most(self.length, _LEAST_TRIPS - 1) or not is_expensive(node):
             return False
         type = node.output.type
-        return type.size <= _MOST_NARROW_ELEMENTS and self.length * type.nbytes <= _MOST_NARROW_BYTES
+        return (
+            type.size <= _MOST_NARROW_ELEMENTS and estimate(self.length) * type.nbytes <= _MOST_NARROW_BYTES
+        )
 
     def _gains_from_batching(self, node: Node) -> bool:
         if node.primitive.kind is Kind.CONTRACT:
@@ -107,7 +110,7 @@ class _Motion:
         return isinstance(node.settings, Convolution) or self._is_narrow(node)
 
     def _fits(self, values: Iterable[Value]) -> bool:
-        return self.length * sum(value.type.nbytes for value in values) <= _MOST_STACKED_BYTES
+        return estimate(self.length * sum(value.type.nbytes for value in values)) <= _MOST_STACKED_BYTES
 
     def _varying(self) -> set[Value]:
         return dependents(self._nodes, [*self._initial, *self._slices])
@@ -164,7 +167,8 @@ class _Motion:
         changing = self._varying() | dependents(self._nodes, held)
 
         def is_steady(lookup: Node) -> bool:
-            return lookup.inputs[1] not in changing and lookup.inputs[0].type.size <= lookup.output.type.size
+            table, rows = lookup.inputs[0].type.size, lookup.output.type.size
+            return lookup.inputs[1] not in changing and estimate(table) <= estimate(rows)
 
         for term in self._take_terms("take", is_steady):
             table, indices = term.source.inputs

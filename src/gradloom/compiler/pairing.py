@@ -7,6 +7,7 @@ values' gradient reads the same rows as the input's does.
 from collections.abc import Sequence
 
 from gradloom.ir import Node, Value
+from gradloom.ir.sizes import estimate
 from gradloom.ir.types import int64
 from gradloom.ops.creation import cast_p
 from gradloom.ops.gather import take_p
@@ -23,7 +24,7 @@ def pair_sparse(given: Sequence[Node]) -> list[Node]:
         for value in node.inputs:
             if value in keys:
                 unread.pop(keys.pop(value), None)
-        if node.primitive is sparse_product_p and node.output.type.shape[1] >= _LEAST_COLUMNS:
+        if node.primitive is sparse_product_p and estimate(node.output.type.shape[1]) >= _LEAST_COLUMNS:
             unread[node.inputs[1:]], keys[node.output] = node, node.inputs[1:]
         elif node.primitive is sparse_sample_p and all(value.type.size for value in node.inputs):
             a, b, *pattern = node.inputs

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from gradloom.compiler.program import Program
 from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
+from gradloom.ir.formulas import SymbolValues
 from gradloom.ir.settings import Control
+from gradloom.ir.sizes import atoms_in, ceil_div, maximum, replaced, symbols_in
+from gradloom.ir.substitution import at_sizes, sizes_in
 
 Item = TypeVar("Item")
 Other = TypeVar("Other")
@@ -33,6 +38,10 @@ class Access(NamedTuple):
     # The one number in a constant buffer, which code may embed.
     number: float | None = None
 
+    def layout_at(self, sizes: SymbolValues) -> Layout:
+        """In one call, and counted from the pointer that the kernel gets."""
+        return at_sizes(self.layout._replace(offset=0) if self.buffer else self.layout, sizes)
+
 
 class Ends(NamedTuple, Generic[Item]):
     """Something for each of a branch's or a loop's carries, its other operands, and its other results."""
@@ -43,6 +52,18 @@ class Ends(NamedTuple, Generic[Item]):
 
     def map(self, function: Callable[[Item], Other]) -> Ends[Other]:
         return Ends(*([function(item) for item in items] for items in self))
+
+
+class Division(NamedTuple):
+    """What the parts of a split scan divide."""
+
+    total: int
+    in_part: int  # where the total is a run-time size, a symbol that each part gives its own value
+    strides: Ends[int]  # in bytes, from one row to the next
+
+    def as_part_of(self, count: int, size: int) -> int:
+        """The size in a part that has `count` rows."""
+        return replaced(size, dict.fromkeys(atoms_in(self.in_part), count))
 
 
 @dataclass(eq=False)
@@ -59,10 +80,9 @@ class Kernel:
     workspace: Allocation | None = None
     # A small one is compiled as one function, from this program of its own.
     inlined: Lowered | None = None
-    # A scan may be several over fewer rows, each with an equal share of the workspace. From one to the next,
-    # its ends lie so many bytes on.
+    # A scan may be several over fewer rows, each with an equal share of the workspace.
     parts: int = 1
-    part_strides: Ends[int] | None = None
+    rows: Division | None = None
 
     @functools.cached_property
     def arguments(self) -> list[Access]:
@@ -75,6 +95,27 @@ class Kernel:
         if self.inlined is None:
             return len(self.arguments)
         return 2 + sum(map(len, self.ends)) + len(self.inlined.program.constants)
+
+    @functools.cached_property
+    def symbols(self) -> dict[int, int]:
+        """By number, those whose values its code takes after the pointers."""
+        if self.inlined is not None:
+            sizes = list(self.inlined.program.words)
+        else:
+            sizes = [*self.domain, *sizes_in([node.settings for node in self.nodes if node.settings])]
+            for buffer, (shape, strides, offset), *_ in (*self.reads.values(), *self.writes.values()):
+                sizes += *shape, *strides, 0 if buffer else offset
+        return symbols_in(sizes)
+
+    @property
+    def part_bytes(self) -> int:
+        """Of the workspace, for each part."""
+        nbytes = functools.reduce(maximum, (plan.arena_bytes for plan in self.plans))
+        return (
+            nbytes
+            if self.rows is None
+            else self.rows.as_part_of(ceil_div(self.rows.total, self.parts), nbytes)
+        )
 
     @property
     def buffers(self) -> list[Allocation]:
@@ -93,19 +134,36 @@ class Kernel:
         carried, results = Control.of(node).carried, [self.writes[value] for value in node.outputs]
         return Ends(results[:carried], [self.reads[v] for v in node.inputs[carried:]], results[carried:])
 
-    def evaluate(self, reads: Mapping[Value, Array], writes: Mapping[Value, Array]) -> None:
-        """Run it on the primitives' references, given an array over the memory of each access."""
+    def evaluate(
+        self,
+        arguments: Sequence[int],
+        array_at: Callable[[int, Layout, DType], Array],
+        upload: Callable[[Array], Array] = np.asarray,
+    ) -> None:
+        """Run it on the primitives' references, given its pointers and its symbols' values."""
+        addresses, sizes = iter(arguments), dict(zip(self.symbols, arguments[self.arity :], strict=True))
+
+        def array(access: Access) -> Array:
+            layout = access.layout_at(sizes)
+            return (
+                upload(layout.offsets())
+                if access.buffer is None
+                else array_at(next(addresses), layout, access.dtype)
+            )
+
         # Copies, because a reference may keep its operands.
-        values = {value: array.copy() for value, array in reads.items()}
+        values = {value: array(access).copy() for value, access in self.reads.items()}
+        writes = {value: array(access) for value, access in self.writes.items()}
         for node in self.nodes:
             operands = [values[value] for value in node.inputs]
             if node.primitive.kind is Kind.SCATTER:
                 operands[0] = writes[node.output]
             updates = node.primitive.kind is Kind.UPDATE
-            results = operands[1:] if updates else node.primitive.evaluate(operands, node.settings)
+            settings = at_sizes(node.settings, sizes)
+            results = operands[1:] if updates else node.primitive.evaluate(operands, settings)
             values.update(zip(node.outputs, results, strict=True))
-        for value, array in writes.items():
-            array[...] = values[value]
+        for value, written in writes.items():
+            written[...] = values[value]
 
 
 @dataclass(eq=False)

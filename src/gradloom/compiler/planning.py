@@ -15,6 +15,7 @@ from gradloom.compiler.simplify import simplify
 from gradloom.compiler.splitting import split_scan
 from gradloom.ir import IRGraph, Layout, Node
 from gradloom.ir.settings import Control, Loop, Scan
+from gradloom.ir.sizes import is_at_most
 
 
 class Options(NamedTuple):
@@ -49,11 +50,13 @@ def _plan_control(options: Options, kernel: Kernel) -> None:
             layouts[place] = Layout(shape, strides) if isinstance(settings, Scan) else Layout.dense(shape)
     inlines = options.can_inline is not None and is_small([node], options.can_inline)
     # Carries that fit in registers are better off there than shared among threads.
-    is_local = inlines and all(value.type.nbytes <= MOST_LOCAL_BYTES for value in operands[:carried])
+    is_local = inlines and all(
+        is_at_most(value.type.nbytes, MOST_LOCAL_BYTES) for value in operands[:carried]
+    )
     threads = 1 if is_local else options.threads
     if isinstance(settings, Scan) and (split := split_scan(settings, layouts, threads)):
         graphs, layouts, kernel.parts = [split.body], split.layouts, split.parts
-        kernel.part_strides = split.strides
+        kernel.rows = split.rows
     if inlines:
         options = Options()  # what it holds becomes part of the same function
     for graph in graphs:

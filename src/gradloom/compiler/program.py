@@ -2,10 +2,11 @@
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from gradloom.ir import Array
+from gradloom.ir.formulas import SymbolValues, evaluate
 
 # Registers are int64. These hold 0, the address of the temporaries, and that of the first tape's record.
 # From FIRST_ARRAY on come the addresses of the inputs, of the fresh outputs and of the constants.
@@ -18,7 +19,7 @@ class Op(enum.IntEnum):
     """An address is two operands: a register, and an offset in bytes."""
 
     STOP = 0
-    CALL = 1  # kernel, *addresses
+    CALL = 1  # kernel, *addresses: the last ones, from ZERO, are the values of its symbols
     ADD = 2  # target, a, b, number: the register `target` becomes the sum of two others and the number
     JUMP_IF = 3  # a, b, position: if two registers are equal, go on from that position in the table
     LOAD = 4  # target, address: of an int64
@@ -46,16 +47,21 @@ class Instruction(NamedTuple):
 class Program:
     """Plain data. Each instruction in `words` is its `Op`, its number of operands, and those.
 
-    Kernels are known by their numbers alone, and a back end supplies the code for each.
+    Kernels are known by their numbers alone, and a back end supplies the code for each. An operand that is
+    an offset or a count may be a formula of the call's sizes, as may `arena_bytes`.
     """
 
-    words: list[int] = field(default_factory=list)
+    words: list[Any] = field(default_factory=list)
     registers: int = FIRST_ARRAY
     constants: list[Array] = field(default_factory=list)  # a back end passes them dense and row-major
-    arena_bytes: int = 0
+    arena_bytes: Any = 0
     tapes: int = 0
     most_arguments: int = 0  # of a CALL
     most_parts: int = 0  # of a FORK
+
+    def at_sizes(self, values: SymbolValues) -> "Program":
+        words = [evaluate(word, values) for word in self.words]
+        return replace(self, words=words, arena_bytes=evaluate(self.arena_bytes, values))
 
     def instructions(self) -> Iterator[Instruction]:
         position = 0

@@ -14,11 +14,13 @@ from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
 from gradloom.ir import DType, IRGraph, Kind, Node, Primitive, Type, Value, live_nodes
-from gradloom.ir.layout import are_apart
+from gradloom.ir.ranges import Range, are_apart, covering
 from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Slicing
+from gradloom.ir.sizes import is_static
 from gradloom.ir.types import computed_dtype
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.contract import Contraction
+from gradloom.ops.views import Unset, unset_p
 
 Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
 
@@ -81,7 +83,7 @@ class _Simplifier(Trace):
     def _rewritten(self, node: Node) -> tuple[Value, ...]:
         primitive = node.primitive
         if node.outputs and 0 in node.output.type.shape and _is_empty(node):
-            return tuple(Value.constant(np.empty(*value.type)) for value in node.outputs)
+            return tuple(self._nothing(value.type) for value in node.outputs)
         if primitive.kind is Kind.CONTROL:
             self.last_use = False
             if (results := self._decided(node)) is not None:
@@ -106,6 +108,13 @@ class _Simplifier(Trace):
             self._producers[value] = node
         return node.outputs
 
+    def _nothing(self, type: Type) -> Value:
+        """A value with no elements."""
+        if is_static(*type.shape):
+            return Value.constant(np.empty(*type))
+        self.nodes.append(Node.create(unset_p, [], Unset(type=type)))
+        return self.nodes[-1].output
+
     def _widened(self, node: Node) -> tuple[Value, ...]:
         """Arithmetic on narrow floats as casts around a wider op, so that no schedule meets it."""
         self.last_use = False
@@ -123,7 +132,7 @@ class _Simplifier(Trace):
         if isinstance(settings, Scan) and settings.length == 0:
             return [
                 *node.inputs[:carried],
-                *(Value.constant(np.empty(*v.type)) for v in node.outputs[carried:]),
+                *(self._nothing(value.type) for value in node.outputs[carried:]),
             ]
         if isinstance(settings, Cond) and (index := self.uniform(node.inputs[-1])) is not None:
             return [x._value() for x in inline(node.graphs[index], [*map(Tensor.of_value, node.inputs[:-1])])]
@@ -155,7 +164,7 @@ def _is_empty(node: Node) -> bool:
 
 def _of_nothing(simplifier: _Simplifier, node: Node) -> Value | None:
     """Kernels need not handle empty operands."""
-    if all(value.type.size for value in node.inputs):
+    if all(0 not in value.type.shape for value in node.inputs):
         return None
     if node.primitive.kind in (Kind.UPDATE, Kind.SCATTER):
         return node.inputs[0]
@@ -173,7 +182,7 @@ def _fold_constants(simplifier: _Simplifier, node: Node) -> Value | None:
     if node.output.type.size != 1:
         return None
     arrays = [value.array for value in node.inputs if value.array is not None]
-    if len(arrays) < len(node.inputs) or node.primitive.effect:
+    if len(arrays) < len(node.inputs) or node.primitive.effect or not is_static(*node.settings.values()):
         return None
     return Value.constant(node.primitive.evaluate(arrays, node.settings)[0])
 
@@ -241,7 +250,7 @@ def _fold_transpose(simplifier: _Simplifier, node: Node) -> Value | None:
 
 
 def _covers(node: Node) -> bool:
-    return Slicing.of(node).ranges == tuple(map(range, node.inputs[0].type.shape))
+    return Slicing.of(node).ranges == covering(node.inputs[0].type.shape)
 
 
 def _fold_slice(simplifier: _Simplifier, node: Node) -> Value | None:
@@ -251,7 +260,7 @@ def _fold_slice(simplifier: _Simplifier, node: Node) -> Value | None:
     return update.inputs[1] if update and update.settings == node.settings else None
 
 
-def _holds_zeros(simplifier: _Simplifier, value: Value, ranges: Sequence[range]) -> bool:
+def _holds_zeros(simplifier: _Simplifier, value: Value, ranges: Sequence[Range]) -> bool:
     for _ in range(_MOST_UPDATES_SEARCHED):
         if not (update := simplifier.made_by("update_slice", value)):
             break

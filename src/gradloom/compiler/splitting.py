@@ -5,13 +5,16 @@ each other half of its results. But its streams never mix, so each thread can ta
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.layouts import has_elements, is_pointwise, kept_axes
-from gradloom.compiler.plan import Ends
+from gradloom.compiler.plan import Division, Ends
 from gradloom.ir import IRGraph, Kind, Layout, Node, Shape, Type, Value
+from gradloom.ir.ranges import span
 from gradloom.ir.settings import Permutation, Reduction, Scan, Shaping, Slicing
+from gradloom.ir.sizes import TYPICAL_SIZE, Size, content, estimate
+from gradloom.ir.symbols import PART
 from gradloom.ops.contract import Contraction, multiply_adds
 
 # Each part reads all the weights at every trip. That is cheap only from its own cache, and for several rows.
@@ -22,12 +25,12 @@ _ELEMENT_WORK = 4
 
 
 class Split(NamedTuple):
-    """One part's body and input layouts, and the bytes to the next part in each of the scan's ends."""
+    """One part's body and input layouts."""
 
     body: IRGraph
     layouts: list[Layout]
     parts: int
-    strides: Ends[int]
+    rows: Division
 
 
 def split_scan(scan: Scan, layouts: Sequence[Layout], threads: int) -> Split | None:
@@ -39,28 +42,42 @@ def split_scan(scan: Scan, layouts: Sequence[Layout], threads: int) -> Split | N
         *stacked,
         *((value, layout) for *ends, layout in carries if ends[0] is not ends[1] for value in ends),
     ]
-    if body.has_effect or not written or any(value.type.size < 2 for value, _ in written):
+    if body.has_effect or not written or any(value.type.size in (0, 1) for value, _ in written):
         return None
-    axes = _axes(body, [(value, next(a for a in own.order if own.shape[a] > 1)) for value, own in written])
+    axes = _axes(body, [(value, next(a for a in own.order if own.shape[a] != 1)) for value, own in written])
     if axes is None:
         return None
-    rows = math.gcd(*(value.type.shape[axis] for value, axis in axes.items() if axis is not None))
-    parts = max(n for n in range(1, max(1, min(threads, rows // _LEAST_ROWS)) + 1) if rows % n == 0)
-    work = sum(map(_work, body.nodes))
-    shared = sum(value.type.nbytes for value in body.inputs if axes.get(value, 0) is None)
+    rows, parts, in_part = _division([v.type.shape[a] for v, a in axes.items() if a is not None], threads)
+    work = estimate(sum(map(_work, body.nodes)))
+    shared = estimate(sum(value.type.nbytes for value in body.inputs if axes.get(value, 0) is None))
     if parts == 1 or shared > _MOST_SHARED_BYTES:
         return None
-    if not _LEAST_LOOP_WORK / scan.length <= work <= _MOST_TRIP_WORK * parts:
+    if not _LEAST_LOOP_WORK / estimate(scan.length) <= work <= _MOST_TRIP_WORK * parts:
         return None
+
+    def cut(shape: Shape, axis: int | None) -> Shape:
+        return tuple(extent // rows * in_part if own == axis else extent for own, extent in enumerate(shape))
+
     pieces, strides = [], []
     for value, whole in (*zip(body.inputs, layouts, strict=True), *stacked):
         axis = axes.get(value)
-        pieces.append(whole._replace(shape=_cut(whole.shape, axis, parts)).tidy())
+        pieces.append(whole._replace(shape=cut(whole.shape, axis)).tidy())
         strides.append(
-            0 if axis is None else pieces[-1].shape[axis] * whole.strides[axis] * value.type.dtype.itemsize
+            0 if axis is None else whole.shape[axis] // rows * whole.strides[axis] * value.type.dtype.itemsize
         )
     ends = Ends(strides[:carried], strides[carried : len(layouts)], strides[len(layouts) :])
-    return Split(_part(body, axes, parts), pieces[: len(layouts)], parts, ends)
+    return Split(_part(body, axes, cut), pieces[: len(layouts)], parts, Division(rows, in_part, ends))
+
+
+def _division(extents: Sequence[int], threads: int) -> tuple[int, int, int]:
+    """The rows, of which each extent is a multiple; how many parts they make; and the rows in a part."""
+    rows = math.gcd(*map(content, extents))
+    first = extents[0] // content(extents[0])
+    if isinstance(first, Size) and all(extent == content(extent) * first for extent in extents):
+        parts = max(1, min(threads, estimate(rows * first) // _LEAST_ROWS))
+        return rows * first, parts, first.symbols.symbol(PART, 1, TYPICAL_SIZE // 2, least=1)
+    parts = max(n for n in range(1, max(1, min(threads, rows // _LEAST_ROWS)) + 1) if rows % n == 0)
+    return rows, parts, rows // parts
 
 
 def _work(node: Node) -> int:
@@ -102,28 +119,24 @@ def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
     if isinstance(settings, Contraction):
         label = settings.labels.result[axis]
         return [own.index(label) if label in own else None for own in settings.labels[:2]]
-    if isinstance(settings, Slicing) and settings.ranges[axis] == range(source[axis]):
+    if isinstance(settings, Slicing) and settings.ranges[axis] == span(0, source[axis]):
         return [axis] * len(node.inputs)
     if isinstance(settings, Permutation):
         return [settings.axes[axis]]
     if name == "broadcast":
         own = axis - len(result) + len(source)
-        return [own if own >= 0 and source[own] > 1 else None]
+        return [own if own >= 0 and source[own] != 1 else None]
     if name == "reshape":
         before = math.prod(result[:axis])
-        return [own for own, n in enumerate(source) if n > 1 and math.prod(source[:own]) == before] or None
+        return [own for own, n in enumerate(source) if n != 1 and math.prod(source[:own]) == before] or None
     if name == "take" and axis < len(node.inputs[1].type.shape):
         return [None, axis]
     return None
 
 
-def _cut(shape: Shape, axis: int | None, parts: int) -> Shape:
-    return tuple(extent // parts if own == axis else extent for own, extent in enumerate(shape))
-
-
-def _part(body: IRGraph, axes: dict[Value, int | None], parts: int) -> IRGraph:
+def _part(body: IRGraph, axes: dict[Value, int | None], cut: Callable[[Shape, int], Shape]) -> IRGraph:
     smaller = {
-        value: Value(Type(_cut(value.type.shape, axis, parts), value.type.dtype))
+        value: Value(Type(cut(value.type.shape, axis), value.type.dtype))
         for value, axis in axes.items()
         if axis is not None
     }
@@ -138,7 +151,7 @@ def _part(body: IRGraph, axes: dict[Value, int | None], parts: int) -> IRGraph:
         if axis is not None and isinstance(settings, Shaping | Reduction) and settings.shape is not None:
             part = part.with_settings(shape=output.type.shape)
         if axis is not None and isinstance(settings, Slicing):
-            ranges, whole = settings.ranges, range(output.type.shape[axis])
+            ranges, whole = settings.ranges, span(0, output.type.shape[axis])
             part = part.with_settings(ranges=(*ranges[:axis], whole, *ranges[axis + 1 :]))
         nodes.append(part)
     return IRGraph(renamed(body.inputs), nodes, renamed(body.outputs))

@@ -7,6 +7,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
 from gradloom.ir import IRGraph, Kind, Node, Value
 from gradloom.ir.graph import dependents
+from gradloom.ir.sizes import is_at_most
 from gradloom.ops.contract import Contraction
 from gradloom.ops.views import arrange_p, zero_pad
 
@@ -17,7 +18,7 @@ def _arranged(weight: Tensor, transposed: bool) -> Tensor:
     """With the summed axis first. Rows a large power of two apart would crowd a few sets of the cache."""
     matrix, size = weight.mT if transposed else weight, weight.dtype.itemsize
     columns = matrix.shape[1]
-    if columns * size % _CROWDED_BYTES == 0 and weight.type.nbytes <= _MOST_CACHED_BYTES:
+    if columns * size % _CROWDED_BYTES == 0 and is_at_most(weight.type.nbytes, _MOST_CACHED_BYTES):
         matrix = zero_pad(matrix, [(0, _LINE_BYTES // size)])
     matrix = bind(arrange_p, matrix, order=(0, 1))[:, :columns]
     return matrix.mT if transposed else matrix

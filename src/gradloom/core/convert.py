@@ -13,6 +13,7 @@ from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
 from gradloom.ir import DType, Type
 from gradloom.ir.primitive import registry, without_warnings
+from gradloom.ir.sizes import Size
 from gradloom.ir.types import (
     as_dtype,
     bool_,
@@ -25,7 +26,7 @@ from gradloom.ir.types import (
     promote_types,
 )
 
-_SCALARS = (int, float, complex, np.number, np.bool_, Number)
+_SCALARS = (int, float, complex, np.number, np.bool_, Number, Size)
 _DEFAULTS = {float64: float32, complex128: complex64}
 _SAMPLES: dict[type, Any] = {bool: False, int: 0, float: 0.0, Number: 0.0, complex: 0j}
 
@@ -59,11 +60,22 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
             "or get a row for each sequence from gl.sequence.last, mean or sum. "
             "gl.fit packs every list of arrays, so stack those that are not sequences"
         )
-    elif isinstance(data, list | tuple) and any(issubclass(kind, Tensor) for kind in _element_types(data)):
+    elif isinstance(data, list | tuple) and any(
+        issubclass(kind, Tensor | Size) for kind in _element_types(data)
+    ):
         return _stacked(data, dtype)
+    elif isinstance(data, Size):
+        return _from_size(data, dtype or int64)
     else:
         return _from_python(data, dtype)
     return tensor if dtype is None or dtype == tensor.dtype else bind(registry["cast"], tensor, dtype=dtype)
+
+
+def _from_size(size: Size, dtype: DType) -> Tensor:
+    limits = np.iinfo(dtype) if dtype.kind in "iu" and dtype != int64 else None
+    if not size.symbols.is_open or (limits and not limits.min <= size <= limits.max):
+        return _from_python(int(size), dtype)
+    return as_tensor(bind(registry["size"], size=size), dtype)
 
 
 def _element_types(items: Sequence[Any]) -> set[type]:
@@ -79,7 +91,7 @@ def _element_types(items: Sequence[Any]) -> set[type]:
 def _stacked(items: Sequence[Any], dtype: DType | None) -> Tensor:
     """A list that holds tensors, joined by ops so that traces and gradients see them."""
     parts = [as_tensor(item, dtype) for item in items] if dtype and is_inexact(dtype) else promote(*items)
-    if len({part.shape for part in parts}) != 1:
+    if any(part.shape != parts[0].shape for part in parts):
         raise ValueError(
             f"expected a list of tensors of one shape, got {[part.shape for part in parts]}. "
             "Sequences of unequal length go in gl.sequence.pack."

@@ -14,6 +14,7 @@ from gradloom.core.errors import TracingError, missing_name, user_line
 from gradloom.core.tracing import Storage, escaped, native, state
 from gradloom.ir import Array, DType, Layout, Primitive, Shape, Type, Value
 from gradloom.ir.devices import CPU, CUDA, as_device, dense_copy, device_of, moved
+from gradloom.ir.sizes import Size
 from gradloom.ir.types import float64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -280,7 +281,7 @@ class Tensor:
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d tensor has no length and cannot be iterated; use item()")
-        return self.shape[0]
+        return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
@@ -377,4 +378,4 @@ class Number(Tensor):
 TensorLike: TypeAlias = (
     Tensor | Array | np.generic | bool | int | float | complex | list[Any] | tuple[Any, ...]
 )
-_OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
+_OPERANDS = (Tensor, int, Size, float, complex, np.ndarray, np.generic, list, tuple)

@@ -13,9 +13,10 @@ import numpy as np
 
 from gradloom.core import memory
 from gradloom.core.errors import TracingError, user_line
-from gradloom.ir import Array, IRGraph, Layout, Node, Primitive, Type, Value, live_nodes
+from gradloom.ir import Array, IRGraph, Layout, Node, Primitive, Shape, Type, Value, live_nodes
 from gradloom.ir.devices import CPU, CUDA, address_proxy, mixed, moved, on_gpu
 from gradloom.ir.primitive import registry
+from gradloom.ir.substitution import pinned
 from gradloom.ir.types import as_dtype, check_fits, is_inexact
 
 
@@ -56,6 +57,20 @@ class Storage:
             return Layout.of(self.array)
         assert self.value is not None
         return Layout.dense(self.value.type.shape)
+
+
+class SizedStorage(Storage):
+    """An argument whose array is only an example: the trace sees `shape`, with its run-time sizes."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, array: Array, shape: Shape, portable: bool) -> None:
+        super().__init__(array, portable=portable)
+        self.shape = shape
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.dense(self.shape)
 
 
 @dataclass(eq=False)
@@ -242,7 +257,8 @@ class Trace:
     def stand_in(self, storage: Storage) -> Value:
         if storage.array is None:
             raise escaped()
-        return Value(Type(storage.array.shape, as_dtype(storage.array.dtype)))
+        shape = storage.shape if isinstance(storage, SizedStorage) else storage.array.shape
+        return Value(Type(shape, as_dtype(storage.array.dtype)))
 
     def _propagate(self, source: Borrowed, target: Borrowed) -> None:
         """Show a write in another outside array that shares memory with the written one."""
@@ -276,7 +292,8 @@ class Trace:
                 "Choose between values with gl.where, or between branches with gl.cond; "
                 "print with gl.debug.print; or move this line out of the traced function."
             )
-        return moved(IRGraph(inputs, nodes, [value]).without_prints.evaluate(*arrays)[0], CPU)
+        graph = pinned(IRGraph(inputs, nodes, [value]).without_prints)
+        return moved(graph.evaluate(*arrays)[0], CPU)
 
     def specialise(self, storage: Storage) -> None:
         """Let Python look at what an outside storage held when the call began."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array
+from gradloom.ir import Array, Shape
 from gradloom.sequence import Packed, pack
 
 _ROWS_BETWEEN_RELEASES = 16  # reading one row may map two megabytes around it
@@ -108,14 +108,20 @@ def as_columns(node: Any, is_batch: bool = False) -> Any:
     return lazily(node) if _mapping_behind(node) and node.ndim else np.asanyarray(node)
 
 
+def _shape_of(part: Any) -> Shape:
+    if isinstance(part, Packed):
+        return (part.sequences,)
+    return (len(part),) if isinstance(part, Rows) else tuple(part.shape)
+
+
 def count_rows(batch: Any) -> int:
-    shapes = [(len(part),) if isinstance(part, Packed | Rows) else part.shape for part in tree.parts(batch)]
-    if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+    shapes = list(map(_shape_of, tree.parts(batch)))
+    if not shapes or any(shape[:1] != shapes[0][:1] for shape in shapes) or () in shapes:
         raise ValueError(
             f"expected inputs and targets with one row for each example, got the shapes {shapes}; "
             "their first sizes must be equal"
         )
-    return int(shapes[0][0])
+    return shapes[0][0]
 
 
 def subset(columns: Any, count: int, chosen: Callable[[Array], Array]) -> Any:

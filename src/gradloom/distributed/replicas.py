@@ -54,8 +54,13 @@ class Replica(Protocol):
 class ModuleReplica:
     """A copy or a pickle of it has a model and an optimiser of its own, and compiles its own steps."""
 
-    def __init__(self, model: Module, optimizer: Optimizer, score: Callable[..., Any]) -> None:
-        self._learner = Learner(model, optimizer, score)
+    def __init__(
+        self, model: Module, optimizer: Optimizer, score: Callable[..., Any], has_usual_shapes: bool = True
+    ) -> None:
+        self._learner, self._has_usual_shapes = (
+            Learner(model, optimizer, score, has_usual_shapes),
+            has_usual_shapes,
+        )
         self.gradients = self._learner.gradients
         self.update = self._learner.update
         self.state_dict = self._learner.state_dict
@@ -69,10 +74,11 @@ class ModuleReplica:
         return self._learner.model, self._learner.optimizer, self._learner.score
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleReplica, self.owned
+        return ModuleReplica, (*self.owned, self._has_usual_shapes)
 
     def copy(self) -> ModuleReplica:
-        return ModuleReplica(*copied(self.owned))
+        model, optimizer, score = copied(self.owned)
+        return ModuleReplica(model, optimizer, score, self._has_usual_shapes)
 
     def outline(self) -> Outline:
         model = self._learner.model

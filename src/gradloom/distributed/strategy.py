@@ -7,8 +7,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from typing import Any
 
+from gradloom.core import tree
 from gradloom.data.batching import Batches, new_seed
-from gradloom.data.rows import as_columns, count_rows
+from gradloom.data.rows import Rows, as_columns, count_rows
 from gradloom.distributed.copying import copied, warn_of_fixed_names
 from gradloom.distributed.on_threads import Threads
 from gradloom.distributed.protocol import SYNCS
@@ -77,7 +78,9 @@ class ParameterServer:
 
     def fit(self, session: Session, learner: Learner, batches: Batches, batch_size: int | None) -> None:
         """What `gl.fit` calls."""
-        replica = ModuleReplica(learner.model, learner.optimizer, learner.score)
+        # A replaced worker must choose the same code, and only arrays are sure to give it the same shapes.
+        is_dense = batches.rows is not None and not any(isinstance(x, Rows) for x in tree.parts(batches.data))
+        replica = ModuleReplica(learner.model, learner.optimizer, learner.score, has_usual_shapes=is_dense)
         self._drive(session, replica, batches, batch_size)
 
     def train(

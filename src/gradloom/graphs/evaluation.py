@@ -1,7 +1,8 @@
 """Running a program with ordinary ops, so that `jit` and `grad` see it as they see any function.
 
 A value is a tensor, a list of them, or None. While compiling, one that is already known is kept as a NumPy
-array, which stays known inside branches and loops. That is how shape arithmetic is folded.
+array, which stays known inside branches and loops. That is how shape arithmetic is folded, on run-time sizes
+too.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, state
 from gradloom.graphs.program import ABSENT, Dataflow, Step, UnsupportedError
+from gradloom.graphs.shape_arithmetic import Sizes, SizesTensor, folded
+from gradloom.ir.sizes import is_static
+from gradloom.ops.creation import size_p
 from gradloom.transforms.control.nesting import runs_in_python
 
 MOST_FOLDED = 64  # elements: enough for any shape, and nothing that is worth a kernel
@@ -43,10 +47,17 @@ def needed(x: Any) -> ir.Array:
 
 
 def whole_numbers(x: Any) -> list[int]:
+    """Run-time sizes among them stay so."""
+    if isinstance(x, SizesTensor):
+        return list(x.sizes.elements.flat)
     array = needed(x).reshape(-1)
     if array.dtype.kind == "f" and not np.all(np.isfinite(array) & (array == np.round(array))):
         raise ValueError(f"expected whole numbers, got {array}")
     return [int(number) for number in array.tolist()]
+
+
+def one_number(x: Any) -> Any:
+    return (x.sizes.elements if isinstance(x, SizesTensor) else needed(x)).item()
 
 
 class Body:
@@ -100,10 +111,12 @@ class Body:
 
 
 def _is_known(value: Any) -> bool:
-    return isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray | Sizes)
 
 
 def _operand(value: Any) -> Any:
+    if isinstance(value, Sizes):
+        return SizesTensor.of(value)
     return constant(value) if _is_known(value) else value
 
 
@@ -116,14 +129,16 @@ def _folded(trace: Trace, start: int, results: Sequence[Tensor]) -> Sequence[Any
     # Ranges and matrices stay nodes, which an export can extend to other sizes.
     if (
         all(value in made or trace.is_constant(value) for value in read)
-        and all(value.type.size <= MOST_FOLDED for value in made)
+        and all(is_static(value.type.size) and value.type.size <= MOST_FOLDED for value in made)
         and all(len(value.type.shape) <= 1 for value in made.intersection(values))
-        and all(node.inputs and node.outputs and not node.graphs for node in nodes)
+        and all(
+            (node.inputs or node.primitive is size_p) and node.outputs and not node.graphs for node in nodes
+        )
     ):
         with contextlib.suppress(IndexError, ValueError):  # to be raised only if the code is reached
-            arrays = ir.IRGraph([], nodes, values).evaluate()
-            del trace.nodes[start:]
-            return arrays
+            if (arrays := folded(nodes, values)) is not None:
+                del trace.nodes[start:]
+                return arrays
     return [Tensor.of_value(value) for value in values]
 
 

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gradloom.ir.formulas import shown
 from gradloom.ir.primitive import Primitive
 from gradloom.ir.settings import Lineage as Lineage
 from gradloom.ir.settings import Nested
+from gradloom.ir.sizes import is_static
 from gradloom.ir.types import Array, Type
 
 
@@ -88,9 +90,15 @@ class Node:
                 )
                 scopes += [graph.describe(title, name) for title, graph in zip(titles, graphs, strict=True)]
             elif not isinstance(setting, Lineage):
-                arguments.append(f"{key}={setting}")
+                arguments.append(f"{key}={_shown(setting)}")
         line = f"{results}{' = ' if results else ''}{self.primitive.name}({', '.join(arguments)})"
         return "\n".join([line, *(textwrap.indent(scope, "  ") for scope in scopes)])
+
+
+def _shown(setting: Any) -> str:
+    if type(setting) is tuple and not is_static(*setting):
+        return f"({', '.join(map(shown, setting))})"
+    return shown(setting)
 
 
 def graphs_in(setting: Any) -> tuple[IRGraph, ...]:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gradloom.ir.ranges import Range, length
+from gradloom.ir.sizes import exact_quotient, is_at_most, is_static, magnitude
 from gradloom.ir.types import Array, Shape
 
 
@@ -49,7 +51,7 @@ class Layout(NamedTuple):
     def repeats(self) -> bool:
         """Whether some axis is a broadcast."""
         return 0 in self.strides and any(
-            n > 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True)
+            n != 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True)
         )
 
     def offsets(self) -> Array:
@@ -59,6 +61,8 @@ class Layout(NamedTuple):
 
     def overlaps(self, other: Layout) -> bool:
         """Whether the two may have an element in common."""
+        if not all(is_static(*own.shape, *own.strides, own.offset) for own in (self, other)):
+            return not (self._precedes(other) or other._precedes(self))
         origin = np.empty(1, np.uint8)  # NumPy decides from addresses alone, and reads nothing
 
         def spread(layout: Layout) -> Array:
@@ -70,17 +74,23 @@ class Layout(NamedTuple):
         except np.exceptions.TooHardError:
             return True
 
+    def _precedes(self, other: Layout) -> bool:
+        """Whether it surely ends before the other starts."""
+        last = self.offset + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        ascend = all(is_at_most(0, step) for step in (*self.strides, *other.strides))
+        return ascend and is_at_most(last + 1, other.offset)
+
     def transpose(self, axes: Sequence[int]) -> Layout:
         return Layout(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
 
     def broadcast(self, shape: Shape) -> Layout:
         return Layout(shape, (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)
 
-    def slice(self, ranges: Sequence[range]) -> Layout:
+    def slice(self, ranges: Sequence[Range]) -> Layout:
         pairs = list(zip(ranges, self.strides, strict=True))
         offset = self.offset + sum(span.start * stride for span, stride in pairs)
         strides = tuple(span.step * stride for span, stride in pairs)
-        return Layout(tuple(map(len, ranges)), strides, offset).tidy()
+        return Layout(tuple(map(length, ranges)), strides, offset).tidy()
 
     def reshape(self, shape: Shape) -> Layout | None:
         """The same elements in a new shape, or None where strides cannot express that."""
@@ -97,10 +107,10 @@ class Layout(NamedTuple):
         for extent in reversed(shape):
             if left == 1 and extent != 1:
                 left, stride = runs.pop()
-            if left % extent:
+            if (rest := exact_quotient(left, extent)) is None:
                 return None
             strides.append(stride)
-            left, stride = left // extent, stride * extent
+            left, stride = rest, stride * extent
         return Layout(shape, tuple(reversed(strides)), self.offset).tidy()
 
 
@@ -117,15 +127,4 @@ def _dense(shape: Shape, order: tuple[int, ...] | None) -> Layout:
 
 @functools.lru_cache(maxsize=4096)
 def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis] or math.inf)))
-
-
-def are_apart(first: Sequence[range], second: Sequence[range]) -> bool:
-    """Whether two slices of one array surely have no element in common."""
-
-    def apart(a: range, b: range) -> bool:
-        if not a or not b or (a.start - b.start) % math.gcd(a.step, b.step):
-            return True
-        return max(a[0], a[-1]) < min(b[0], b[-1]) or max(b[0], b[-1]) < min(a[0], a[-1])
-
-    return any(map(apart, first, second))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -(magnitude(strides[axis]) or math.inf)))

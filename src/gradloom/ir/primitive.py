@@ -13,7 +13,8 @@ import numpy as np
 
 from gradloom.ir.devices import CUDA, gpu, gpu_is_in_use, on_gpu
 from gradloom.ir.settings import Reduction, Settings
-from gradloom.ir.types import NARROW, Array, Type, computed_dtype
+from gradloom.ir.sizes import maximum
+from gradloom.ir.types import NARROW, Array, Shape, Type, computed_dtype
 
 Rule: TypeAlias = Callable[..., Any]
 
@@ -149,13 +150,24 @@ class Inferred(NamedTuple):
     nbytes: int  # that the largest of those needs of its own
 
 
+def refuse_negative(name: str, shape: Shape) -> None:
+    """This also guards a run-time size against zero, which no kernel is made for."""
+    for extent in shape:
+        if extent and extent < 0:
+            raise ValueError(f"{name}: expected sizes of zero or more, got the shape {shape}")
+
+
 def _infer(
     primitive: Primitive, rule: Rule, operands: tuple[Type, ...], settings: dict[str, Any]
 ) -> Inferred:
     settings = primitive.typed(settings)
     found = rule(*operands, **settings)
     types = tuple(found) if isinstance(found, list) else (found,)
-    return Inferred(settings, types, 0 if primitive.view else max((x.nbytes for x in types), default=0))
+    for type in types:
+        refuse_negative(primitive.name, type.shape)
+    return Inferred(
+        settings, types, 0 if primitive.view else functools.reduce(maximum, (x.nbytes for x in types), 0)
+    )
 
 
 @functools.lru_cache(maxsize=4096)

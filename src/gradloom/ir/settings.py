@@ -10,6 +10,7 @@ import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
+from gradloom.ir.ranges import Range
 from gradloom.ir.types import Shape
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Permutation(Settings):
 
 
 class Slicing(Settings):
-    ranges: tuple[range, ...]
+    ranges: tuple[Range, ...]
 
 
 class Arrangement(Settings):

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradloom.ir import cgroups
+from gradloom.ir.formulas import shown
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[int, ...]  # under jit, any of them may be a `Size`
 
 bool_: DType = np.dtype("bool")
 int8: DType = np.dtype("int8")
@@ -53,7 +54,7 @@ _SUPPORTED = {dtype: dtype for dtype in DTYPES}
 
 
 class Type(NamedTuple):
-    """A static shape and an element type."""
+    """A shape and an element type."""
 
     shape: Shape
     dtype: DType
@@ -67,7 +68,7 @@ class Type(NamedTuple):
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype}[{', '.join(map(shown, self.shape))}]"
 
 
 def as_dtype(spec: Any) -> DType:

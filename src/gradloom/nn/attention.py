@@ -180,8 +180,8 @@ class MultiheadAttention(Module):
             inputs = [x[None] for x in inputs]
         elif not self.batch_first:
             inputs = [x.swapaxes(0, 1) for x in inputs]
-        batch = len(inputs[0])
-        if inputs[1].shape[1] != inputs[2].shape[1] or any(len(x) not in (1, batch) for x in inputs):
+        batch = inputs[0].shape[0]
+        if inputs[1].shape[1] != inputs[2].shape[1] or any(x.shape[0] not in (1, batch) for x in inputs):
             raise ValueError(
                 "MultiheadAttention: expected one batch size, and a key and a value of one length, got "
                 f"(batch, length) of {[x.shape[:2] for x in inputs]}; check batch_first"

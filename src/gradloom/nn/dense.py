@@ -14,6 +14,7 @@ from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
+from gradloom.ir.formulas import field
 from gradloom.ops.arguments import as_axis, as_shape
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_indices, check_range_p, take_p
@@ -85,8 +86,10 @@ def _padding_row(name: str, padding_idx: int, rows: int) -> int:
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` at the indices `input`. The row at `padding_idx` gets no gradient."""
     table = as_tensor(weight)
-    message = f"embedding: expected indices from 0 to {len(table) - 1}, got {{}}; check num_embeddings"
-    indices = bind(check_range_p, as_indices("embedding", input), low=0, high=len(table), message=message)
+    message = (
+        f"embedding: expected indices from 0 to {field(table.shape[0] - 1)}, got {{}}; check num_embeddings"
+    )
+    indices = bind(check_range_p, as_indices("embedding", input), low=0, high=table.shape[0], message=message)
     rows = bind(take_p, table, indices)
     if padding_idx is None:
         return rows

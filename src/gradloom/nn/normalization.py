@@ -154,7 +154,7 @@ def group_norm(
         raise ValueError(
             f"group_norm: expected (batch, channels, ...) in {num_groups} equal groups, got {x.shape}"
         )
-    grouped = x.reshape((len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    grouped = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     standard = _standardised(grouped, *moments(grouped, range(2, grouped.ndim)), eps)
     return _affine("group_norm", standard.reshape(x.shape), weight, bias, x.shape[1:2], x.ndim - 2)
 

@@ -193,7 +193,7 @@ class _Layers(_Recurrent):
         given, count = hx if state is None else state, self.num_layers * self._directions
         if isinstance(input, Packed):
             x = self._checked_input(input.data, (3,))
-            initial = self._checked_state(given, (count, len(input)), x)
+            initial = self._checked_state(given, (count, input.sequences), x)
             if given is None:
                 # A vector for all, so that `recur` can tell that no earlier window's state came.
                 initial = tuple(part[:, 0] for part in initial)

@@ -109,7 +109,7 @@ class UniversalActivation(Module):
                 f"UniversalActivation: expected {len(self.a)} neurons along axis {axis}, got shape {z.shape}"
             )
         own = self.a, self.b, where(self.c < 0, -self.c, self.c), self.d, self.e
-        a, b, c, d, e = (x.reshape(len(x), *[1] * (z.ndim - 1 - axis)) for x in own)
+        a, b, c, d, e = (x.reshape(x.shape[0], *[1] * (z.ndim - 1 - axis)) for x in own)
         return log1p_exp(a * (z + b) - c * z * z) - log1p_exp(d * (z - b)) + e
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
+from gradloom.ir.ranges import Range
 from gradloom.ir.types import int64, uint64
 from gradloom.ops import sliding
 from gradloom.ops.arithmetic import maximum, sign
@@ -68,7 +69,7 @@ def shift(leftwards: bool, x: Tensor, count: Tensor) -> Tensor:
     return (where((steps < 0) | (steps > 63), 0, moved) ^ flips).astype(x.dtype)
 
 
-def update_by_scatter(x: Tensor, update: Tensor, *, ranges: Sequence[range]) -> Tensor:
+def update_by_scatter(x: Tensor, update: Tensor, *, ranges: Sequence[Range]) -> Tensor:
     places = bind(slice_p, iota(x.size).reshape(x.shape), ranges=ranges)
     return bind(scatter_p, x.ravel(), places.ravel(), update.ravel()).reshape(x.shape)
 
@@ -124,7 +125,7 @@ def _sparse_product(
     values: Tensor, x: Tensor, indptr: Tensor, indices: Tensor, rows: Tensor, *_: Tensor
 ) -> Tensor:
     terms = values[:, None] * bind(take_p, x, indices.astype(int64))
-    return bind(scatter_add_p, zeros((len(indptr) - 1, x.shape[1]), x.dtype), rows.astype(int64), terms)
+    return bind(scatter_add_p, zeros((indptr.size - 1, x.shape[1]), x.dtype), rows.astype(int64), terms)
 
 
 def _sparse_sample(a: Tensor, b: Tensor, indptr: Tensor, indices: Tensor, rows: Tensor, *_: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from gradloom.graphs.program import Declared
-from gradloom.ir import Array, DType
+from gradloom.ir import Array, DType, Type
+from gradloom.ir.sizes import Atom, Size, is_static
+from gradloom.ir.substitution import pinned, sizes_in
 from gradloom.ir.types import int64
 from gradloom.onnx.tensors import NOT_TRAINED, code_of
 
@@ -45,26 +48,71 @@ class Emitter:
 
     def __init__(self, block: Block, prefix: str = "") -> None:
         self.block, self._numbers, self._prefix = block, itertools.count(), prefix
+        self.symbols: list[str] = []  # the value of each, by its number
+
+    def read_symbols(self, names: Iterable[str]) -> None:
+        """Take each from the first axis of the block's inputs that has its name."""
+        places = {
+            size: (name, axis)
+            for name, declared in reversed(self.block.inputs.items())
+            for axis, size in enumerate(declared.shape or ())
+        }
+        for name, axis in map(places.__getitem__, names):
+            self.symbols.append(self.op("Gather", self.op("Shape", name), self.number(axis)))
 
     def name(self, stem: str) -> str:
         return f"{stem}#{self._prefix}{next(self._numbers)}"
 
     def several(self, count: int, type: str, *inputs: str, label: str = "", **attributes: Any) -> list[str]:
         outputs = [self.name(type) for _ in range(count)]
-        self.block.ops.append(EmittedNode(type, inputs, outputs, attributes, label))
+        self.block.ops.append(EmittedNode(type, inputs, outputs, pinned(attributes), label))
         return outputs
 
     def op(self, type: str, *inputs: str, **attributes: Any) -> str:
         return self.several(1, type, *inputs, **attributes)[0]
 
     def number(self, value: Any, dtype: DType = int64) -> str:
-        return self.op("Constant", value=np.array(value, dtype))
+        """A number or a list of them. Run-time sizes are computed from the inputs' shapes."""
+        if not sizes_in(value):
+            return self.op("Constant", value=np.array(value, dtype))
+        if isinstance(value, Size):
+            return self._size(value) if dtype == int64 else self.cast(self._size(value), dtype)
+        parts = (self.op("Unsqueeze", self.number(x, dtype), self.number([0])) for x in value)
+        return self.op("Concat", *parts, axis=0)
+
+    def _size(self, size: Size) -> str:
+        def combined(type: str, values: Iterable[str]) -> str:
+            return functools.reduce(functools.partial(self.op, type), values)
+
+        def term(atoms: Sequence[Atom], factor: int) -> str:
+            return combined(
+                "Mul", [*map(self._atom, atoms), *[self.number(factor)] * (factor != 1 or not atoms)]
+            )
+
+        return combined("Add", [term(*pair) for pair in size.terms.items()])
+
+    def _atom(self, atom: Atom) -> str:
+        if atom.is_symbol:
+            return self.symbols[atom.operands[0]]
+        a, b = map(self.number, atom.operands)
+        if atom.operation == "//":  # Div rounds towards zero
+            return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+        return self.op(atom.operation.capitalize(), a, b)
 
     def cast(self, x: str, dtype: DType) -> str:
         return self.op("Cast", x, to=code_of(dtype))
 
     def reshape(self, x: str, shape: Sequence[int]) -> str:
-        return self.op("Reshape", x, self.number(shape), **({"allowzero": 1} if 0 in shape else {}))
+        free = [extent for extent in shape if not is_static(extent)]
+        if 0 in shape or len(free) > 1:
+            return self.op("Reshape", x, self.number(shape), allowzero=1)
+        # A runtime can infer more from -1.
+        return self.op("Reshape", x, self.number([n if is_static(n) else -1 for n in shape]))
+
+    def zeros(self, type: Type) -> str:
+        if is_static(*type.shape):
+            return self.constant(np.zeros(*type))
+        return self.expand(self.number(0, type.dtype), type.shape)
 
     def expand(self, x: str, shape: Sequence[int]) -> str:
         return self.op("Expand", x, self.number(shape))

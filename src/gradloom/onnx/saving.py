@@ -1,9 +1,10 @@
 """`gl.onnx.save`."""
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper, shape_inference
@@ -17,11 +18,16 @@ from gradloom.graphs.graph import Graph
 from gradloom.graphs.program import Declared, UnsupportedError
 from gradloom.graphs.tracing import Recording, TracedGraph
 from gradloom.ir import Array, Type, Value
+from gradloom.ir.sizes import is_static
+from gradloom.ir.symbols import LEAST_SIZE
 from gradloom.onnx import loading
 from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, EmittedNode, message_of, prune, tidy
-from gradloom.onnx.symbolic import are_equal, generalised
+from gradloom.onnx.fitting import are_equal, generalised
+from gradloom.onnx.free_axes import check_guards
 from gradloom.onnx.tensors import NOT_TRAINED, code_of, stored_dtype
 from gradloom.onnx.translation import Translator
+from gradloom.transforms.agreement import agree
+from gradloom.transforms.symbolic import StaysStatic, new_symbols, settled
 from gradloom.version import __version__
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str]]
@@ -152,14 +158,12 @@ def _translated(
                     f"{name!r}; name the axes that vary with dynamic_axes"
                 )
 
-    def export(sizes: Mapping[str, int]) -> Block:
-        return _block(graph._resized(_types(inputs, sizes)), inputs, sizes)
-
-    block = _block(graph, inputs, example)
+    types = _types(inputs, example)
+    block = _block(_recorded(graph, types), inputs, {})
     if example:
-        if not are_equal(block, export(example)):
+        if not are_equal(block, _block(_recorded(graph._resized(types), types), inputs, {})):
             raise ValueError("onnx.save: the function has changed since it was traced; trace it again")
-        block = generalised(export, example)
+        block = _with_free_axes(graph, inputs, example)
     tidy(block)
     used = prune(block)
     arrays = {name: np.asarray(x) for name, x in graph.variables.items() if name in used}
@@ -178,6 +182,48 @@ def _translated(
     return model, arrays
 
 
+def _with_free_axes(graph: Graph, inputs: Mapping[str, Declared], example: Mapping[str, int]) -> Block:
+    names = list(example)
+
+    def recorded(sizes: Iterable[int]) -> _Recorded:
+        types = _types(inputs, dict(zip(names, sizes, strict=True)))
+        return _recorded(graph._resized(types), types)
+
+    def exactly(examples: Sequence[int]) -> Block:
+        def export() -> tuple[ir.IRGraph, Block]:
+            found = recorded(symbols.sizes.values())
+            return found.graph, _block(found, inputs, dict(zip(names, symbols.sizes.values(), strict=True)))
+
+        symbols = new_symbols(examples, exports=True)
+        for number in range(len(names)):
+            symbols.declare(number)
+        traced, block = settled(symbols, export)
+        for number, line in symbols.pins.items():
+            raise StaysStatic(f"{names[number]!r} is pinned at {line}")
+        if not agree(traced, examples, recorded(examples).graph):
+            raise StaysStatic("it does something else with run-time sizes than with integers")
+        check_guards(symbols, names, traced, lambda sizes: recorded(sizes).graph)
+        return block
+
+    # An axis that comes to one element in a small example would broadcast, as it does at no other size.
+    reasons = []
+    for more in (0, _STAND_IN_SIZE, _STAND_IN_SIZE**2):
+        try:
+            return exactly([max(size, LEAST_SIZE) + more for size in example.values()])
+        except StaysStatic as error:
+            reasons.append(str(error))
+    try:
+        block = generalised(lambda sizes: _block(recorded(sizes.values()), inputs, {}), example)
+    except ValueError as error:
+        raise ValueError(f"{error}. Its sizes had to be fitted, as {reasons[0]}") from None
+    warnings.warn(
+        f"onnx.save: the sizes in the file are fitted to a few traces, and may be wrong far from them, as "
+        f"{reasons[0]}. With x.shape[0] for len(x), and no int() or NumPy on a size, they are exact",
+        stacklevel=4,
+    )
+    return block
+
+
 def _types(inputs: Mapping[str, Declared], sizes: Mapping[str, int]) -> dict[str, Type]:
     return {
         name: Type(
@@ -187,29 +233,44 @@ def _types(inputs: Mapping[str, Declared], sizes: Mapping[str, int]) -> dict[str
     }
 
 
-def _block(graph: Graph, inputs: Mapping[str, Declared], sizes: Mapping[str, int]) -> Block:
-    trace, values = Recording(), {name: Value(type) for name, type in _types(inputs, sizes).items()}
-    variables, block = {x._storage: name for name, x in graph.variables.items()}, Block(dict(inputs))
-    translator = Translator(block)
+class _Recorded(NamedTuple):
+    source: Graph
+    trace: Recording
+    graph: ir.IRGraph  # its inputs are those of the source, then what the trace has borrowed
+
+
+def _recorded(graph: Graph, types: Mapping[str, Type]) -> _Recorded:
+    trace, values = Recording(), {name: Value(type) for name, type in types.items()}
     with trace.active():
         results = [x._value() for x in graph.run({name: Tensor.of_value(x) for name, x in values.items()})]
-        names = {value: name for name, value in values.items()}
-        for storage, borrowed in trace.borrowed.items():
-            if borrowed.written and not random.is_state(storage):
-                raise ValueError(
-                    f"onnx.save: the graph writes its variable {variables[storage]!r}, and ONNX keeps no "
-                    "state; call eval() before tracing, or return the new value"
-                )
-            names[borrowed.input] = variables.get(storage) or translator.constant(
-                np.zeros(*borrowed.input.type)
+    inputs = [*values.values(), *(borrowed.input for borrowed in trace.borrowed.values())]
+    return _Recorded(graph, trace, ir.IRGraph(inputs, list(trace.nodes), results))
+
+
+def _block(recorded: _Recorded, inputs: Mapping[str, Declared], symbols: Mapping[str, int]) -> Block:
+    """`symbols` has the run-time size of each free axis, if it was traced with such."""
+    (graph, trace, _), results = recorded, recorded.graph.outputs
+    variables, block = {x._storage: name for name, x in graph.variables.items()}, Block(dict(inputs))
+    translator, names = Translator(block), list(inputs)
+    translator.read_symbols(symbols)
+    for storage, borrowed in trace.borrowed.items():
+        if borrowed.written and not random.is_state(storage):
+            raise ValueError(
+                f"onnx.save: the graph writes its variable {variables[storage]!r}, and ONNX keeps no "
+                "state; call eval() before tracing, or return the new value"
             )
-        found = translator.graph(ir.IRGraph(list(names), list(trace.nodes), results), list(names.values()))
+        names.append(variables.get(storage) or translator.zeros(borrowed.input.type))
+    with trace.active():
+        found = translator.graph(recorded.graph, names)
     if translator.missing:
         raise UnsupportedError(f"onnx.save: ONNX has nothing for {', '.join(sorted(translator.missing))}")
+    named = {size: name for name, size in reversed(list(symbols.items()))}
     for name, source, value in zip(graph.outputs, found, results, strict=True):
         if name not in (*block.outputs, *inputs, *graph.variables):
             block.ops.append(EmittedNode("Identity", [source], [name], {}))
-        block.outputs[name] = Declared(value.type.dtype, value.type.shape)
+        block.outputs[name] = Declared(
+            value.type.dtype, tuple(n if is_static(n) else named.get(n) for n in value.type.shape)
+        )
     prune(block)
     return block
 

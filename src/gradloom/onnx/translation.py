@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import DType, IRGraph, Node, Type, Value, live_nodes
+from gradloom.ir.ranges import Range, covering, last
 from gradloom.ir.types import bool_, float32, int64, refuse_narrow, uint64
 from gradloom.onnx import integers
 from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
@@ -72,7 +72,7 @@ class Translator(Emitter):
             )
             return [self.name(name) for _ in node.outputs]
         if not any(value.type.size for value in node.outputs):
-            return [self.constant(np.empty(*value.type)) for value in node.outputs]
+            return [self.zeros(value.type) for value in node.outputs]
         is_count = name == "sum" and inputs[0] in self.flags and node.output.type.dtype == int64
         if not is_count and (replacement := integers.replacement(node)):  # a count is exact as it is
             return self.decomposed(replacement, node, inputs)
@@ -110,6 +110,7 @@ rule(*_PLAIN)(lambda t, node, *inputs: t.op(_PLAIN[node.primitive.name], *t.lean
 rule("concat")(lambda t, node, *parts, axis: t.op("Concat", *parts, axis=axis))
 rule("cumulative_sum")(lambda t, node, x, axis: t.op("CumSum", x, t.number(axis)))
 rule("iota")(lambda t, node, size: t.iota(size))
+rule("size")(lambda t, node, size: t.number(size))
 rule("reshape")(lambda t, node, x, shape: t.reshape(x, shape))
 
 
@@ -134,22 +135,24 @@ def _broadcast(t: Translator, node: Node, x: str, *, shape: Sequence[int]) -> st
 
 
 @rule("slice")
-def _slice(t: Translator, node: Node, x: str, *, ranges: Sequence[range]) -> str:
-    cut = {axis: span for axis, span in enumerate(ranges) if span != range(node.inputs[0].type.shape[axis])}
-    ends = [span.stop if span.stop >= 0 else np.iinfo(int64).min for span in cut.values()]
+def _slice(t: Translator, node: Node, x: str, *, ranges: Sequence[Range]) -> str:
+    whole = covering(node.inputs[0].type.shape)
+    cut = {axis: span for axis, span in enumerate(ranges) if span != whole[axis]}
+    # Counted from the end, going back can stop before the first element.
+    ends = [x.stop if x.step > 0 else last(x) - 1 - whole[axis].stop for axis, x in cut.items()]
     settings = [span.start for span in cut.values()], ends, list(cut), [span.step for span in cut.values()]
     return t.op("Slice", x, *map(t.number, settings)) if cut else x
 
 
 @rule("update_slice")
-def _update_slice(t: Translator, node: Node, x: str, update: str, *, ranges: Sequence[range]) -> Any:
+def _update_slice(t: Translator, node: Node, x: str, update: str, *, ranges: Sequence[Range]) -> Any:
     whole, part = (value.type for value in node.inputs)
     fill, source = t.unexpanded.get(x, (x, whole))
     if not part.size or not whole.shape:
         return update if part.size else x
     if source.shape or whole.dtype.kind != "f" or any(span.step != 1 for span in ranges):
         return t.decomposed(update_by_scatter, node, [x, update])
-    afters = [size - span[-1] - 1 for size, span in zip(whole.shape, ranges, strict=True)]
+    afters = [size - last(span) - 1 for size, span in zip(whole.shape, ranges, strict=True)]
     return t.op("Pad", update, t.number([span.start for span in ranges] + afters), fill)
 
 
@@ -219,7 +222,16 @@ def _argsort(t: Translator, node: Node, x: str, *, count: int, descending: bool)
 def _check_range(t: Translator, node: Node, x: str, *, low: int, high: int, message: str, **_: Any) -> str:
     """A lookup past a table's end is the one error that every runtime raises. The node's name says why."""
     outside = t.op("Or", t.op("Less", x, t.number(low)), t.op("GreaterOrEqual", x, t.number(high)))
-    return t.op("Add", x, t.op("Gather", t.number([0]), t.cast(outside, int64), label=message.format("?")))
+    return t.op(
+        "Add",
+        x,
+        t.op(
+            "Gather",
+            t.number([0]),
+            t.cast(outside, int64),
+            label=re.sub(r"\{=.*?\}", "?", message).format("?"),
+        ),
+    )
 
 
 def _clamped(t: Translator, indices: str, table: Value) -> str:
@@ -229,7 +241,7 @@ def _clamped(t: Translator, indices: str, table: Value) -> str:
 @rule("take")
 def _take(t: Translator, node: Node, table: str, indices: str) -> str:
     if not node.inputs[0].type.size:
-        return t.constant(np.zeros(*node.output.type))
+        return t.zeros(node.output.type)
     return t.op("Gather", table, _clamped(t, indices, node.inputs[0]))
 
 

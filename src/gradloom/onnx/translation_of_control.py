@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from gradloom.ir import IRGraph, Node, Type, Value
 from gradloom.ir.types import bool_, int64
 from gradloom.onnx.translation import Translator, rule
@@ -70,7 +68,7 @@ def _scan(
 ) -> list[str]:
     state, rows, constants = by_role(inputs, carried, sliced)
     if not length:
-        return [*state, *(t.constant(np.empty(*value.type)) for value in node.outputs[carried:])]
+        return [*state, *(t.zeros(value.type) for value in node.outputs[carried:])]
     if not rows and not reverse:
         return _loop(
             t, t.number(length), "", state, body.outputs, lambda _, *x: t.graph(body, [*x, *constants])

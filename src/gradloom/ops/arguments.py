@@ -11,6 +11,8 @@ from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import state
 from gradloom.ir import Shape, Type
+from gradloom.ir.primitive import refuse_negative
+from gradloom.ir.sizes import as_index
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
@@ -37,7 +39,7 @@ def takes_axis(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 def integers(values: Any) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     several = isinstance(values, Iterable) and getattr(values, "ndim", 1) > 0
-    return tuple(map(operator.index, values if several else (values,)))
+    return tuple(map(as_index, values if several else (values,)))
 
 
 def as_integer(name: str, what: str, value: Any) -> int:
@@ -46,14 +48,14 @@ def as_integer(name: str, what: str, value: Any) -> int:
         if not float(value).is_integer():
             raise TypeError(f"{name}: expected an integer as {what}, got {float(value)}")
         return int(value)
-    return operator.index(value)
+    return as_index(value)
 
 
 def as_size(size: int | Tensor) -> int:
     """An integer that decides a shape. Under `jit`, each value of an outside tensor is compiled for."""
     if isinstance(size, Tensor) and state.trace is not None and not size.shape and size.dtype.kind in "iu":
         state.trace.specialise(size._storage)
-    return operator.index(size)
+    return as_index(size)
 
 
 def as_shape(name: str, shape: ShapeLike) -> Shape:
@@ -63,8 +65,7 @@ def as_shape(name: str, shape: ShapeLike) -> Shape:
         raise
     except TypeError:
         raise TypeError(f"{name}: expected sizes as integers, got {shape!r}; round them with int()") from None
-    if any(extent < 0 for extent in extents):
-        raise ValueError(f"{name}: expected sizes of zero or more, got the shape {extents}")
+    refuse_negative(name, extents)
     return extents
 
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradloom.core.dispatch import bind_all
+from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import IRGraph, Kind, Node, Primitive, Type, Value
-from gradloom.ir.settings import Reduction
-from gradloom.ops.manipulation import stack
+from gradloom.ir.primitive import registry
+from gradloom.ir.settings import Lineage, Reduction, Scan
 from gradloom.ops.rules import all_batched, batch_size, next_axes, repeated, zeros_of
 
 
@@ -41,7 +42,7 @@ def _batch(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     if primitive.kind is Kind.POINTWISE:
         return bind_all(primitive, *all_batched(batched, operands), **settings)
     if primitive.kind is Kind.REDUCE:
-        return bind_all(primitive, *operands, axes=next_axes(Reduction.of(node).axes, len(operands[0])))
+        return bind_all(primitive, *operands, axes=next_axes(Reduction.of(node).axes, operands[0].shape[0]))
     if not batch_size(batched, operands):
         return [repeated(zeros_of(value.type), 0) for value in node.outputs]
     return _one_by_one(primitive, batched, operands, settings)
@@ -50,6 +51,14 @@ def _batch(node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
 def _one_by_one(
     primitive: Primitive, batched: Sequence[bool], operands: Sequence[Tensor], settings: dict[str, Any]
 ) -> list[Tensor]:
-    examples = zip(*all_batched(batched, operands), strict=True)
-    results = [bind_all(primitive, *example, **settings) for example in examples]
-    return [stack(column) for column in zip(*results, strict=True)]
+    """As a loop over the examples."""
+    places = sorted(range(len(operands)), key=lambda place: not batched[place])
+
+    def one(*inputs: Tensor) -> list[Tensor]:
+        return bind_all(primitive, *(inputs[places.index(p)] for p in range(len(inputs))), **settings)
+
+    ordered, sliced = [operands[place] for place in places], sum(batched)
+    types = [*(Type(x.shape[1:], x.dtype) for x in ordered[:sliced]), *(x.type for x in ordered[sliced:])]
+    body, size = closure_of(one, types).graph, batch_size(batched, operands)
+    loop = Scan(body=body, carried=0, sliced=sliced, length=size, reverse=False, lineage=Lineage())
+    return bind_all(registry["scan"], *ordered, **loop)

@@ -14,6 +14,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Node, Primitive, Shape, Type
 from gradloom.ir.settings import Settings
+from gradloom.ir.sizes import estimate
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.gaps import without_gaps
 from gradloom.ops.manipulation import permute_dims, reshape
@@ -111,7 +112,7 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
     sizes = [
         math.prod(map(extents.__getitem__, group)) for group in (labels.rows, labels.columns, labels.summed)
     ]
-    if min(sizes) > 1 and a.dtype.kind == "f":
+    if 1 not in sizes and a.dtype.kind == "f":
         return None
     order = labels.result + "".join(label for label in labels.summed if extents[label] != 1)
 
@@ -119,8 +120,9 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
         ordered = permute_dims(
             x, [own.index(label) for label in labels.result + labels.summed if label in own]
         )
-        if order != labels.result and len(own) < len(order) and 1 < x.size < max(a.size, b.size):
-            ordered = bind(arrange_p, ordered, order=tuple(range(x.ndim)))  # it is read many times
+        is_reread = 1 < estimate(x.size) < max(estimate(a.size), estimate(b.size))
+        if order != labels.result and len(own) < len(order) and is_reread:
+            ordered = bind(arrange_p, ordered, order=tuple(range(x.ndim)))
         return reshape(ordered, [extents[label] if label in own else 1 for label in order])
 
     product = aligned(a, labels.a) * aligned(b, labels.b)

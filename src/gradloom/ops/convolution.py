@@ -6,6 +6,7 @@ The three are one trilinear form, so each is a transpose of the others. For comp
 Labels: n image, g group, i and o channel in and out within a group, h and w position, p and q tap.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule, registry
+from gradloom.ir.ranges import Range, covering, length, sliced, span
+from gradloom.ir.sizes import maximum
 from gradloom.ops.contract import Labels, contract, contract_arrays
 from gradloom.ops.manipulation import moveaxis, reshape
 from gradloom.ops.rules import all_batched, batch_size, bilinear, zeros_of
@@ -150,9 +153,9 @@ def _input_gradient(y: Array, weight: Array, *, size: Sequence[int], window: Win
 class _Phase(NamedTuple):
     """Input places one stride apart. The same taps reach them all, so theirs is a convolution of stride 1."""
 
-    places: range
+    places: Range
     taps: range  # last first, so that the outputs they come from ascend
-    outputs: range  # from the first place's first to the last place's last; may overhang both ends
+    outputs: Range  # from the first place's first to the last place's last; may overhang both ends
     slide: Slide
 
 
@@ -163,10 +166,10 @@ def _phases(slide: Slide, extent: int) -> Iterator[_Phase]:
             k for k in range(slide.size) if (first + slide.before - k * slide.dilation) % slide.stride == 0
         ]
         if reaching:
-            places = range(first, extent, slide.stride)
+            places = sliced(extent, slice(first, None, slide.stride))
             backward = Slide(len(reaching), dilation=tap_step * slide.dilation // slide.stride)
             start = (first + slide.before - reaching[-1] * slide.dilation) // slide.stride
-            outputs = range(start, start + len(places) + backward.reach - 1)
+            outputs = span(start, length(places) + backward.reach - 1)
             yield _Phase(places, range(reaching[0], slide.size, tap_step)[::-1], outputs, backward)
 
 
@@ -178,18 +181,18 @@ def _expand_input_gradient(
     overhangs = [
         (
             max([0, *(-phase.outputs.start for phase in own)]),
-            max([0, *(phase.outputs.stop - n for phase in own)]),
+            functools.reduce(maximum, (phase.outputs.stop - n for phase in own), 0),
         )
         for own, n in zip(phases, y.shape[2:], strict=True)
     ]
     padded, weight = zero_pad(_channels_last(y), overhangs), bind(arrange_p, weight, order=(2, 3, 0, 1))
 
-    def leading(x: Tensor) -> Iterator[range]:
-        return map(range, x.shape[:2])
+    def leading(x: Tensor) -> Sequence[Range]:
+        return covering(x.shape[:2])
 
     for both in itertools.product(*phases):
         read = [
-            range(phase.outputs.start + before, phase.outputs.stop + before)
+            span(phase.outputs.start + before, length(phase.outputs))
             for phase, (before, _) in zip(both, overhangs, strict=True)
         ]
         image = bind(slice_p, padded, ranges=(*leading(y), *read))

@@ -14,6 +14,7 @@ from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
 from gradloom.ir.settings import Settings
+from gradloom.ir.sizes import as_index, ceil_div
 from gradloom.ir.types import (
     as_dtype,
     check_fits,
@@ -103,6 +104,17 @@ iota_p = Primitive(
     settings=Iota,
     shape=lambda size: Type((size,), int64),
     reference=lambda size: np.arange(size, dtype=int64),
+    derivative=no_slope,
+)
+
+
+# A run-time size as a scalar. To compiled code it is one element of an iota.
+size_p = Primitive(
+    "size",
+    Kind.VIEW,
+    settings=Iota,
+    shape=lambda size: Type((), int64),
+    reference=lambda size: np.array(size, int64),
     derivative=no_slope,
 )
 
@@ -248,7 +260,9 @@ def arange(
         raise ValueError("arange: expected a step other than zero")
     if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
         dtype = as_dtype(int64 if dtype is None else dtype)
-        return astype(_integer_range(int(start), int(stop), int(step), dtype, device), dtype, copy=False)
+        return astype(
+            _integer_range(as_index(start), as_index(stop), int(step), dtype, device), dtype, copy=False
+        )
     start, stop, step = float(start), float(stop), float(step)
     steps = (stop / 2 - start / 2) / step * 2  # halved, so that the span cannot overflow
     if not math.isfinite(steps):
@@ -261,7 +275,8 @@ def arange(
 
 
 def _integer_range(start: int, stop: int, step: int, dtype: DType, device: str | None) -> Tensor:
-    count, own = max(0, -((start - stop) // step)), uint64 if dtype == uint64 and start >= 0 else int64
+    count = max(0, ceil_div(stop - start if step > 0 else start - stop, abs(step)))
+    own = uint64 if dtype == uint64 and start >= 0 else int64
     check_fits(8 * count, "arange")
     if not count:
         return positions(0, device)

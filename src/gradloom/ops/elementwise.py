@@ -36,7 +36,7 @@ def pointwise(
     """Declare an op on operands of one type, whose dtype is among `kinds` (NumPy's kind letters)."""
 
     def shape(*operands: Type) -> Type:
-        if len(set(operands)) != 1:
+        if operands.count(operands[0]) != len(operands):
             raise TypeError(f"{name}: expected operands of one type, got {', '.join(map(str, operands))}")
         if operands[0].dtype.kind not in kinds:
             expected = " or ".join(dict.fromkeys(word for kind, word in _KINDS.items() if kind in kinds))

@@ -12,8 +12,10 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Node, Primitive, Type
+from gradloom.ir.formulas import field
 from gradloom.ir.primitive import Rule, registry
 from gradloom.ir.settings import Settings
+from gradloom.ir.sizes import for_tuning
 from gradloom.ir.types import int64, uint64
 from gradloom.ops.arguments import as_axis, common_shape, takes_axis
 from gradloom.ops.arithmetic import clip, minimum
@@ -165,7 +167,8 @@ def assign_in_order(array: Array, indices: Sequence[Array], rows: Array) -> None
 
 def _transpose_scatter(cotangent: Tensor, table: Any, indices: Tensor, rows: Any) -> list[Tensor | None]:
     order = reshape(iota(indices.size), indices.shape)
-    if indices.size**2 <= len(cotangent):  # comparing all pairs is then cheaper than a table of last writes
+    # Comparing all pairs may be cheaper than a table of last writes.
+    if for_tuning(indices.size**2 - cotangent.shape[0]) <= 0:
         same = indices[..., None] == reshape(indices, -1)
         last = where(same, iota(indices.size), -1).max(-1) if indices.size else order
     else:
@@ -205,7 +208,7 @@ def as_indices(name: str, indices: TensorLike) -> Tensor:
 
 
 def out_of_range(name: str, axis: int, extent: int) -> str:
-    return f"{name}: index {{}} is out of range for axis {axis}, whose size is {extent}"
+    return f"{name}: index {{}} is out of range for axis {axis}, whose size is {field(extent)}"
 
 
 def checked(name: str, indices: TensorLike, axis: int, extent: int) -> Tensor:

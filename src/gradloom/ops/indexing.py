@@ -1,7 +1,6 @@
 """NumPy's indexing, for reading and for writing."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,9 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.core.tracing import state
 from gradloom.ir import Shape
 from gradloom.ir.devices import CUDA
+from gradloom.ir.formulas import field
+from gradloom.ir.ranges import Range, length, sliced, span
+from gradloom.ir.sizes import Size, as_index, example
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.creation import operand
 from gradloom.ops.cumulative import cumsum
@@ -42,7 +44,7 @@ def _is_mask(item: Any) -> bool:
 
 
 def _is_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer)
+    return isinstance(item, int | np.integer | Size)
 
 
 def _items(index: Any) -> list[Any]:
@@ -75,9 +77,9 @@ def _spelled_out(items: list[Any], ndim: int) -> list[Any]:
     return [*items[:place], *[slice(None)] * (ndim - given), *items[place + 1 :]]
 
 
-def _span(extent: int, item: slice) -> range:
+def _span(extent: int, item: slice) -> Range:
     try:
-        return range(extent)[item] or range(0)
+        return sliced(extent, item)
     except TracingError:
         raise TracingError(
             f"indexing: a slice decides a shape, so its bounds cannot be traced tensors.{user_line()}\n"
@@ -86,7 +88,7 @@ def _span(extent: int, item: slice) -> range:
 
 
 def _basic(x: Tensor, items: Sequence[Any]) -> Tensor:
-    ranges: list[range] = []
+    ranges: list[Range] = []
     shape = []
     for item in items:
         if item is None:
@@ -95,13 +97,13 @@ def _basic(x: Tensor, items: Sequence[Any]) -> Tensor:
         extent = x.shape[len(ranges)]
         if isinstance(item, slice):
             ranges.append(_span(extent, item))
-            shape.append(len(ranges[-1]))
+            shape.append(length(ranges[-1]))
         elif not _is_integer(item):
             raise IndexError(f"indexing: expected integers, slices, arrays, None or ..., got {item!r}")
         elif -extent <= item < extent:
-            ranges.append(range(extent)[operator.index(item) :][:1])
+            ranges.append(span(as_index(item) + extent if item < 0 else as_index(item), 1))
         else:
-            raise IndexError(out_of_range("indexing", len(ranges), extent).format(item))
+            raise IndexError(out_of_range("indexing", len(ranges), example(extent)).format(item))
     view = bind(slice_p, x, ranges=tuple(ranges))
     return view if view.shape == tuple(shape) else reshape(view, shape)
 
@@ -220,7 +222,8 @@ def _write_masked(selection: _Advanced, source: Tensor) -> None:
         new = rows[0]
     else:
         message = (
-            f"assignment: got {count} values for a mask that selects {{}}; give one for each, or one for all"
+            f"assignment: got {field(count)} values for a mask that selects {{}}; "
+            "give one for each, or one for all"
         )
         bind(check_range_p, mask.sum(), low=count, high=count + 1, message=message, error=ValueError)
         new = bind(take_p, rows, reshape(cumsum(mask) - 1, mask.shape))

@@ -9,6 +9,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Kind, Primitive, Type
+from gradloom.ir.ranges import Range, covering, sliced, span
 from gradloom.ir.settings import AlongAxis
 from gradloom.ops.arguments import (
     Axes,
@@ -117,7 +118,7 @@ def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
 def flip(x: TensorLike, /, *, axis: Axes = None) -> Tensor:
     x = as_tensor(x)
     axes = as_axes("flip", axis, x.ndim)
-    ranges = (range(extent)[:: -1 if index in axes else 1] for index, extent in enumerate(x.shape))
+    ranges = (sliced(n, slice(None, None, -1 if index in axes else 1)) for index, n in enumerate(x.shape))
     return bind(slice_p, x, ranges=tuple(ranges))
 
 
@@ -141,24 +142,26 @@ def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
 
 def along(x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
     """The view `start:stop:step` along one axis."""
-    ranges = list(map(range, x.shape))
-    ranges[axis] = ranges[axis][start:stop:step] or range(0)
+    ranges = list(covering(x.shape))
+    ranges[axis] = sliced(x.shape[axis], slice(start, stop, step))
     return bind(slice_p, x, ranges=tuple(ranges))
 
 
 def _concat_type(*parts: Type | Tensor, axis: int) -> Type:
     shape = parts[0].shape
-    if len({(part.dtype, len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) != 1:
+    kinds = [(part.dtype, len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts]
+    if any(kind != kinds[0] for kind in kinds):
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"concat: expected shapes that differ only along axis {axis}, got {shapes}")
     return Type((*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), parts[0].dtype)
 
 
-def _places(parts: Sequence[Type | Tensor], axis: int) -> Iterator[tuple[range, ...]]:
+def _places(parts: Sequence[Type | Tensor], axis: int) -> Iterator[tuple[Range, ...]]:
     start = 0
     for part in parts:
-        ranges = list(map(range, part.shape))
-        ranges[axis] = range(start, start := start + part.shape[axis])
+        ranges = list(covering(part.shape))
+        ranges[axis] = span(start, part.shape[axis])
+        start += part.shape[axis]
         yield tuple(ranges)
 
 
@@ -199,7 +202,7 @@ def concat(arrays: Sequence[TensorLike], /, axis: int | None = 0) -> Tensor:
 def stack(arrays: Sequence[TensorLike], /, axis: int = 0) -> Tensor:
     """Join along a new axis."""
     parts = promote(*arrays)
-    if len({part.shape for part in parts}) != 1:
+    if not parts or any(part.shape != parts[0].shape for part in parts):
         raise ValueError(f"stack: expected tensors of one shape, got {[part.shape for part in parts]}")
     axis = as_axis("stack", axis, parts[0].ndim + 1)
     return concat([expand_dims(part, axis) for part in parts], axis=axis)
@@ -217,7 +220,7 @@ def split(x: TensorLike, indices_or_sections: int | Sequence[int], /, axis: int 
     """Views of a number of equal parts, or of the parts between the given positions, as in NumPy."""
     x, cuts = as_tensor(x), integers(indices_or_sections)
     axis = as_axis("split", axis, x.ndim)
-    if np.ndim(indices_or_sections) == 0:
+    if isinstance(indices_or_sections, int) or np.ndim(indices_or_sections) == 0:
         if cuts[0] < 1 or x.shape[axis] % cuts[0]:
             raise ValueError(
                 f"split: expected a number of parts that divides {x.shape[axis]}, got {cuts[0]}; "

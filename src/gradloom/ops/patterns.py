@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Number, Tensor, TensorLike, behind_method
+from gradloom.ir import Shape
+from gradloom.ir.sizes import example
+from gradloom.ir.substitution import sizes_in, with_sizes
 from gradloom.ops.arguments import (
     Axes,
     ShapeLike,
@@ -30,7 +34,7 @@ _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_values: TensorLike = 0) -> Tensor:
     """`x` with a border, as in NumPy: `pad_width` is a `(before, after)` for each axis, or one for all."""
-    x, given = as_tensor(x), np.asarray(pad_width)
+    x, given = as_tensor(x), np.asarray(with_sizes(pad_width, example))
     fits = given.shape[-2:-1] in ((), (1,), (x.ndim,)) and given.shape[-1:] in ((), (1,), (2,))
     if given.ndim > 2 or not fits or given.dtype.kind not in "iu" or np.any(given < 0):
         raise ValueError(
@@ -40,6 +44,8 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
     if mode not in _PAD_MODES:
         raise ValueError(f"pad: expected a mode among {_PAD_MODES}, got {mode!r}")
     widths = np.broadcast_to(given, (x.ndim, 2)).tolist()
+    if sizes_in(pad_width):
+        widths = _with_run_time_widths(pad_width, given.shape, x.ndim)
     if mode == "constant":
         if as_tensor(constant_values).ndim:
             raise ValueError(f"pad: expected one number as constant_values, got {constant_values}")
@@ -62,6 +68,13 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
             )
             x = concat([head, x, tail], axis=axis)
     return x.copy()
+
+
+def _with_run_time_widths(pad_width: Any, shape: Shape, ndim: int) -> list[Shape]:
+    """NumPy would pin them, so it only spreads their places."""
+    flat = as_shape("pad", tree.leaves(pad_width))
+    places = np.broadcast_to(np.arange(len(flat)).reshape(shape), (ndim, 2))
+    return [(flat[before], flat[after]) for before, after in places]
 
 
 def _folded_back(places: Tensor, extent: int, mode: str) -> Tensor:
@@ -143,6 +156,6 @@ def diag(x: TensorLike, /, k: int = 0) -> Tensor:
         raise ValueError(f"diag: expected a vector or a matrix, got shape {x.shape}; use gl.diagonal")
     if x.ndim == 2:
         return diagonal(x, k)
-    matrix = zeros((len(x) + abs(k),) * 2, x.dtype, device=device_for(x))
-    matrix[iota(len(x)) + max(0, -k), iota(len(x)) + max(0, k)] = x
+    matrix = zeros((x.shape[0] + abs(k),) * 2, x.dtype, device=device_for(x))
+    matrix[iota(x.shape[0]) + max(0, -k), iota(x.shape[0]) + max(0, k)] = x
     return matrix

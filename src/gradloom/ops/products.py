@@ -12,6 +12,7 @@ import numpy as np
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.ir.sizes import for_tuning
 from gradloom.ir.types import is_inexact
 from gradloom.ops.arguments import as_axes, as_axis, takes_axis
 from gradloom.ops.complex_parts import conj
@@ -109,7 +110,7 @@ def _contract_all(terms: list[_Term], output: str) -> Tensor:
 
     while len(terms) > 1:
         pairs = itertools.combinations(range(len(terms)), 2)
-        i, j = min(pairs, key=lambda pair: math.prod(extents[label] for label in result_of(pair)))
+        i, j = min(pairs, key=lambda pair: for_tuning(math.prod(extents[label] for label in result_of(pair))))
         result, second, first = result_of((i, j)), terms.pop(j), terms.pop(i)
         a, b = _summed(first, result + second.labels), _summed(second, result + first.labels)
         terms.append(_Term(result, contract(a.tensor, b.tensor, Labels(a.labels, b.labels, result))))

@@ -97,7 +97,7 @@ def slopes(*partials: Rule) -> Rule:
 
 
 def batch_size(batched: Sequence[bool], operands: Sequence[Tensor]) -> int:
-    return next(len(x) for x, has_axis in zip(operands, batched, strict=True) if has_axis)
+    return next(x.shape[0] for x, has_axis in zip(operands, batched, strict=True) if has_axis)
 
 
 def repeated(x: Tensor, size: int) -> Tensor:

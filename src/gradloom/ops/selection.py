@@ -8,6 +8,7 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import constant
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array
+from gradloom.ir.sizes import Size, example
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, takes_axis
 from gradloom.ops.creation import device_for, on_device
@@ -40,7 +41,8 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
 @takes_axis
 def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Tensor:
     """Each element several times in a row, as in NumPy. One count for all needs no contents."""
-    x, counts = ravel(x) if axis is None else as_tensor(x), known("repeat", repeats)
+    x = ravel(x) if axis is None else as_tensor(x)
+    counts = known("repeat", example(repeats) if isinstance(repeats, Size) else repeats)
     axis = as_axis("repeat", axis or 0, x.ndim)
     before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     whole = counts.dtype.kind in "iu" or not counts.size
@@ -51,8 +53,9 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
         )
     if counts.size != 1:
         return take(x, _indices(np.repeat(np.arange(extent), counts.astype(int64)), x), axis)
-    spread = broadcast_to(expand_dims(x, axis + 1), (*before, extent, counts.item(), *after))
-    return reshape(spread, (*before, extent * counts.item(), *after), copy=True)
+    count = repeats if isinstance(repeats, Size) else counts.item()
+    spread = broadcast_to(expand_dims(x, axis + 1), (*before, extent, count, *after))
+    return reshape(spread, (*before, extent * count, *after), copy=True)
 
 
 class UniqueAll(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.tensor import Tensor
+from gradloom.ir.ranges import Range, covering, last
 from gradloom.ops.convolution import conv_p
 from gradloom.ops.creation import device_for, ones
 from gradloom.ops.manipulation import moveaxis, stack
@@ -31,7 +32,7 @@ def checked(x: Tensor, slides: Sequence[Slide]) -> list[int]:
             f"expected positive sizes, strides and dilations, and no negative padding, got {slides}"
         )
     counts = [slide.positions(extent) for slide, extent in zip(slides, x.shape[2:], strict=True)]
-    if min(counts) < 1:
+    if any(count < 1 for count in counts):
         raise ValueError(f"a window that spans {[s.reach for s in slides]} does not fit the shape {x.shape}")
     return counts
 
@@ -48,7 +49,7 @@ def padded(x: Tensor, slides: Sequence[Slide], fill: Any = 0) -> Tensor:
     return pad(x, widths, constant_values=fill) if any(map(any, widths)) else x
 
 
-def tap_ranges(slides: Sequence[Slide], counts: Sequence[int]) -> Iterator[tuple[range, ...]]:
+def tap_ranges(slides: Sequence[Slide], counts: Sequence[int]) -> Iterator[tuple[Range, ...]]:
     """For each tap in row-major order, the places of the padded axes that it visits."""
     return itertools.product(
         *([s.tap(k, n) for k in range(s.size)] for s, n in zip(slides, counts, strict=True))
@@ -59,7 +60,7 @@ def windows(x: Tensor, slides: Sequence[Slide], fill: Any = 0) -> tuple[Tensor, 
     """Each position's taps, in row-major order along the last axes, and those axes."""
     counts, whole = checked(x, slides), padded(x, slides, fill)
     if len(slides) > 2:
-        leading = tuple(map(range, x.shape[:2]))
+        leading = covering(x.shape[:2])
         taps = [bind(slice_p, whole, ranges=leading + ranges) for ranges in tap_ranges(slides, counts)]
         return stack(taps, -1), (-1,)
     bare = [slide._replace(before=0, after=0) for slide in slides]
@@ -116,9 +117,9 @@ def convolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int = 1
     planes, terms = moveaxis(padded(x, [first, *[Slide(1)] * len(others)]), 2, 1), []
     for tap in range(first.size):
         visited = first.tap(tap, counts[0])
-        images = planes[:, visited.start : visited.stop : visited.step].reshape(
-            len(x) * counts[0], *planes.shape[2:]
+        images = planes[:, visited.start : last(visited) + 1 : visited.step].reshape(
+            x.shape[0] * counts[0], *planes.shape[2:]
         )
         terms.append(convolve(images, weight[:, :, tap], others, groups))
     total = functools.reduce(operator.add, terms)
-    return moveaxis(total.reshape(len(x), counts[0], *total.shape[1:]), 1, 2)
+    return moveaxis(total.reshape(x.shape[0], counts[0], *total.shape[1:]), 1, 2)

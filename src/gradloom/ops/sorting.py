@@ -11,6 +11,7 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.devices import on_gpu
 from gradloom.ir.settings import Settings
+from gradloom.ir.sizes import estimate
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, as_size, require_real, takes_axis
 from gradloom.ops.gather import as_indices, pick_along, take
@@ -102,7 +103,7 @@ def _precedes(a: Expr, b: Expr) -> Expr:
 
 def _bisect(grid: Grid, ordered: Ref, x: Ref, places: Ref, *, side: str) -> None:
     builder, (count,) = grid.builder, ordered.shape
-    for index in grid.parallel(x.shape, work=64 * count.bit_length()):
+    for index in grid.parallel(x.shape, work=64 * estimate(count).bit_length()):
         wanted, low, high = x[index], builder.variable(0), builder.variable(count)
         with builder.loop() as loop:
             loop.leave_if(low.value >= high.value)
@@ -115,7 +116,7 @@ def _bisect(grid: Grid, ordered: Ref, x: Ref, places: Ref, *, side: str) -> None
         places[index] = low.value
 
 
-searchsorted_p = Primitive(
+searchsorted_p: Primitive = Primitive(
     "searchsorted",
     Kind.OPAQUE,
     settings=Searching,
@@ -123,6 +124,9 @@ searchsorted_p = Primitive(
     reference=lambda ordered, x, side: np.searchsorted(ordered, x, side).astype(int64),
     kernel=_bisect,
     derivative=no_slope,
+    batch=lambda batched, ordered, x, side: (
+        None if batched[0] else bind(searchsorted_p, ordered, x, side=side)
+    ),
 )
 
 

@@ -78,7 +78,7 @@ def _batch_product(batched: Sequence[bool], values: Tensor, x: Tensor, *pattern:
         return None
     size, rows, columns = x.shape
     result = bind(sparse_product_p, values, moveaxis(x, 0, 1).reshape(rows, size * columns), *pattern)
-    return moveaxis(result.reshape(len(result), size, columns), 1, 0)
+    return moveaxis(result.reshape(result.shape[0], size, columns), 1, 0)
 
 
 # The sparse matrix times a dense one.

@@ -12,6 +12,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
 from gradloom.ir.primitive import registry
+from gradloom.ir.ranges import Range, last, length, span
 from gradloom.ir.settings import Arrangement, Permutation, Settings, Shaping, Slicing, Token
 from gradloom.ir.types import check_fits
 from gradloom.ops.rules import leading, linear, next_axes, no_slope, zeros_of
@@ -21,12 +22,12 @@ def _batched_order(axes: Sequence[int], size: int) -> tuple[int, ...]:
     return 0, *next_axes(axes, size)
 
 
-def _batched_ranges(ranges: Sequence[range], size: int) -> tuple[range, ...]:
-    return range(size), *ranges
+def _batched_ranges(ranges: Sequence[Range], size: int) -> tuple[Range, ...]:
+    return span(0, size), *ranges
 
 
 def _reshape_type(x: Type, *, shape: Shape) -> Type:
-    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+    if math.prod(shape) != x.size or any(extent < 0 for extent in shape):
         raise ValueError(
             f"reshape: expected a shape that holds the {x.size} elements of {x.shape}, got {shape}; "
             "write -1 for one size to have it worked out"
@@ -99,8 +100,8 @@ def _unbroadcast(cotangent: Tensor, x: Type, *, shape: Shape) -> list[Tensor]:
 
 
 def _batch_broadcast(batched: Sequence[bool], x: Tensor, *, shape: Shape) -> Tensor:
-    aligned = bind(reshape_p, x, shape=(len(x), *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:]))
-    return bind(broadcast_p, aligned, shape=(len(x), *shape))
+    aligned = bind(reshape_p, x, shape=(x.shape[0], *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:]))
+    return bind(broadcast_p, aligned, shape=(x.shape[0], *shape))
 
 
 broadcast_p = Primitive(
@@ -116,14 +117,14 @@ broadcast_p = Primitive(
 )
 
 
-def _slice_type(x: Type, *, ranges: Sequence[range]) -> Type:
-    for span, extent in zip(ranges, x.shape, strict=True):
-        if span and not (0 <= span[0] < extent and 0 <= span[-1] < extent):
-            raise IndexError(f"slice: expected positions below {extent}, got {span}")
-    return Type(tuple(map(len, ranges)), x.dtype)
+def _slice_type(x: Type, *, ranges: Sequence[Range]) -> Type:
+    for places, extent in zip(ranges, x.shape, strict=True):
+        if places and not (0 <= places.start < extent and 0 <= last(places) < extent):
+            raise IndexError(f"slice: expected positions below {extent}, got {places}")
+    return Type(tuple(map(length, ranges)), x.dtype)
 
 
-def _as_index(ranges: Sequence[range]) -> tuple[Any, ...]:
+def _as_index(ranges: Sequence[Range]) -> tuple[Any, ...]:
     slices = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in ranges)
     return (*slices, ...)  # the ellipsis keeps a 0-d result a view
 
@@ -142,19 +143,19 @@ slice_p = Primitive(
 )
 
 
-def _update_slice_type(x: Type, update: Type, *, ranges: Sequence[range]) -> Type:
+def _update_slice_type(x: Type, update: Type, *, ranges: Sequence[Range]) -> Type:
     if update != _slice_type(x, ranges=ranges):
         raise ValueError(f"update_slice: expected {_slice_type(x, ranges=ranges)}, got {update}")
     return x
 
 
-def _update_slice(x: Array, update: Array, *, ranges: Sequence[range]) -> Array:
+def _update_slice(x: Array, update: Array, *, ranges: Sequence[Range]) -> Array:
     result = x.copy()
     result[_as_index(ranges)] = update
     return result
 
 
-def _transpose_update_slice(cotangent: Tensor, x: Any, update: Any, *, ranges: Sequence[range]) -> list[Any]:
+def _transpose_update_slice(cotangent: Tensor, x: Any, update: Any, *, ranges: Sequence[Range]) -> list[Any]:
     survives = isinstance(x, Type) and update.size < x.size
     return [
         bind(update_slice_p, cotangent, zeros_of(update), ranges=ranges) if survives else None,
@@ -223,5 +224,5 @@ def zero_pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
     """`x` with zeros before and after each of its last axes."""
     pairs = list(zip(x.shape, [(0, 0)] * (x.ndim - len(widths)) + list(widths), strict=True))
     padded = Type(tuple(before + extent + after for extent, (before, after) in pairs), x.dtype)
-    ranges = tuple(range(before, before + extent) for extent, (before, _) in pairs)
+    ranges = tuple(span(before, extent) for extent, (before, _) in pairs)
     return bind(update_slice_p, zeros_of(padded), x, ranges=ranges)

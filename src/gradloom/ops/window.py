@@ -8,6 +8,7 @@ import numpy as np
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Layout, Primitive, Shape, Type
+from gradloom.ir.ranges import Range, covering, span
 from gradloom.ir.settings import Settings
 from gradloom.ops.arguments import integers
 from gradloom.ops.rules import leading, linear, total, zeros_of
@@ -30,9 +31,9 @@ class Slide(NamedTuple):
     def positions(self, extent: int) -> int:
         return (self.before + extent + self.after - self.reach) // self.stride + 1
 
-    def tap(self, index: int, positions: int) -> range:
+    def tap(self, index: int, positions: int) -> Range:
         """The places in the padded axis that one tap visits."""
-        return range(index * self.dilation, index * self.dilation + positions * self.stride, self.stride)
+        return span(index * self.dilation, positions, self.stride)
 
 
 # Height, then width: the last two axes of an image.
@@ -41,7 +42,7 @@ Window: TypeAlias = tuple[Slide, Slide]
 
 def pair(name: str, what: str, value: int | Sequence[int], least: int) -> tuple[int, int]:
     """A setting for height and width, given once or for each."""
-    values = integers(value)
+    values = tuple(map(int, integers(value)))  # a window is part of the code
     if len(values) not in (1, 2) or min(values) < least:
         raise ValueError(f"{name}: expected {what} as one or two integers of {least} or more, got {value}")
     return values[0], values[-1]
@@ -49,7 +50,7 @@ def pair(name: str, what: str, value: int | Sequence[int], least: int) -> tuple[
 
 def output_size(name: str, shape: Shape, window: Window) -> tuple[int, int]:
     height, width = (slide.positions(extent) for slide, extent in zip(window, shape[-2:], strict=True))
-    if min(height, width, *shape[-2:]) < 1:
+    if any(extent < 1 for extent in (height, width, *shape[-2:])):
         raise ValueError(
             f"{name}: a window that spans {window[0].reach}×{window[1].reach} does not fit an image of "
             f"{shape[-2]}×{shape[-1]} with its padding; use a larger image, more padding or a smaller kernel"
@@ -105,7 +106,7 @@ class Windowed(Settings):
 def _transpose_windows(cotangent: Tensor, x: Type, *, window: Window) -> list[Tensor | None]:
     def placed(i: int, j: int) -> Tensor:
         visited = window[0].tap(i, cotangent.shape[-4]), window[1].tap(j, cotangent.shape[-3])
-        ranges = (*map(range, x.shape[:-2]), *visited)
+        ranges = (*covering(x.shape[:-2]), *visited)
         return bind(update_slice_p, zeros_of(x), cotangent[..., i, j], ranges=ranges)
 
     return [total(placed(i, j) for i, j in np.ndindex(window[0].size, window[1].size))]

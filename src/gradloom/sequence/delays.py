@@ -20,7 +20,7 @@ def _checked_delay(name: str, delay: int) -> int:
 
 def _or_initial(name: str, packed: Packed, inside: Tensor, shifted: Tensor, initial: TensorLike) -> Packed:
     (shifted, start), frame = promote(shifted, initial), packed.data.shape[2:]
-    whole = (len(packed), *frame)
+    whole = (packed.sequences, *frame)
     if start.ndim > len(whole) or any(
         n not in (1, full) for n, full in zip(start.shape[::-1], whole[::-1], strict=False)
     ):
@@ -85,7 +85,7 @@ def history(packed: Packed, delay: int = 1, earlier: TensorLike | None = None) -
 
 def _last_steps(name: str, packed: Packed, delay: int, history: TensorLike) -> Tensor:
     saved = as_tensor(history, packed.dtype)
-    if saved.shape[1:] != packed.data.shape[1:] or len(saved) < delay:
+    if saved.shape[1:] != packed.data.shape[1:] or saved.shape[0] < delay:
         raise ValueError(
             f"{name}: expected a history of shape {(delay, *packed.data.shape[1:])}, got {saved.shape}; "
             "make it with gl.sequence.history and the same delay"

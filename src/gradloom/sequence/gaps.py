@@ -12,6 +12,7 @@ from gradloom.core.tape import Tape
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, state
 from gradloom.ir import Value
+from gradloom.ir.sizes import magnitude
 from gradloom.ir.types import is_inexact
 from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
@@ -32,7 +33,7 @@ def filled(real: Tensor, rows: Tensor, source: Tensor) -> Tensor:
     copy = bind(take_p, rows.detach(), source)
     if is_inexact(rows.dtype):
         copy = where(bind(take_p, real, source), copy, _HARMLESS)
-    return where(real.reshape((len(rows), *[1] * (rows.ndim - 1))), rows, copy)
+    return where(real.reshape((rows.shape[0], *[1] * (rows.ndim - 1))), rows, copy)
 
 
 class RowWatcher:
@@ -40,7 +41,7 @@ class RowWatcher:
 
     def __init__(self, name: str, trace: Trace, real: Tensor) -> None:
         self._name, self._trace, self._real = name, trace, real
-        self._axes, self._followed = RowAxes(len(real)), len(trace.nodes)
+        self._axes, self._followed = RowAxes(real.size), len(trace.nodes)
 
     @property
     def has_masked(self) -> bool:
@@ -63,14 +64,14 @@ class RowWatcher:
         if state.trace is not self._trace:  # in a branch or a loop, which `check` looks into
             return None
         flags = None
-        for stride in sorted(self._axes[self._value(x)].strides):
+        for stride in sorted(self._axes[self._value(x)].strides, key=magnitude):
             found = self._axes.locate(x.shape, stride)
             if found is None or found[0] not in axes:
                 continue
             axis, run = found
             counted = self._real | ~self._real.any()  # the mean or maximum of no rows would not be finite
-            own = bind(take_p, counted, iota(x.shape[axis]) // run % len(counted))
-            own = own.reshape((len(own), *[1] * (x.ndim - axis - 1)))
+            own = bind(take_p, counted, iota(x.shape[axis]) // run % counted.size)
+            own = own.reshape((own.size, *[1] * (x.ndim - axis - 1)))
             flags = own if flags is None else flags & own
         return flags
 

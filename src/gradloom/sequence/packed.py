@@ -13,10 +13,12 @@ from gradloom.core.frames import Framed
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ops.creation import iota, zeros
+from gradloom.ops.cumulative import cumsum
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, take_p
 from gradloom.ops.patterns import pad
-from gradloom.sequence.gaps import filled, watching_rows
+from gradloom.ops.selection import nonzero
+from gradloom.sequence.gaps import filled
 from gradloom.transforms.vmap import vmap
 
 
@@ -36,20 +38,25 @@ class Placement(NamedTuple):
     stream: Tensor  # (sequences,)
     begin: Tensor
     end: Tensor
+    real: Tensor  # (frames,): the numbers of the rows that are no gaps, in order
+
+    @staticmethod
+    def of(ids: Tensor, stream: Tensor, begin: Tensor, end: Tensor) -> Placement:
+        return Placement(ids, stream, begin, end, nonzero(ids.reshape(-1) >= 0)[0])
 
     def per_frame(self, values: Tensor) -> Tensor:
         """Each frame's row of `values`, which has one for each sequence. A gap gets any."""
         return bind(take_p, values, self.ids)
 
     def frames_before(self) -> Tensor:
-        return iota(len(self.ids))[:, None] - self.per_frame(self.begin)
+        return iota(self.ids.shape[0])[:, None] - self.per_frame(self.begin)
 
     def frames_after(self) -> Tensor:
-        return self.per_frame(self.end) - 1 - iota(len(self.ids))[:, None]
+        return self.per_frame(self.end) - 1 - iota(self.ids.shape[0])[:, None]
 
     def visible(self) -> tuple[Tensor, Tensor]:
         """Where each sequence begins and ends within these steps."""
-        return self.begin.clip(0, len(self.ids)), self.end.clip(0, len(self.ids))
+        return self.begin.clip(0, self.ids.shape[0]), self.end.clip(0, self.ids.shape[0])
 
 
 def _operator(apply: Callable[[Any, Any], Any]) -> tuple[Callable[..., Packed], Callable[..., Packed]]:
@@ -92,6 +99,11 @@ class Packed(Framed):
         return self.data.shape[1]
 
     @property
+    def sequences(self) -> int:
+        """Their number. Unlike `len`, it stays a run-time size under `jit`."""
+        return self.placement.begin.shape[0]
+
+    @property
     def dtype(self) -> DType:
         return self.data.dtype
 
@@ -124,22 +136,24 @@ class Packed(Framed):
         return Packed(masked(self.mask, data), self.placement)
 
     def map(self, function: Callable[..., Any], *others: Packed) -> Packed:
-        """The frames that `function` makes of these `rows`, and of those of `others` placed alike.
+        """The frames that `function` makes of these, and of those of `others` placed alike.
 
-        It finds a copy of a real frame in each gap. Reductions and products along the rows leave the gaps
-        out, and it warns if the function mixes rows in any other way.
+        It gets the real frames alone, as rows: all of the first step, then all of the second, and so on.
         """
         for other in others:
             self.check_alike("Packed.map", other)
-        real = self.mask.reshape(-1)
-        source = real.argmax()
-        with watching_rows("Packed.map", real) as watcher:
-            arguments = [filled(real, part.rows, source) for part in (self, *others)]
-            watcher.watch(arguments)
-            rows = as_tensor(function(*arguments))
-            mapped = self._with_rows(rows)
-            watcher.check([rows])
-        return mapped
+        frames = [part._real_rows() for part in (self, *others)]
+        rows, count = as_tensor(function(*frames)), frames[0].shape[0]
+        if rows.shape[:1] != (count,):
+            raise ValueError(f"Packed.map: expected a row for each of {count} frames, got shape {rows.shape}")
+        places = cumsum(self.mask.reshape(-1)) - 1  # a gap gets any
+        return self._with_rows(bind(take_p, rows, places))
+
+    def _real_rows(self) -> Tensor:
+        """Where there are none, a made-up one stands in: a mean or a maximum of none would not be finite."""
+        if self.placement.real.size:
+            return bind(take_p, self.rows, self.placement.real)
+        return filled(self.mask[0, :1], self.rows[:1], self.placement.ids[0, 0])
 
     def map_frames(self, function: Callable[..., Any], *others: Packed) -> Packed:
         """A cheaper `map`, for one op or layer that keeps rows apart. It may find zeros in the gaps."""
@@ -159,8 +173,8 @@ class Packed(Framed):
 
     def check_alike(self, name: str, other: Any) -> None:
         remedy = "pack sequences of the same lengths, with the same sizes"
-        sizes = self.placement.ids.shape, len(self)
-        if not isinstance(other, Packed) or (other.placement.ids.shape, len(other)) != sizes:
+        sizes = self.placement.ids.shape, self.sequences
+        if not isinstance(other, Packed) or (other.placement.ids.shape, other.sequences) != sizes:
             arrived = other if isinstance(other, Packed) else type(other).__name__
             raise ValueError(f"{name}: expected sequences placed like {self}, got {arrived}; {remedy}")
         if other.placement.ids is not self.placement.ids:
@@ -185,19 +199,19 @@ class Packed(Framed):
     def with_padded(self, padded: TensorLike) -> Packed:
         """The same sequences, with their frames from the start of the rows of (sequences, length, ...)."""
         padded = as_tensor(padded)
-        if padded.ndim < 2 or len(padded) != len(self):
+        if padded.ndim < 2 or padded.shape[0] != self.sequences:
             raise ValueError(f"with_padded: expected shape ({len(self)}, length, ...), got {padded.shape}")
         length, placement = padded.shape[1], self.placement
         refuse(self.lengths > length, f"with_padded: {{}} sequences are longer than its {length} frames")
         places = iota(self.steps)[:, None] - placement.per_frame(placement.visible()[0])
-        rows = padded.reshape((len(self) * length, *padded.shape[2:]))
+        rows = padded.reshape((self.sequences * length, *padded.shape[2:]))
         return self.with_data(bind(take_p, rows, placement.ids * length + places))
 
     def windows(self, steps: int) -> list[Packed]:
         """Consecutive slices of `steps`, for truncated backpropagation. A sequence keeps its stream."""
         if operator.index(steps) < 1:
             raise ValueError(f"windows: expected at least one step, got {steps}")
-        ids, stream, begin, end = self.placement
+        ids, stream, begin, end, _ = self.placement
         used = min(self.steps, end._contents("windows()").max(initial=0))
         gaps = (0, max(0, used + -used % steps - self.steps))
         data, ids = (
@@ -207,7 +221,7 @@ class Packed(Framed):
         return [
             Packed(
                 data[start : start + steps],
-                Placement(ids[start : start + steps], stream, begin - start, end - start),
+                Placement.of(ids[start : start + steps], stream, begin - start, end - start),
             )
             for start in range(0, used, steps)
         ]

@@ -40,7 +40,9 @@ def pack(sequences: Iterable[TensorLike], streams: int | None = None, steps: int
     ids[places], sources[places] = owners, frames
     real = [part for part in parts if len(part)] or parts[:1]
     table = concat([*real, zeros_of(Type((1, *real[0].shape[1:]), real[0].dtype))])
-    placement = Placement(*(constant(array.copy()) for array in (ids, stream, begin, end)))
+    placement = Placement(
+        *(constant(array.copy()) for array in (ids, stream, begin, end, np.flatnonzero(ids >= 0)))
+    )
     packed = Packed(bind(take_p, table, constant(sources)), placement)
     return packed.to_device(CUDA) if packed.device == CUDA else packed
 

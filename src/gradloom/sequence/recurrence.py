@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
@@ -31,12 +33,12 @@ def recur(
     placement, steps = as_packed("recur", packed).placement, packed.steps
     for other in others:
         packed.check_alike("recur", other)
-    initial = tree.map(lambda leaf: _as_rows(leaf, len(packed)), init)
+    initial = tree.map(lambda leaf: _as_rows(leaf, packed.sequences), init)
     present, (begin, end) = packed.lengths > 0, placement.visible()
     if reverse:
         message = "recur: {} sequences go on after this window, so they cannot run backwards; pack them whole"
         refuse(present & (placement.end > steps), message)
-    elif any(as_tensor(leaf).ndim < 2 or len(leaf) < len(packed) for leaf in tree.leaves(init)):
+    elif any(as_tensor(leaf).ndim < 2 or np.shape(leaf)[0] != packed.sequences for leaf in tree.leaves(init)):
         message = "recur: {} sequences continue from an earlier window; pass the states that it ended with"
         refuse(present & (placement.begin < 0), message)
     entry, exit = (end - 1, begin) if reverse else (begin, end - 1)
@@ -44,7 +46,7 @@ def recur(
     starts = (placement.per_frame(entry) == iota(steps)[:, None]) | ~packed.mask
     # There the step repeats the first step of a real sequence, on that one's frame and initial state.
     real = packed.mask.reshape(-1)
-    source = len(real) - 1 - real[::-1].argmax() if reverse else real.argmax()
+    source = real.size - 1 - real[::-1].argmax() if reverse else real.argmax()
     frames = [filled(real, part.rows, source).reshape(part.data.shape) for part in (packed, *others)]
     owners = where(packed.mask, placement.ids, bind(take_p, placement.ids.reshape(-1), source))
 
@@ -55,7 +57,7 @@ def recur(
         x, fresh, ids, is_real = frame
 
         def reset(old: Tensor, rows: Tensor) -> Tensor:
-            return where(by_frame(fresh, old), rows if len(rows) == 1 else bind(take_p, rows, ids), old)
+            return where(by_frame(fresh, old), rows if rows.shape[0] == 1 else bind(take_p, rows, ids), old)
 
         if not needs_watching:
             returned = _pair(step(tree.map(reset, state, initial), tree.with_parts(inputs, iter(x))))
@@ -88,7 +90,7 @@ def _pair(returned: Any) -> Any:
 
 def _as_rows(leaf: Any, sequences: int) -> Tensor:
     state = as_tensor(leaf)
-    if state.ndim > 1 and len(state) not in (1, sequences):
+    if state.ndim > 1 and state.shape[0] not in (1, sequences):
         raise ValueError(
             f"recur: expected an initial state with one row, or one for each of {sequences} sequences, "
             f"got shape {state.shape}; for a matrix that all start from, pass matrix[None]"

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gradloom.ir import IRGraph, Kind, Node, Shape, Value
+from gradloom.ir.ranges import covering
 from gradloom.ir.settings import AlongAxis, Control, Permutation, Reduction, Slicing
+from gradloom.ir.sizes import exact_quotient, is_static, magnitude
 from gradloom.ops.contract import Contraction
 
 # For each axis of an operand, the axis of the result that has the same places, or None.
@@ -59,7 +61,7 @@ def _axis_map(node: Node, place: int) -> AxisMap:
         return [settings.axes.index(axis) for axis in range(ndim)]
     if isinstance(settings, Slicing):
         spans = enumerate(zip(settings.ranges, node.inputs[0].type.shape, strict=True))
-        return _in_place(ndim, [axis for axis, (span, extent) in spans if span != range(extent)])
+        return _in_place(ndim, [axis for axis, (span, extent) in spans if span != covering([extent])[0]])
     if isinstance(settings, AlongAxis):
         return _in_place(ndim, [settings.axis])
     if name == "argsort":
@@ -103,8 +105,8 @@ class RowAxes:
         """The axis that holds the rows, and how many places in a run along it share a row."""
         for axis, extent in enumerate(shape):
             step = math.prod(shape[axis + 1 :])
-            if step and stride % step == 0 and (extent * step) % (stride * self.count) == 0:
-                return axis, stride // step
+            if step and (run := exact_quotient(stride, step)) and exact_quotient(extent, run * self.count):
+                return axis, run
         return None
 
     def follow(self, nodes: Iterable[Node]) -> None:
@@ -128,7 +130,7 @@ class RowAxes:
             return [_joined(operands)] * len(node.outputs)
         if name == "take" and self._indexes_own_rows(node):
             indices = node.inputs[1]
-            own = self[indices].strides or {max(self._numbers[indices].strides)}
+            own = self[indices].strides or {max(self._numbers[indices].strides, key=magnitude)}
             operands = [RowUse(mixer=operands[0].mixer), RowUse(frozenset(own), operands[1].mixer)]
         if node.primitive.kind is Kind.SCATTER and self._indexes_own_rows(node):
             return [RowUse(operands[0].strides, _joined(operands).mixer)]
@@ -203,7 +205,8 @@ class RowAxes:
     def _follow_counts(self, node: Node) -> None:
         """Catch `rows.sum(0) / len(rows)`. Python's number counts the gaps, and no mask can mend that."""
         name, result = node.primitive.name, node.output
-        if name in ("broadcast", "reshape") and self._is_count(node.inputs[0]):
+        is_size = name == "size" and node.settings["size"] in (self.count, self.count - 1)
+        if is_size or (name in ("broadcast", "cast", "reshape") and self._is_count(node.inputs[0])):
             self._counts.add(result)
         elif self._is_total(node):
             self._totals.add(result)
@@ -219,4 +222,4 @@ class RowAxes:
     def _is_count(self, value: Value) -> bool:
         if value in self._computed or value.array is None or value.type.shape:
             return value in self._counts
-        return value.array.item() in (self.count, self.count - 1)
+        return is_static(self.count) and value.array.item() in (self.count, self.count - 1)

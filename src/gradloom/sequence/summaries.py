@@ -31,7 +31,7 @@ def last(packed: Packed) -> Tensor:
 
 def _wide_sum(packed: Packed) -> Tensor:
     frames = masked(packed.mask, packed.data).astype(accumulator_dtype(total_dtype(packed.dtype)))
-    totals = zeros((len(packed), *frames.shape[2:]), frames.dtype, device=device_for(frames))
+    totals = zeros((packed.sequences, *frames.shape[2:]), frames.dtype, device=device_for(frames))
     return bind(scatter_add_p, totals, packed.placement.ids, frames)
 
 
@@ -48,7 +48,7 @@ def mean(packed: Packed) -> Tensor:
 def spread(packed: Packed, rows: TensorLike) -> Packed:
     """Sequences like `packed` in which every frame is its own sequence's row."""
     rows = as_tensor(rows)
-    if rows.shape[:1] != (len(as_packed("spread", packed)),):
+    if rows.shape[:1] != (as_packed("spread", packed).sequences,):
         raise ValueError(
             f"spread: expected a row for each of {len(packed)} sequences, got shape {rows.shape}"
         )

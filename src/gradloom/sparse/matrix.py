@@ -21,8 +21,10 @@ from gradloom.ops.creation import asarray, device_for, zeros
 from gradloom.ops.gather import refuse, scatter_add_p, take_p
 from gradloom.ops.manipulation import moveaxis
 from gradloom.ops.selection import nonzero
+from gradloom.ops.sorting import argsort
 from gradloom.ops.sparse import Pattern, check_values, product
 from gradloom.sparse.patterns import checked_pattern, index_vector, matrix_shape, pointers
+from gradloom.sparse.traced import is_traced, traced_pattern, traced_pointers, traced_vector
 
 
 class CSR:
@@ -35,25 +37,36 @@ class CSR:
 
     ndim = 2
     values: Tensor
-    shape: tuple[int, int]
     pattern: Pattern
 
     def __init__(self, values: TensorLike, indices: Any, indptr: Any, shape: tuple[int, int]) -> None:
-        self.values, self.shape = _vector(values), matrix_shape(shape)
-        self.pattern = checked_pattern(indices, indptr, self.shape, self.values.size)
+        self.values = _vector(values)
+        make = traced_pattern if is_traced(self.values, indices, indptr, shape) else checked_pattern
+        self.pattern = make(indices, indptr, matrix_shape(shape), self.values.size)
 
     @staticmethod
     def from_coo(values: TensorLike, rows: Any, columns: Any, shape: tuple[int, int]) -> CSR:
         """From each entry's value, row and column, in any order. Those of one row keep their order."""
         values, shape = _vector(values), matrix_shape(shape)
-        rows, columns = index_vector("rows", rows, shape[0]), index_vector("columns", columns, shape[1])
-        if not len(values) == len(rows) == len(columns):
+        traced = is_traced(values, rows, columns, shape)
+        vector = traced_vector if traced else index_vector
+        rows, columns = vector("rows", rows, shape[0]), vector("columns", columns, shape[1])
+        if not values.size == rows.size == columns.size:
             raise ValueError(
                 f"CSR: the lengths disagree: got {len(values)} values, {len(rows)} rows "
                 f"and {len(columns)} columns"
             )
+        if traced:
+            places = argsort(rows)
+            values, columns = bind(take_p, values, places), bind(take_p, columns, places)
+            return CSR(values, columns, traced_pointers(rows, shape[0]), shape)
         order = np.argsort(rows, stable=True)
         return CSR(bind(take_p, values, constant(order)), columns[order], pointers(rows, shape[0]), shape)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """It follows from the pattern, so under `jit` it may be of run-time sizes."""
+        return self.pattern.indptr.shape[-1] - 1, self.pattern.other_indptr.shape[-1] - 1
 
     @property
     def indices(self) -> Tensor:
@@ -81,17 +94,17 @@ class CSR:
         return self.values.device
 
     def to_device(self, device: str) -> CSR:
-        return _assembled(self.shape, [self.values.to_device(device), self.pattern.to_device(device)])
+        return _assembled(self.values.to_device(device), self.pattern.to_device(device))
 
     @property
     def T(self) -> CSR:
-        return _assembled(self.shape[::-1], [*self.pattern.transposed(self.values)])
+        return _assembled(*self.pattern.transposed(self.values))
 
     def with_values(self, values: TensorLike) -> CSR:
         """The same entries with other values, in which it is differentiable."""
         values = _vector(promote(self.values, values)[1] if is_number_list(values) else values)
         check_values(values, self.indices)
-        return _assembled(self.shape, [values, self.pattern])
+        return _assembled(values, self.pattern)
 
     def astype(self, dtype: Any) -> CSR:
         return self.with_values(self.values.astype(dtype))
@@ -123,7 +136,7 @@ class CSR:
     def __matmul__(self, other: TensorLike) -> Tensor:
         x = self._operand(other, 1, -2)
         values, x = promote(self.values, moveaxis(x, -min(x.ndim, 2), 0))
-        result = product(values, self.pattern, x.reshape(len(x), math.prod(x.shape[1:])))
+        result = product(values, self.pattern, x.reshape(x.shape[0], math.prod(x.shape[1:])))
         return moveaxis(result.reshape((self.shape[0], *x.shape[1:])), 0, -min(x.ndim, 2)).copy()
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
@@ -159,9 +172,9 @@ def _vector(values: TensorLike) -> Tensor:
     return vector
 
 
-def _assembled(shape: Any, parts: list[Any]) -> CSR:
+def _assembled(values: Any, pattern: Any) -> CSR:
     matrix = object.__new__(CSR)
-    matrix.shape, (matrix.values, matrix.pattern) = shape, parts
+    matrix.values, matrix.pattern = values, pattern
     return matrix
 
 
@@ -178,7 +191,11 @@ def _check_pattern(first: CSR, second: CSR) -> None:
 
 
 tree.register(
-    CSR, lambda matrix: ((matrix.values, matrix.pattern), matrix.shape), _assembled, 1, _check_pattern
+    CSR,
+    lambda matrix: ((matrix.values, matrix.pattern), None),
+    lambda _, parts: _assembled(*parts),
+    1,
+    _check_pattern,
 )
 
 
@@ -202,12 +219,12 @@ class SparseParameter(Module, CSR):
 
     def __init__(self, matrix: CSR, requires_grad: bool = True) -> None:
         self.values = Parameter(matrix.values, requires_grad)
-        self.shape, self.pattern = matrix.shape, matrix.pattern
+        self.pattern = matrix.pattern
 
     def restructure(self, matrix: CSR, sources: TensorLike) -> None:
         """Become `matrix`. `sources` has the former number of each entry, or -1, for optimisers to follow."""
         self.values.rearrange(matrix.values, sources)
-        self.shape, self.pattern = matrix.shape, matrix.pattern.to_device(self.device)
+        self.pattern = matrix.pattern.to_device(self.device)
 
     def __assign__(self, matrix: Any) -> None:
         """Like any parameter, it is written in place."""
@@ -237,5 +254,5 @@ class SparseParameter(Module, CSR):
             return None
         return Reshaping(
             {self.values: (loaded.nnz,)},
-            [(self, "shape", loaded.shape), (self, "pattern", loaded.pattern.to_device(self.device))],
+            [(self, "pattern", loaded.pattern.to_device(self.device))],
         )

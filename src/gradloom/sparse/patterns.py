@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array
+from gradloom.ir import Array, DType
 from gradloom.ir.types import check_fits, int32, int64
 from gradloom.ops.arguments import as_shape
 from gradloom.ops.sparse import Pattern
@@ -19,13 +19,29 @@ def matrix_shape(shape: Any) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
+def index_dtype(*sizes: int) -> DType:
+    return int32 if all(size < 2**31 for size in sizes) else int64
+
+
+def check_vector(what: str, vector: Array | Tensor) -> None:
+    if vector.ndim != 1 or (vector.dtype.kind not in "iu" and vector.size):
+        raise ValueError(
+            f"CSR: expected {what} as a vector of integers, got {vector.dtype} of shape {vector.shape}"
+        )
+
+
+def check_lengths(columns: int, starts: int, rows: int, entries: int) -> None:
+    if columns != entries or starts != rows + 1:
+        raise ValueError(
+            f"CSR: the lengths disagree: {entries} values in {rows} rows need {entries} column "
+            f"indices and {rows + 1} row pointers, got {columns} and {starts}"
+        )
+
+
 def index_vector(what: str, given: Any, limit: int | None = None) -> Array:
     """A copy, which nobody can change after it has been checked."""
     array = given._contents(f"a sparse matrix's {what}") if isinstance(given, Tensor) else np.asarray(given)
-    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
-        raise ValueError(
-            f"CSR: expected {what} as a vector of integers, got {array.dtype} of shape {array.shape}"
-        )
+    check_vector(what, array)
     if limit is not None and (outside := np.flatnonzero((array < 0) | (array >= limit))).size:
         raise ValueError(
             f"CSR: entry {outside[0]} of the {what} is {array[outside[0]]}, out of range for a size "
@@ -36,11 +52,7 @@ def index_vector(what: str, given: Any, limit: int | None = None) -> Array:
 
 def checked_pattern(indices: Any, indptr: Any, shape: tuple[int, int], entries: int) -> Pattern:
     columns, starts = index_vector("column indices", indices, shape[1]), index_vector("row pointers", indptr)
-    if len(columns) != entries or len(starts) != shape[0] + 1:
-        raise ValueError(
-            f"CSR: the lengths disagree: {entries} values in {shape[0]} rows need {entries} column "
-            f"indices and {shape[0] + 1} row pointers, got {len(columns)} and {len(starts)}"
-        )
+    check_lengths(columns.size, starts.size, shape[0], entries)
     if (drops := np.flatnonzero(starts[1:] < starts[:-1])).size:
         row = drops[0]
         raise ValueError(
@@ -55,7 +67,7 @@ def checked_pattern(indices: Any, indptr: Any, shape: tuple[int, int], entries: 
     back = np.empty_like(order)
     back[order] = np.arange(entries)
     vectors = starts, columns, rows, order, pointers(columns, shape[1]), rows[order], columns[order], back
-    return Pattern(*(_frozen(v.astype(int32 if max(entries, *shape) < 2**31 else int64)) for v in vectors))
+    return Pattern(*(_frozen(v.astype(index_dtype(entries, *shape))) for v in vectors))
 
 
 def pointers(rows: Array, count: int) -> Array:

@@ -1,5 +1,6 @@
 """A model with its optimiser: their compiled steps, and their state."""
 
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from gradloom.core.parameter import Parameter
 from gradloom.optim import Optimizer
 from gradloom.training.scoring import weighed
 from gradloom.training.states import differences, load_optimizer_state, optimizer_state
+from gradloom.training.steps import UsualShapes
 from gradloom.transforms.grad import value_and_grad
 from gradloom.transforms.jit import jit
 
@@ -20,8 +22,13 @@ from gradloom.transforms.jit import jit
 class Learner:
     """`score(model, batch)` gives the loss, and all scores by name."""
 
-    def __init__(self, model: Module, optimizer: Optimizer, score: Callable[..., Any]) -> None:
+    def __init__(
+        self, model: Module, optimizer: Optimizer, score: Callable[..., Any], has_usual_shapes: bool = True
+    ) -> None:
         self.model, self.optimizer, self.score = model, optimizer, score
+        self.usual = {
+            use: UsualShapes([] if has_usual_shapes else None) for use in ("training", "validation")
+        }
 
         def gradients(batch: Any) -> Any:
             (_, scores), found = value_and_grad(score, has_aux=True)(model, batch)
@@ -38,8 +45,8 @@ class Learner:
         def update(found: Any) -> None:
             optimizer.step(found)
 
-        self.gradients, self.update = jit(gradients), jit(update)
-        self.train_step, self.validation_step = jit(train_step), jit(validation_step)
+        self.gradients, self.train_step = map(self.usual["training"].compiled, (gradients, train_step))
+        self.validation_step, self.update = self.usual["validation"].compiled(validation_step), jit(update)
 
     def careful_step(self, batch: Any) -> Any:
         """The same step, unless its loss or a gradient is not finite. Then it finds the op to blame."""
@@ -61,7 +68,8 @@ class Learner:
         return scores
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), **optimizer_state(self.optimizer)}
+        shapes = json.dumps({use: usual.shapes for use, usual in self.usual.items()})
+        return {"model": self.model.state_dict(), **optimizer_state(self.optimizer), "usual_shapes": shapes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """All or nothing."""
@@ -75,6 +83,8 @@ class Learner:
         except (ValueError, KeyError):
             self.model.load_state_dict(before)
             raise
+        for use, shapes in json.loads(state.get("usual_shapes", "{}")).items():
+            self.usual[use].resume(shapes)
 
 
 def check_optimizer(model: Module, optimizer: Optimizer) -> None:

@@ -49,7 +49,7 @@ def _mapped(
             [_batch_first(leaves[place], axes[place]) for place in mapped],
             Scope(trace, _UNKNOWN),
         )
-        size = _common_size([len(batch) for batch in batches], size)
+        size = _common_size([batch.shape[0] for batch in batches], size)
         with scope.active():
             examples = [scope.input(Type(batch.shape[1:], batch.dtype)) for batch in batches]
             before, replaced = (
@@ -86,13 +86,14 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _common_size(sizes: Sequence[int], given: int | None) -> int:
-    distinct = list(dict.fromkeys([*sizes] if given is None else [*sizes, given]))
-    if len(distinct) != 1:
+    sizes = [*sizes] if given is None else [*sizes, given]
+    if not sizes or any(size != sizes[0] for size in sizes):
+        distinct = list(dict.fromkeys(sizes))
         raise ValueError(
             f"vmap: expected mapped axes of one size, got {distinct or 'none'}; "
             "pass in_axes=None for an argument that all examples share, or axis_size= if all are shared"
         )
-    return distinct[0]
+    return sizes[0]
 
 
 def _run(closure: Closure, batches: Sequence[Tensor], size: int) -> list[Tensor]:

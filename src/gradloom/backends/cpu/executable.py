@@ -1,8 +1,10 @@
 """A program joined to its kernels' addresses, ready for the runtime."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,56 +15,79 @@ from gradloom.compiler import Program
 from gradloom.compiler.arena import aligned
 from gradloom.core.memory import address
 from gradloom.ir import Array, types
+from gradloom.ir.formulas import Formula, Template, evaluator, fill_fields
 from gradloom.ir.types import check_fits, int64
+
+_MOST_KEPT_TABLES = 32
+
+
+class _Tables(NamedTuple):
+    """What the runtime reads, for one value of each symbol."""
+
+    address: int  # of the header
+    header: Array
+    words: Array
+    others: list[Array]  # the header holds only their addresses
+    nbytes: int  # of workspace
+    pool_size: int
 
 
 class CpuExecutable:
     def __init__(self, program: Program, callees: Sequence[Callee], threads: int) -> None:
-        check_fits(program.arena_bytes, "the compiled function's working memory")
-        self.callees, self._tapes = callees, program.tapes
+        self.callees, self._program, self._tapes, self._threads = callees, program, program.tapes, threads
         self._constants = tuple(np.asarray(array, order="C") for array in program.constants)
         self._callbacks: list[object] = []  # the table holds only their addresses
-        phases = [self._phases(callee) for callee in callees]
-        self._phase_lists = [np.array([*own, (0, 0)], int64) for own in phases]
-        self._kernels = np.array(list(map(address, self._phase_lists)), int64)
-        self._words = np.array(program.words, int64)
-        is_parallel = program.most_parts > 0 or any(chunks > 1 for own in phases for _, chunks in own)
-        self._pool_size = threads if is_parallel else 1
+        phases = [[number for phase in (*self._phases(x), (0, 0)) for number in phase] for x in callees]
+        self._phase_starts = 8 * np.cumsum([0, *map(len, phases)], dtype=int64)
+        shared = [x.code.shared_bytes for x in callees if isinstance(x, Routine)]
+        self._words, self._phase_words = Template(program.words), Template(itertools.chain(*phases))
+        self._memory = evaluator([program.arena_bytes, 0, *shared])
+        self._tables: dict[tuple[int, ...], _Tables] = {}
+        self._most_bytes, self._run = [0], runtime.entry_point()
+        weakref.finalize(self, lambda most: workspaces.release(*most), self._most_bytes).atexit = False
 
-        shared = max((x.code.shared_bytes for x in callees if isinstance(x, Routine)), default=0)
+    def _tables_for(self, sizes: tuple[int, ...]) -> _Tables:
+        program, (arena, *shared) = self._program, self._memory(sizes)
+        check_fits(arena, "the compiled function's working memory")
+        words, phases = self._words.filled(sizes), self._phase_words.filled(sizes)
+        kernels = self._phase_starts + address(phases)
+        is_parallel = program.most_parts > 0 or phases[1::2].max(initial=0) > 1
         areas = runtime.REGISTERS_OFFSET + aligned(8 * program.registers)
         arguments = aligned(8 * (3 + program.most_arguments))
-        area = arguments + aligned(shared)
+        area = arguments + aligned(max(shared))
         temporaries = areas + (1 + program.most_parts) * area
-        self._nbytes = temporaries + program.arena_bytes
-        addresses = address(self._words), address(self._kernels), 0
-        self._header = np.array([*addresses, areas, area, arguments, temporaries], int64)
-        self._header_address, self._run = address(self._header), runtime.entry_point()
-        weakref.finalize(self, workspaces.release, self._nbytes).atexit = False
+        header = np.array([address(words), address(kernels), 0, areas, area, arguments, temporaries], int64)
+        nbytes, pool_size = temporaries + arena, self._threads if is_parallel else 1
+        self._most_bytes[0] = max(self._most_bytes[0], nbytes)
+        if len(self._tables) >= _MOST_KEPT_TABLES:
+            self._tables.clear()
+        tables = _Tables(address(header), header, words, [phases, kernels], nbytes, pool_size)
+        return self._tables.setdefault(sizes, tables)
 
-    def _phases(self, callee: Callee) -> list[tuple[int, int]]:
+    def _phases(self, callee: Callee) -> list[tuple[int, Formula]]:
         if isinstance(callee, Routine):
             chunks = [count for _, count in callee.code.steps]
             return list(zip(callee.loaded.addresses, chunks, strict=True))
         self._callbacks.append(functools.partial(callbacks.evaluate, callee))
         return [(id(self._callbacks[-1]), 0)]
 
-    def __call__(self, arrays: tuple[Array, ...]) -> None:
-        workspace = workspaces.take(self._nbytes, self._tapes)
+    def __call__(self, arrays: tuple[Array, ...], sizes: tuple[int, ...] = ()) -> None:
+        tables = self._tables.get(sizes) or self._tables_for(sizes)
+        workspace = workspaces.take(tables.nbytes, self._tapes)
         if self._tapes:
             # The rest of the program needs memory too, and the system kills a process that overdraws it.
             workspace.words[status.TAPE_LIMIT] = types.machine_memory() // 2
-        pool = runtime.pools[self._pool_size, this_thread.number]
-        self._run(self._header_address, arrays + self._constants, workspace.address, pool)
+        pool = runtime.pools[tables.pool_size, this_thread.number]
+        self._run(tables.address, arrays + self._constants, workspace.address, pool)
         if workspace.words.item(status.FAILURE):
-            error = self._failure(*workspace.words[:3].tolist())
+            error = self._failure(sizes, *workspace.words[:3].tolist())
             del workspace  # or the traceback would keep it
             raise error
         if self._tapes:
             workspace.trim_tapes()
         workspaces.idle.append(workspace)
 
-    def _failure(self, number: int, value: int, kernel: int) -> Exception:
+    def _failure(self, sizes: tuple[int, ...], number: int, value: int, kernel: int) -> Exception:
         if number == status.TAPE_FULL:
             return MemoryError(
                 f"after {value:,} trips, the gradient of a while_loop needs more memory than this machine "
@@ -71,17 +96,18 @@ class CpuExecutable:
         routine = self.callees[kernel]
         assert isinstance(routine, Routine)
         error, message = routine.code.failures[number - 1]
-        return error(message.format(value))
+        return error(fill_fields(message, sizes).format(value))
 
-    def timed(self, arrays: tuple[Array, ...]) -> Array:
+    def timed(self, arrays: tuple[Array, ...], sizes: tuple[int, ...] = ()) -> Array:
         """Run it, and give the nanoseconds of each CALL at its position, and its count in the next word.
 
         No other call may be under way.
         """
-        tallies = np.zeros_like(self._words)
-        self._header[runtime.TALLIES] = address(tallies)
+        tables = self._tables_for(sizes)
+        tallies = np.zeros_like(tables.words)
+        tables.header[runtime.TALLIES] = address(tallies)
         try:
-            self(arrays)
+            self(arrays, sizes)
         finally:
-            self._header[runtime.TALLIES] = 0
+            tables.header[runtime.TALLIES] = 0
         return tallies

@@ -40,7 +40,7 @@ class _InlinedCode(KernelCode):
 
     @contextmanager
     def phase(self, chunks: int) -> Iterator[tuple[Index, Pointer]]:
-        for chunk in self.builder.range(0, self.builder.index(chunks) if chunks > 1 else 1):
+        for chunk in self.builder.range(0, self.builder.index(chunks) if chunks != 1 else 1):
             yield chunk, self._scratch
 
 
@@ -90,8 +90,8 @@ class _FunctionWriter:
         builder, numbers = self._builder, self._numbers
         match instruction.op, instruction.operands:
             case Op.CALL, [kernel, *pairs]:
-                pointers = list(map(self._address, pairs[::2], pairs[1::2]))
-                self._call(self._lowered.kernels[kernel], pointers)
+                callee = self._lowered.kernels[kernel]
+                self._call(callee, list(map(self._address, pairs[: 2 * callee.arity : 2], pairs[1::2])))
             case Op.ADD, [target, a, b, number]:
                 numbers[target].value = self._number(a) + self._number(b) + number
             case Op.JUMP_IF, [a, b, position]:

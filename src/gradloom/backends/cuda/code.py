@@ -2,20 +2,23 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gradloom.backends.body import KernelBody
 from gradloom.codegen import Builder, Expr, Index, Pointer
-from gradloom.codegen.loops import all_dims, ceil_div, indices_of, round_up, unravel
+from gradloom.codegen.loops import all_dims, indices_of, unravel
 from gradloom.compiler import Kernel
 from gradloom.ir import DType, Shape, Value
+from gradloom.ir.formulas import SymbolValues, evaluate
+from gradloom.ir.sizes import ceil_div, is_static, round_up
 from gradloom.ir.types import int32, int64, uint8, uint32
 
 BLOCK_THREADS = 256
 SHARED = 1  # the shared memory's place among a function's arguments
 _ALIGNMENT = 256
+LARGEST_INT = 2**31 - 1
 # LLVM turns these into instructions. For others, such as llvm.sin, it would end the process.
 _INSTRUCTIONS = re.compile(r"llvm\.(nvvm|expect|fabs|floor|rint|sqrt|copysign|fmuladd|fpto[su]i)\.")
 
@@ -76,6 +79,22 @@ class Sort(NamedTuple):
     order: int
 
 
+def check_product_sizes(sizes: Iterable[int]) -> None:
+    if max(sizes, default=0) > LARGEST_INT:
+        raise ValueError(f"a product on 'cuda' takes sizes up to {LARGEST_INT:,}; use smaller batches")
+
+
+def at_call(step: Any, sizes: SymbolValues) -> Any:
+    """The step with a number for each formula."""
+
+    def number(name: str, field: Any) -> Any:
+        if isinstance(field, Matrices):
+            return at_call(field, sizes)
+        return evaluate(field, sizes) if isinstance(field, str) and name not in ("name", "dtype") else field
+
+    return step._make(map(number, step._fields, step))
+
+
 def read_step(step: Sequence[Any]) -> Launch | Gemm | Sort:
     """From an item of `GpuCode.steps`, which may have been through JSON."""
     kind, fields = step
@@ -85,7 +104,7 @@ def read_step(step: Sequence[Any]) -> Launch | Gemm | Sort:
 
 
 class GpuCode(KernelBody):
-    """Its functions take the status, the shared memory and the arguments.
+    """Its functions take the status, the shared memory, the arguments and the symbols' values.
 
     Threads never wait for each other or add atomically. So results repeat bit for bit, and a host can check
     a kernel by running its threads one after another.
@@ -99,7 +118,9 @@ class GpuCode(KernelBody):
     def __str__(self) -> str:
         names = {Gemm: "cuBLAS", Sort: "sort"}
         return ", ".join(
-            f"{step.blocks}×{BLOCK_THREADS} threads" if isinstance(step, Launch) else names[type(step)]
+            f"{step.blocks if is_static(step.blocks) else 'n'}×{BLOCK_THREADS} threads"
+            if isinstance(step, Launch)
+            else names[type(step)]
             for step in map(read_step, self.steps)
         )
 
@@ -108,7 +129,7 @@ class GpuCode(KernelBody):
 
     def locate(self, place: Value | int) -> tuple[int, int]:
         """The argument and the offset of a value's memory, or of a byte offset in the shared memory."""
-        return (SHARED, place) if isinstance(place, int) else (2 + self._in_memory.index(place), 0)
+        return (2 + self._in_memory.index(place), 0) if isinstance(place, Value) else (SHARED, place)
 
     def parallel(self, shape: Shape, work: int = 1) -> Iterator[tuple[Index, ...]]:
         if 0 not in shape:
@@ -129,9 +150,15 @@ class GpuCode(KernelBody):
         """Define the next function and launch it. The body gets the number of its thread."""
         builder, name = self.builder, f"phase{len(self.steps)}"
         self.add_step(Launch(name, ceil_div(count, BLOCK_THREADS)))
-        with builder.function(name, *[Pointer] * (2 + self.kernel.arity)) as (status, shared, *pointers):
+        arity, symbols = self.kernel.arity, self.kernel.symbols
+        with builder.function(name, *[Pointer] * (2 + arity), *[Expr] * len(symbols)) as (
+            status,
+            shared,
+            *rest,
+        ):
+            builder.read_symbol = dict(zip(symbols, rest[arity:], strict=True)).__getitem__
             builder.status, self.shared = status, shared.of(uint8)
-            self._take_pointers(pointers)
+            self._take_pointers(rest[:arity])
             thread = builder.special("ctaid.x") * BLOCK_THREADS + builder.special("tid.x")
             with builder.when(thread < count):
                 yield thread

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.backends.cuda import ptx
-from gradloom.backends.cuda.code import BLOCK_THREADS, Gemm
+from gradloom.backends.cuda.code import BLOCK_THREADS, Gemm, Launch, check_product_sizes
 from gradloom.core.memory import address
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.devices import DeviceError
@@ -107,12 +107,14 @@ def _module(text: bytes) -> Any:
     return module
 
 
-def launcher(text: bytes, name: str, blocks: int) -> Callable[[list[int]], None]:
+def launcher(text: bytes, name: str) -> Callable[[Launch, list[int]], None]:
     """A function that launches a kernel of this PTX with some addresses. CuPy passes an int as 64 bits."""
-    return functools.partial(_module(text).get_function(name), (blocks,), (BLOCK_THREADS,))
+    function = _module(text).get_function(name)
+    return lambda launch, addresses: function((launch.blocks,), (BLOCK_THREADS,), addresses)
 
 
 def multiply(gemm: Gemm, addresses: list[int]) -> None:
+    check_product_sizes([*gemm[1:5], gemm.a.pitch, gemm.b.pitch, gemm.result.pitch])
     dtype, cublas = np.dtype(gemm.dtype), cupy.cuda.cublas
     one = address(_ONE_AND_ZERO[dtype])
     a, b, result = (

@@ -1,21 +1,21 @@
 """A program joined to its kernels. The host walks its instructions, and queues their launches."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradloom.backends.cuda import device
-from gradloom.backends.cuda.code import Gemm, Launch, Sort, read_step
+from gradloom.backends.cuda.code import Gemm, Launch, Sort, at_call, read_step
 from gradloom.backends.interface import Callee, Code, Routine
 from gradloom.backends.interpreter import Interpreter, decoded
-from gradloom.compiler import Access, Kernel, Program
-from gradloom.ir import DType
+from gradloom.compiler import Kernel, Program
+from gradloom.ir import DType, Layout
+from gradloom.ir.formulas import evaluator, fill_fields
 from gradloom.ir.types import int64, uint8
 
-# It takes the addresses of the status, of the shared memory and of the kernel's arguments.
-Action: TypeAlias = Callable[[list[int]], None]
+# A step, and what takes it given the status, the shared memory and the kernel's arguments.
+Action: TypeAlias = tuple[Any, Callable[[Any, list[int]], None]]
 
 _STATUS_WORDS = 2  # which failure, and the value at fault
 _MOST_UNCHECKED = 256
@@ -26,11 +26,11 @@ def actions_of(code: Code) -> list[Action]:
     actions: list[Action] = []
     for step in map(read_step, code.steps):
         if isinstance(step, Launch):
-            actions.append(device.launcher(code.binary, step.name, step.blocks))
+            actions.append((step, device.launcher(code.binary, step.name)))
         elif isinstance(step, Gemm):
-            actions.append(partial(device.multiply, step))
+            actions.append((step, device.multiply))
         else:
-            actions.append(partial(_sort, step))
+            actions.append((step, _sort))
     return actions
 
 
@@ -39,27 +39,36 @@ def _sort(sort: Sort, addresses: list[int]) -> None:
     order[...] = np.argsort(keys, kind="stable")
 
 
+def _array_at(address: int, layout: Layout, dtype: DType) -> Any:
+    if 0 in layout.shape:
+        return device.empty(layout.shape, dtype)
+    return device.array_at(address, layout.shape, dtype, tuple(s * dtype.itemsize for s in layout.strides))
+
+
 class GpuExecutable:
     def __init__(self, program: Program, callees: Sequence[Callee]) -> None:
         self.program, self.callees, self._instructions = program, callees, decoded(program)
         self.constants = [device.upload(np.asarray(array, order="C")) for array in program.constants]
         codes = [callee.code for callee in callees if isinstance(callee, Routine)]
-        self.shared_bytes = max((code.shared_bytes for code in codes), default=0)
+        self.shared_bytes = evaluator(code.shared_bytes for code in codes)
         self.can_fail = any(code.failures for code in codes)
 
-    def __call__(self, arrays: Sequence[Any]) -> None:
-        call = _Call(self, arrays)
-        call.run(self._instructions)
+    def __call__(self, arrays: Sequence[Any], sizes: tuple[int, ...] = ()) -> None:
+        program = self.program.at_sizes(sizes) if sizes else self.program
+        call = _Call(self, program, arrays, sizes)
+        call.run(decoded(program) if sizes else self._instructions)
         call.check()
 
 
 class _Call(Interpreter):
     """CuPy's pool hands a call's memory on in the stream's order, so kernels may outlast it."""
 
-    def __init__(self, executable: GpuExecutable, arrays: Sequence[Any]) -> None:
-        self._executable, program = executable, executable.program
+    def __init__(
+        self, executable: GpuExecutable, program: Program, arrays: Sequence[Any], sizes: tuple[int, ...]
+    ) -> None:
+        self._executable, self._sizes, shared = executable, sizes, executable.shared_bytes(sizes)
         self._arena, self._shared = (
-            device.empty((n,), uint8) for n in (program.arena_bytes, executable.shared_bytes)
+            device.empty((n,), uint8) for n in (program.arena_bytes, max(shared, default=0))
         )
         addresses = [array.data.ptr for array in (*arrays, *executable.constants)]
         super().__init__(program, addresses, int(self._arena.data.ptr))
@@ -78,38 +87,25 @@ class _Call(Interpreter):
             ):
                 if failure:
                     error, message = routine.code.failures[failure - 1]
-                    raise error(message.format(value))
+                    raise error(fill_fields(message, self._sizes).format(value))
             self._unchecked.clear()
 
     def call(self, kernel: int, addresses: list[int]) -> None:
         callee, status = self._executable.callees[kernel], 0
         if isinstance(callee, Kernel):
-            self._call_back(callee, addresses)
+            self.check()
+            callee.evaluate(addresses, _array_at, device.upload)
             return
         if self._statuses is not None and callee.code.failures:
             if len(self._unchecked) == _MOST_UNCHECKED:
                 self.check()
             status = self._statuses.data.ptr + 8 * _STATUS_WORDS * len(self._unchecked)
             self._unchecked.append(callee)
-        for action in callee.loaded:
-            action([status, int(self._shared.data.ptr), *addresses])
-
-    def _call_back(self, kernel: Kernel, addresses: list[int]) -> None:
-        remaining = iter(addresses)
-
-        def array(access: Access) -> Any:
-            shape, strides, _ = access.layout
-            if access.buffer is None:
-                return device.upload(access.layout.offsets())
-            first, steps = next(remaining), tuple(stride * access.dtype.itemsize for stride in strides)
-            return (
-                device.empty(shape, access.dtype)
-                if 0 in shape
-                else device.array_at(first, shape, access.dtype, steps)
+        for step, take in callee.loaded:
+            take(
+                at_call(step, self._sizes) if self._sizes else step,
+                [status, int(self._shared.data.ptr), *addresses],
             )
-
-        self.check()
-        kernel.evaluate(*({v: array(a) for v, a in own.items()} for own in (kernel.reads, kernel.writes)))
 
     def load(self, address: int, dtype: DType) -> int:
         self.check()

@@ -7,11 +7,12 @@ from gradloom.backends.body import Reductions
 from gradloom.backends.cuda.code import GpuCode, Sort
 from gradloom.backends.cuda.product import emit_product
 from gradloom.codegen import Expr, Index, Pointer
-from gradloom.codegen.loops import Point, all_dims, ceil_div, unravel, volume
+from gradloom.codegen.loops import Point, all_dims, unravel, volume
 from gradloom.compiler import Kernel
 from gradloom.compiler.layouts import has_elements
 from gradloom.ir import Kind, Node, Value
 from gradloom.ir.settings import Reduction
+from gradloom.ir.sizes import ceil_div, maximum, minimum
 from gradloom.ir.types import int64
 
 _BUSY_THREADS = 2**17  # about as many as a large card runs at once
@@ -46,7 +47,7 @@ def _emit_reduction(code: GpuCode, node: Node) -> None:
     dims, axes = code.dims(reductions.result_strides()), Reduction.of(node).axes
     kept, reduced = ([dim for dim in dims if (dim.axis in axes) == wanted] for wanted in (False, True))
     count, terms = volume(kept), volume(reduced)
-    sharers = max(1, min(terms // _LEAST_TERMS, ceil_div(_BUSY_THREADS, count)))
+    sharers = maximum(1, minimum(terms // _LEAST_TERMS, ceil_div(_BUSY_THREADS, count)))
     earlier: int | None = None  # where the last launch left its partial results
 
     def partials(offset: int, result: Index, sharer: Index) -> list[Pointer]:
@@ -54,7 +55,9 @@ def _emit_reduction(code: GpuCode, node: Node) -> None:
         return [first + which * count for which in range(len(reductions.outputs))]
 
     while True:
-        room = code.reserve(sharers * count * len(reductions.outputs) if sharers > 1 else 0, reductions.dtype)
+        room = code.reserve(
+            sharers * count * len(reductions.outputs) if sharers != 1 else 0, reductions.dtype
+        )
         with code.threads(count * sharers) as thread:
             if earlier is None and dims and dims[-1].axis in axes:
                 result, sharer = thread // sharers, thread % sharers

@@ -7,14 +7,13 @@ The fused nodes run in a launch of their own.
 from collections.abc import Sequence
 
 from gradloom.backends.body import product_axes, strides_of
-from gradloom.backends.cuda.code import SHARED, Gemm, GpuCode, Matrices
+from gradloom.backends.cuda.code import LARGEST_INT, SHARED, Gemm, GpuCode, Matrices, check_product_sizes
 from gradloom.codegen.loops import Dim, Strides, coalesce, dense_strides, unravel, volume
 from gradloom.ir import Node, Value
+from gradloom.ir.sizes import estimate, exact_quotient, is_at_most, is_static, magnitude
 from gradloom.ops.contract import Contraction
 
 Groups = tuple[Sequence[Dim], Sequence[Dim], Sequence[Dim]]  # the axes of the stack, the rows and the columns
-
-_LARGEST_INT = 2**31 - 1
 
 
 def emit_product(code: GpuCode, node: Node) -> None:
@@ -22,12 +21,13 @@ def emit_product(code: GpuCode, node: Node) -> None:
     dims, (a, b) = product_axes(code.kernel, node)
 
     def group(own: str, leader: Strides) -> list[Dim]:
-        return sorted((dims[x] for x in own if dims[x].extent > 1), key=lambda dim: -abs(leader[dim.axis]))
+        return sorted(
+            (dims[x] for x in own if dims[x].extent != 1), key=lambda dim: -magnitude(leader[dim.axis])
+        )
 
     stack, rows, columns = group(labels.batch, a), group(labels.rows, a), group(labels.columns, b)
-    depth = group(labels.summed, a if volume(rows) >= volume(columns) else b)
-    if max(map(volume, (stack, rows, columns, depth))) > _LARGEST_INT:
-        raise ValueError(f"a product on 'cuda' takes sizes up to {_LARGEST_INT:,}; use smaller batches")
+    depth = group(labels.summed, a if estimate(volume(rows)) >= estimate(volume(columns)) else b)
+    check_product_sizes(filter(is_static, map(volume, (stack, rows, columns, depth))))
     left = _operand(code, node.inputs[0], a, (stack, rows, depth))
     right = _operand(code, node.inputs[1], b, (stack, depth, columns))
 
@@ -40,7 +40,7 @@ def emit_product(code: GpuCode, node: Node) -> None:
     if result is None:
         room = code.reserve(node.output.type.size, dtype)
         strides = dense_strides(_like(strides_of(code.streams[0]) if code.streams else {}, groups))
-        result = _as_matrices(code.locate(room), strides, groups)
+        result = _as_matrices(code.locate(room), strides, groups, is_dense=True)
     assert result is not None
     sizes = volume(rows), volume(columns)
     if result.is_transposed:  # so compute its transpose
@@ -64,7 +64,7 @@ def _operand(code: GpuCode, value: Value, strides: Strides, groups: Groups) -> M
     with code.threads(volume(dims)) as thread:
         source = code.memory(value)[0] + unravel(thread, coalesce(dims, [strides])).offset(strides)
         (code.reserved(room, dtype) + thread).store(source.load())
-    copy = _as_matrices(code.locate(room), dense_strides(dims), groups)
+    copy = _as_matrices(code.locate(room), dense_strides(dims), groups, is_dense=True)
     assert copy is not None
     return copy
 
@@ -72,19 +72,23 @@ def _operand(code: GpuCode, value: Value, strides: Strides, groups: Groups) -> M
 def _like(strides: Strides, groups: Groups) -> list[Dim]:
     """The axes of a dense stack of matrices, which lie by rows or by columns as these strides do."""
     stack, *sides = groups
-    sides.sort(key=lambda side: -abs(strides.get(side[-1].axis, 0)) if side else 0)
+    sides.sort(key=lambda side: -magnitude(strides.get(side[-1].axis, 0)) if side else 0)
     return [*stack, *sides[0], *sides[1]]
 
 
-def _as_matrices(place: tuple[int, int], strides: Strides, groups: Groups) -> Matrices | None:
+def _as_matrices(
+    place: tuple[int, int], strides: Strides, groups: Groups, is_dense: bool = False
+) -> Matrices | None:
     merged = [coalesce(group, [strides]) for group in groups]
     if any(len(group) > 1 for group in merged):
         return None
     stride, down, across = (strides[group[0].axis] if group else 1 for group in merged)
     _, rows, columns = map(volume, groups)
-    if stride < 0:
+    if not (is_dense or is_at_most(0, stride)):
         return None
     for is_transposed, step, length, pitch in ((False, down, rows, across), (True, across, columns, down)):
-        if step == 1 and length <= pitch <= _LARGEST_INT:
+        times = exact_quotient(pitch, length)
+        holds_a_line = is_at_most(length, pitch) or (times is not None and is_at_most(1, times))
+        if step == 1 and holds_a_line and not is_at_most(LARGEST_INT + 1, pitch):
             return Matrices(*place, is_transposed, pitch, stride)
     return None

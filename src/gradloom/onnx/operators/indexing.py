@@ -88,18 +88,18 @@ def scatter_tuples(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: st
 def update_cache(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
-    moved, starts = moveaxis(cache, axis, 1), full(len(cache), 0) if starts is None else starts
+    moved, starts = moveaxis(cache, axis, 1), full(cache.shape[0], 0) if starts is None else starts
     places = starts[:, None] + iota(update.shape[axis])
     if chosen("a mode", mode, {"linear": False, "circular": True}):
         places = places % cache.shape[axis]
-    rows = [iota(len(cache))[:, None], checked("TensorScatter", places, axis, cache.shape[axis])]
+    rows = [iota(cache.shape[0])[:, None], checked("TensorScatter", places, axis, cache.shape[axis])]
     return moveaxis(_scattered(moved, rows, moveaxis(update, axis, 1), "none"), 1, axis)
 
 
 @operator("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     moved = moveaxis(x, (time_axis, batch_axis), (0, 1))
-    times = iota(len(moved))[:, None]
+    times = iota(moved.shape[0])[:, None]
     sources = where(times < lengths, lengths - 1 - times, broadcast_to(times, moved.shape[:2]))
     return moveaxis(moved[sources, iota(moved.shape[1])], (0, 1), (time_axis, batch_axis))
 

@@ -68,7 +68,7 @@ def group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
     """Before opset 21, the scale and the bias were each group's, and not each channel's."""
-    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
     mean, variance = moments(groups, range(2, groups.ndim))
     scale, bias = (vector.reshape(num_groups, -1, *[1] * (x.ndim - 2)) for vector in (scale, bias))
     return ((groups - mean) * rsqrt(variance + epsilon) * scale + bias).reshape(x.shape)
@@ -84,6 +84,6 @@ def normalize(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Tensor:
-    squares = (x * x).reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
     sums = sliding.sum_pool(squares, [Slide(size, before=(size - 1) // 2, after=size // 2), Slide(1)])
     return x / (bias + alpha / size * sums.reshape(x.shape)) ** beta

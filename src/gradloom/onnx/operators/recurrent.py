@@ -99,7 +99,7 @@ def _run(
 
     finals, outputs = [], []
     for side, backwards in enumerate(ways):
-        frames = x @ weight[side].T + split(bias[side], 2)[0], iota(len(x))
+        frames = x @ weight[side].T + split(bias[side], 2)[0], iota(x.shape[0])
         final, output = scan(
             functools.partial(step, side), [s[side] for s in starts], frames, reverse=backwards
         )

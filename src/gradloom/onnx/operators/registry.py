@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeAlias
 
 from gradloom.core.tensor import Function, Tensor
-from gradloom.graphs.evaluation import needed, whole_numbers
+from gradloom.graphs.evaluation import needed, one_number, whole_numbers
 from gradloom.graphs.program import Step, UnsupportedError
 from gradloom.ir import Array, DType
 from gradloom.onnx.tensors import dtype_of
 
 Ints: TypeAlias = Annotated[list[int], whole_numbers]
-Int: TypeAlias = Annotated[int, lambda x: int(needed(x).item())]
+Int: TypeAlias = Annotated[int, lambda x: int(n) if isinstance(n := one_number(x), float) else n]
 Numbers: TypeAlias = Annotated[Array, needed]
 Untrained: TypeAlias = Annotated[Tensor, lambda x: x]
 # An attribute that is the code of an element type.

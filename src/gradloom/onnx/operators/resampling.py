@@ -138,7 +138,7 @@ def grid_sample(
 ) -> Tensor:
     radius = chosen("a mode", mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
     reflects = chosen("a padding mode", padding_mode, {"zeros": False, "border": False, "reflection": True})
-    if grid.shape[-1] != x.ndim - 2 or len(grid) != len(x):
+    if grid.shape[-1] != x.ndim - 2 or grid.shape[0] != x.shape[0]:
         raise ValueError(f"expected a grid of points in images of shape {x.shape}, got shape {grid.shape}")
 
     def taps(unit: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
@@ -155,7 +155,7 @@ def grid_sample(
             found.append((point.astype(int64).clip(0, size - 1), share))
         return found
 
-    images, pixels = iota(len(x)).reshape(len(x), *[1] * (grid.ndim - 2)), moveaxis(x, 1, -1)
+    images, pixels = iota(x.shape[0]).reshape(x.shape[0], *[1] * (grid.ndim - 2)), moveaxis(x, 1, -1)
     terms = [
         gather("GridSample", pixels, [images, *(point for point, _ in corner)])
         * functools.reduce(multiply, (share for _, share in corner))[..., None]

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import constant
 from gradloom.core.tensor import Tensor
+from gradloom.graphs.evaluation import one_number
 from gradloom.ir import Array
+from gradloom.ir.sizes import ceil_div
 from gradloom.ir.types import float32, int64
-from gradloom.onnx.operators.registry import ElementType, Int, Ints, Numbers, Untrained, chosen, operator
+from gradloom.onnx.operators.registry import ElementType, Int, Ints, Untrained, chosen, operator
 from gradloom.ops import creation, manipulation, patterns
 from gradloom.ops.arguments import as_axes, as_axis
 from gradloom.ops.elementwise import where
@@ -39,8 +42,8 @@ def constant_of_shape(shape: Ints, *, value: Array | None = None) -> Tensor:
 
 
 @operator("Range")
-def evenly_spaced(start: Numbers, limit: Numbers, delta: Numbers, *, stash_type: int = 1) -> Tensor:
-    return creation.arange(start.item(), limit.item(), delta.item(), start.dtype)
+def evenly_spaced(start: Untrained, limit: Untrained, delta: Untrained, *, stash_type: int = 1) -> Tensor:
+    return creation.arange(one_number(start), one_number(limit), one_number(delta), start.dtype)
 
 
 @operator("EyeLike")
@@ -50,12 +53,12 @@ def eye_like(x: Untrained, *, dtype: ElementType | None = None, k: int = 0) -> T
 
 @operator("Shape")
 def shape_of(x: Untrained, *, start: int = 0, end: int | None = None) -> Tensor:
-    return constant(np.array(x.shape[start:end], int64))
+    return as_tensor(x.shape[start:end], int64)
 
 
 @operator("Size")
 def size_of(x: Untrained) -> Tensor:
-    return constant(np.array(x.size, int64))
+    return as_tensor(x.size, int64)
 
 
 @operator("Reshape")
@@ -100,7 +103,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 
 def pieces(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+    if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise ValueError(f"expected parts that add up to {x.shape[axis]}, got {sizes}")
     return [along(x, axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
@@ -109,7 +112,7 @@ def pieces(x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
 def split(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> tuple[Tensor, ...]:
-    each = -(-x.shape[axis] // outputs)
+    each = ceil_div(x.shape[axis], outputs)
     return tuple(
         pieces(x, split or [max(0, min(each, x.shape[axis] - n * each)) for n in range(outputs)], axis)
     )
@@ -121,7 +124,8 @@ def slice_(
 ) -> Tensor:
     named = as_axes("Slice", range(len(starts)) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(named, starts, ends, steps or [1] * len(starts), strict=True):
-        x = along(x, axis, max(start, -x.shape[axis]), end, step)  # going back, it starts at 0 at the least
+        # Going back, it starts at 0 at the least.
+        x = along(x, axis, start if step > 0 else max(start, -x.shape[axis]), end, step)
     return x
 
 

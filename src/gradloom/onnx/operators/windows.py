@@ -94,7 +94,7 @@ def convolve_transposed(
         befores.append(-before)
         afters.append(extra - after)
     bare = [slide._replace(before=0, after=0) for slide in slides]
-    image = zeros((len(x), weight.shape[1] * group, *whole), x.dtype)
+    image = zeros((x.shape[0], weight.shape[1] * group, *whole), x.dtype)
     (y,) = vjp(lambda image: sliding.convolve(image, weight, bare, group), image)[1](x)
     y = pad(y, befores + afters, axes=list(range(2, x.ndim)))
     return y if bias is None else y + by_channel(bias, y)
@@ -210,7 +210,7 @@ def columns_to_image(
     strides: Sizes = None,
 ) -> Tensor:
     slides, taps = slides_of(image_shape, block_shape, strides, dilations, pads), math.prod(block_shape)
-    image = zeros((len(x), x.shape[1] // taps, *image_shape), x.dtype)
+    image = zeros((x.shape[0], x.shape[1] // taps, *image_shape), x.dtype)
 
     def columns(image: Tensor) -> Tensor:
         return sliding.windows(image, slides)[0].reshape(*image.shape[:2], -1, taps).mT.reshape(x.shape)

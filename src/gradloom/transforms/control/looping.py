@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +17,10 @@ from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace
 from gradloom.ir import IRGraph, Primitive, Type
+from gradloom.ir.formulas import field
 from gradloom.ir.invariants import split_invariants
 from gradloom.ir.settings import Lineage
+from gradloom.ir.sizes import Size, as_index
 from gradloom.ir.types import bool_, int64
 from gradloom.ops.creation import zeros
 from gradloom.ops.gather import check_range_p
@@ -125,17 +126,17 @@ def scan(
 
 
 def _length(xs: Nesting, given: int | None) -> int:
-    lengths = {type.shape[:1] for type in xs.types.values()}
+    lengths = [type.shape[:1] for type in xs.types.values()]
     if given is not None:
-        lengths.add((operator.index(given),))
-    if len(lengths) != 1 or min(lengths) < (0,):
+        lengths.append((as_index(given),))
+    if not lengths or any(own != lengths[0] for own in lengths) or lengths[0] < (0,):
         shapes = [type.shape for type in xs.types.values()]
         raise ValueError(
             f"scan: expected xs that share their first axis, or a length, got the shapes {shapes} "
             f"and length={given}; make a list one tensor with gl.asarray, "
             "and let the step capture what it does not slice"
         )
-    return lengths.pop()[0]
+    return lengths[0][0]
 
 
 @beside_operands
@@ -146,11 +147,14 @@ def while_loop(
 
     If the test still holds after `max_steps` trips, it raises RuntimeError.
     """
-    carry, limit = _Carry("while_loop", init), None if max_steps is None else int(max_steps)
+    carry, limit = (
+        _Carry("while_loop", init),
+        None if max_steps is None else max_steps if isinstance(max_steps, Size) else int(max_steps),
+    )
     if limit is not None and (limit != max_steps or limit < 0):
         raise ValueError(f"while_loop: expected max_steps as a whole number of zero or more, got {max_steps}")
     message = (
-        f"while_loop: reached max_steps={limit} and the test still holds; "
+        f"while_loop: reached max_steps={field(limit or 0)} and the test still holds; "
         "raise max_steps, or check that the loop converges"
     )
 

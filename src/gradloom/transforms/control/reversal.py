@@ -9,6 +9,7 @@ from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import IRGraph, Kind, Node, Value, live_nodes
 from gradloom.ir.graph import dependents
+from gradloom.ir.sizes import for_tuning
 from gradloom.ops.rules import or_zeros, placed
 from gradloom.transforms.autodiff import graph_vjp
 from gradloom.transforms.control.loop_rules import by_role
@@ -93,7 +94,7 @@ def reverse(
 
 
 def _bytes(values: Iterable[Value]) -> int:
-    return sum(value.type.nbytes for value in values)
+    return for_tuning(sum(value.type.nbytes for value in values))
 
 
 def _worth_saving(
@@ -135,5 +136,5 @@ def _worth_saving(
     needed = [stored(v) for v in (*inputs, *producers) if v in read and v in varying]
     for value in sorted(needed, key=lambda v: is_cheap(producers.get(v))):
         earlier = sources(value)
-        saved |= dict.fromkeys(earlier if _bytes(earlier) <= value.type.nbytes else [value])
+        saved |= dict.fromkeys(earlier if _bytes(earlier) <= _bytes([value]) else [value])
     return list(saved)

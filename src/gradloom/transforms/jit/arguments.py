@@ -1,7 +1,8 @@
 """Splitting a call's arguments into what compiled code is specialised to and what it receives."""
 
 import functools
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Number, Tensor
-from gradloom.core.tracing import Storage, Trace
+from gradloom.core.tracing import SizedStorage, Storage, Trace
 from gradloom.ir import Array, Type
 from gradloom.ir.devices import CPU, CUDA
+from gradloom.ir.sizes import is_static
 from gradloom.ir.types import as_dtype, float64
 from gradloom.transforms.jit.captures import signature
 
@@ -78,29 +80,56 @@ class Arguments:
     def need_cpu(self) -> bool:
         return any(map(_needs_cpu, self._leaves))
 
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return extents_of(self.arrays)
+
+    @property
+    def family(self) -> Hashable:
+        """The key without sizes and strides."""
+        structure, kinds = self.key
+        return structure, *[(len(x[0]), x[1], x[3]) if type(x) is tuple else x for x in kinds]
+
+    def axis_names(self) -> list[str]:
+        """For each of the extents."""
+        names, kinds = self._names(), enumerate(self.key[1])
+        ranks = ((names[leaf], len(kind[0])) for leaf, kind in kinds if type(kind) is tuple)
+        return [f"axis {axis} of argument {name}" for name, rank in ranks for axis in range(rank)]
+
     def _names(self) -> dict[int, str]:
         """Each leaf's dotted path, which starts with its argument's position or keyword."""
         args, kwargs = tree.unflatten(self.key[0], range(len(self.key[1])))
-        return {leaf: name for name, leaf in tree.named_leaves({**dict(enumerate(args)), **kwargs})}
+        names = {leaf: name for name, leaf in tree.named_leaves({**dict(enumerate(args)), **kwargs})}
+        for leaf in range(len(self.key[1])):  # a placement or a pattern has no name, and follows its data
+            names.setdefault(leaf, names.get(leaf - 1, "").removesuffix("'s indices") + "'s indices")
+        return names
 
     def statics(self) -> dict[str, Any]:
         names = self._names()
         return {names[leaf]: kind.value for leaf, kind in enumerate(self.key[1]) if isinstance(kind, Static)}
 
-    def traced(self, trace: Trace) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The arguments for the function to be traced with. Their arrays become the trace's first inputs."""
-        arrays = iter(self.arrays)
+    def traced(self, trace: Trace, sizes: Iterable[int]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The arguments for the function to be traced with. Their arrays become the trace's first inputs.
+
+        `sizes` stand for the extents.
+        """
+        arrays, sizes = iter(self.arrays), iter(sizes)
 
         def stand_in(leaf: Any, kind: Hashable) -> Any:
             if isinstance(kind, Static):
                 return kind.value
             array = next(arrays)
-            storage = Storage(array, portable=not _needs_cpu(leaf))
+            shape, portable = tuple(itertools.islice(sizes, array.ndim)), not _needs_cpu(leaf)
+            storage = (
+                Storage(array, portable=portable)
+                if is_static(*shape)
+                else SizedStorage(array, shape, portable)
+            )
             value = trace.read(storage)
             if kind is float:
                 trace.numbers[value] = array
                 return Number.of_value(value)
-            return Tensor.of_storage(storage, Type(array.shape, as_dtype(array.dtype)))
+            return Tensor.of_storage(storage, Type(shape, as_dtype(array.dtype)))
 
         args, kwargs = tree.unflatten(self.key[0], list(map(stand_in, self._leaves, self.key[1])))
         return args, kwargs
@@ -113,6 +142,11 @@ class Arguments:
         position = next((i for i, kind in enumerate(kinds) if kind != other_key[1][i]), 0)
         before, after = _describe(other_key[1][position]), _describe(kinds[position])
         return f"argument {self._names()[position]} (from {before} to {after})"
+
+
+def extents_of(arrays: Iterable[Array]) -> tuple[int, ...]:
+    """All their axes in a row. A symbol's number is its place here."""
+    return tuple([extent for array in arrays for extent in array.shape])
 
 
 @functools.cache

@@ -11,18 +11,18 @@ from types import MethodType
 from typing import Any
 
 from gradloom.backends.llvm import lock
-from gradloom.core import tree
-from gradloom.core.frames import Framed
 from gradloom.core.tracing import state
 from gradloom.ir import Array
 from gradloom.ir.devices import CPU
+from gradloom.ir.symbols import NeedsConstant
 from gradloom.ops.arguments import integers
 from gradloom.transforms.jit.arguments import Arguments, Static
+from gradloom.transforms.jit.dynamic import generalised, symbols_for
 from gradloom.transforms.jit.variant import Variant
+from gradloom.transforms.symbolic import StaysStatic
 
 # Training and evaluation, each with a short last batch, need four. Twice that suggests a mistake.
 _COMPILATIONS_BEFORE_WARNING = 8
-_WITH_PACKED_SEQUENCES = 24  # whose rounded sizes come to several shapes
 _MOST_HASHED_BYTES = 2**20  # about a millisecond
 
 
@@ -35,21 +35,29 @@ class Jitted:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], static: frozenset[int | str] = frozenset()) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: frozenset[int | str] = frozenset(),
+        dynamic: bool | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.compilations, self._warned = 0, False
-        self._static = static
+        self._static, self._dynamic = static, dynamic
+        # By the arguments' key or, for those with run-time sizes, by their family.
         self._variants: dict[Hashable, list[Variant]] = {}
+        self._extents: dict[Hashable, list[tuple[int, ...]]] = {}  # that each family was compiled at
+        self._latest: Hashable = None  # the key
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
         # A copied module's jitted method must be bound to the copy.
-        return Jitted(copy.deepcopy(self.__wrapped__, memo), self._static)
+        return Jitted(copy.deepcopy(self.__wrapped__, memo), self._static, self._dynamic)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self.__wrapped__, self._static)  # another process compiles for itself
+        return Jitted, (self.__wrapped__, self._static, self._dynamic)  # another process compiles for itself
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:  # an outer jit or grad records it along with the rest
@@ -57,26 +65,39 @@ class Jitted:
         variant, inputs = self.prepare(args, kwargs)
         return variant(inputs)
 
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        args = tuple(Static(arg) if place in self._static else arg for place, arg in enumerate(args))
+        return Arguments(
+            args, {name: Static(arg) if name in self._static else arg for name, arg in kwargs.items()}
+        )
+
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, Sequence[Array]]:
         """The variant for a call, compiled now if need be, and the inputs to call it with."""
-        if self._static:
-            args = tuple(Static(arg) if place in self._static else arg for place, arg in enumerate(args))
-            kwargs = {name: Static(arg) if name in self._static else arg for name, arg in kwargs.items()}
-        arguments = Arguments(args, kwargs)
+        arguments = self.arguments(args, kwargs) if self._static else Arguments(args, kwargs)
         known, found = self.compilations, self._find(arguments)
         if not isinstance(found, str):
             return found
-        variant = Variant(self.__wrapped__, arguments)
+        variant = static = Variant(self.__wrapped__, arguments)
+        earlier = None if self._dynamic else self._extents.get(arguments.family, [])
+        if self._dynamic is not False and (symbols := symbols_for(arguments.extents, earlier)):
+            try:
+                variant = generalised(static, self.__wrapped__, arguments, symbols)
+            except StaysStatic as reason:
+                static.stays_static = str(reason)
         with lock:
             if self.compilations != known and not isinstance(again := self._find(arguments), str):
                 return again  # another thread was quicker
-            variant.compile()
-            latest = next(reversed(self._variants), None)
-            self._variants[arguments.key] = [variant, *self._variants.get(arguments.key, ())]
+            try:
+                variant.compile()
+            except NeedsConstant as line:
+                variant, static.stays_static = static, f"a kernel needs its sizes as constants, at {line}"
+                variant.compile()
+            key = arguments.family if variant.symbols else arguments.key
+            self._variants[key] = [variant, *self._variants.get(key, ())]
+            self._extents.setdefault(arguments.family, []).append(arguments.extents)
+            latest, self._latest = self._latest, arguments.key
             self.compilations += 1
-            packed = any(isinstance(part, Framed) for part in tree.parts((args, kwargs)))
-            limit = _WITH_PACKED_SEQUENCES if packed else _COMPILATIONS_BEFORE_WARNING
-            warns = self.compilations >= limit and not self._warned
+            warns = self.compilations >= _COMPILATIONS_BEFORE_WARNING and not self._warned
             self._warned |= warns
         name = getattr(self, "__name__", "a jitted function")
         if (nbytes := sum(variant.hashed.values())) > _MOST_HASHED_BYTES:
@@ -91,7 +112,8 @@ class Jitted:
             warnings.warn(
                 f"{name} has been compiled {self.compilations} "
                 f"times, most recently for a change in {found or arguments.difference(latest)}. "
-                "Pass what changes as a float or a tensor argument, and keep shapes few.",
+                + (_remedy_for_sizes(variant, arguments) if not found else "")
+                + "Pass what changes as a float or a tensor argument, and keep shapes few.",
                 RecompileWarning,
                 stacklevel=3,
             )
@@ -100,8 +122,17 @@ class Jitted:
 
     def _find(self, arguments: Arguments) -> tuple[Variant, Sequence[Array]] | str:
         """A variant that fits, or else what has changed since the newest for such arguments."""
+        found = self._first_fit(self._variants.get(arguments.key, ()), arguments)
+        if isinstance(found, str):
+            return self._first_fit(self._variants.get(arguments.family, ()), arguments) or found
+        return found
+
+    @staticmethod
+    def _first_fit(
+        variants: Sequence[Variant], arguments: Arguments
+    ) -> tuple[Variant, Sequence[Array]] | str:
         change = ""
-        for variant in self._variants.get(arguments.key, ()):
+        for variant in variants:
             if variant.device != CPU and arguments.need_cpu:
                 continue  # tracing again gives the error
             inputs = variant.inputs_for(arguments.arrays)
@@ -111,21 +142,44 @@ class Jitted:
         return change
 
 
+def _remedy_for_sizes(variant: Variant, arguments: Arguments) -> str:
+    notes = notes_on_constants(variant, arguments)
+    return "".join(f"{note[0].upper()}{note[1:]}. " for note in notes)
+
+
+def notes_on_constants(variant: Variant, arguments: Arguments) -> list[str]:
+    """Why axes that were to be run-time sizes are not."""
+    if variant.symbols is None:
+        return [f"no size is a run-time value, as {variant.stays_static}"] if variant.stays_static else []
+    names = arguments.axis_names()
+    return [
+        f"{names[axis]} is pinned to {variant.symbols.sizes[axis]}{line and ' at '}{line}"
+        for axis, line in sorted(variant.symbols.pins.items())
+    ]
+
+
 def jit(
     function: Callable[..., Any],
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
+    *,
+    dynamic: bool | None = None,
 ) -> Jitted:
-    """Compile `function` to native code, once for each combination of shapes and settings it meets.
+    """Compile `function` to native code.
+
+    The first shapes are compiled as constants, and axes that then change become run-time sizes. With
+    `dynamic=True` they all are from the first call, and with False none ever is.
 
     It gives the same results, makes the same writes to tensors and raises the same errors. Other Python
     effects, such as `print`, happen only while it is traced. Static arguments reach it exactly as passed.
     """
     if not callable(function):
         raise TypeError(f"jit: expected a function, got {type(function).__name__}")
+    if dynamic is not None and not isinstance(dynamic, bool):
+        raise TypeError(f"jit: expected dynamic as None, True or False, got {dynamic!r}")
     names = [static_argnames] if isinstance(static_argnames, str) else static_argnames
     static: set[int | str] = {*integers(static_argnums), *names}
     if static:
         for place, name in enumerate(inspect.signature(function).parameters):
             static |= {place, name} if static & {place, name} else set()
-    return Jitted(function, frozenset(static))
+    return Jitted(function, frozenset(static), dynamic)

@@ -11,10 +11,15 @@ import numpy as np
 
 from gradloom.backends import cpu
 from gradloom.backends.cpu.peak import peak_flops
+from gradloom.backends.llvm import lock
 from gradloom.compiler import Access, Kernel
 from gradloom.ir import Array, Kind
 from gradloom.ir.devices import CPU
+from gradloom.ir.formulas import evaluate
 from gradloom.ir.settings import Scan
+from gradloom.ir.sizes import minimum
+from gradloom.ir.substitution import at_sizes
+from gradloom.ir.symbols import Stage, at_stage
 from gradloom.ir.types import float32
 from gradloom.ops.contract import multiply_adds
 from gradloom.transforms.jit.explain import Listing
@@ -77,17 +82,24 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
     executable = backend.link(listing.lowered.program, listing.distinct)
     runs, started = list[Array](), time.perf_counter()
     while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() - started < _SECONDS):
-        runs.append(executable.timed(variant.spare_arrays(inputs)))
+        arrays, sizes = variant.spare_arguments(inputs)
+        runs.append(executable.timed(arrays, sizes))
     tallies, calls = np.median(runs, 0).astype(int).tolist(), defaultdict(list)
     for position, kernel in listing.lowered.calls.items():
         calls[kernel].append(position)
-    kernels = []
+    kernels, rows_in_part = [], dict[Kernel, int]()
+    for split in (kernel for plan in listing.plan.with_nested() for kernel in plan.kernels):
+        if split.rows is not None:  # the symbol of its parts is the last
+            rows = evaluate(split.rows.total, sizes) // split.parts
+            rows_in_part |= dict.fromkeys([split, *split.plans[0].kernels], rows)
     for kernel, positions in calls.items():
         # There are several where the parts of a scan run side by side. The first stands for all.
         nanoseconds, count = tallies[positions[0] : positions[0] + 2]
         if count:
             description = listing.describe(kernel) + ("  (inlined)" if kernel.inlined else "")
-            flops, nbytes = (count * len(positions) * x for x in (_flops(kernel), _bytes(kernel)))
+            with lock, at_stage(variant.symbols, Stage.PLANNING):
+                work = at_sizes((_flops(kernel), _bytes(kernel)), (*sizes, rows_in_part.get(kernel, 0)))
+            flops, nbytes = (count * len(positions) * x for x in work)
             kernels.append(KernelTime(description, count, nanoseconds / 1e9, flops, nbytes))
     kernels.sort(key=lambda kernel: -kernel.seconds)
     return Profile(kernels, peak_flops(backend.target, backend.threads), _peak_bytes(backend.threads))
@@ -106,9 +118,13 @@ def _flops(kernel: Kernel) -> int:
 def _bytes(kernel: Kernel) -> int:
     def touched(access: Access) -> int:
         distinct = math.prod(
-            n for n, stride in zip(access.layout.shape, access.layout.strides, strict=True) if stride
+            n for n, stride in zip(access.layout.shape, access.layout.strides, strict=True) if stride != 0
         )
-        return min(min(distinct, most) * access.dtype.itemsize, access.buffer.nbytes) if access.buffer else 0
+        return (
+            minimum(minimum(distinct, most) * access.dtype.itemsize, access.buffer.nbytes)
+            if access.buffer
+            else 0
+        )
 
     # A lookup reaches only some of its table.
     picks = any(node.primitive.name == "take" or node.primitive.kind is Kind.SCATTER for node in kernel.nodes)

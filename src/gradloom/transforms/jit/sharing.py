@@ -9,11 +9,16 @@ from gradloom.ir import Array
 
 
 class Sharing:
-    """The first `varying` inputs change from call to call; the others are always the same arrays."""
+    """The first `varying` inputs change from call to call; the others are always the same arrays.
 
-    def __init__(self, arrays: Sequence[Array], varying: int, written: Collection[int]) -> None:
+    Those that are `resized` change their shapes too.
+    """
+
+    def __init__(
+        self, arrays: Sequence[Array], varying: int, written: Collection[int], resized: Collection[int]
+    ) -> None:
         self._fixed, self._written = tuple(arrays[varying:]), written
-        self._reaches = [reach(array) for array in arrays]
+        self._reaches = [None if slot in resized else reach(array) for slot, array in enumerate(arrays)]
         self._pairs = self._find(arrays)
         self.slots = {slot for first, second, _ in self._pairs for slot in (first, second)}
         # In the usual step only fixed inputs are written, and a search of their ranges settles it.
@@ -23,7 +28,7 @@ class Sharing:
         self._furthest = [0, *itertools.accumulate((stop for _, stop in ranges), max)]
 
     def _range(self, slot: int, array: Array) -> tuple[int, int]:
-        first, (low, high) = address(array), self._reaches[slot]
+        first, (low, high) = address(array), self._reaches[slot] or reach(array)
         return first + low, first + high
 
     def _find(self, arrays: Sequence[Array]) -> set[tuple[int, int, int]]:
@@ -46,8 +51,8 @@ class Sharing:
         if not self._written:
             return True
         if self._usual:
-            for array, (low, high) in zip(varying, self._reaches, strict=False):
-                first = address(array)
+            for array, known in zip(varying, self._reaches, strict=False):
+                first, (low, high) = address(array), known or reach(array)
                 if self._furthest[bisect.bisect_left(self._starts, first + high)] > first + low:
                     break
             else:

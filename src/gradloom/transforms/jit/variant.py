@@ -27,13 +27,18 @@ from gradloom.core.module import Module, state_of, with_state
 from gradloom.core.parameter import Buffer
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
-from gradloom.ir import Array, IRGraph, Layout, Value
+from gradloom.ir import Array, IRGraph, Layout, Type, Value
 from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, fill, is_writable
+from gradloom.ir.sizes import Size
+from gradloom.ir.substitution import pinned
+from gradloom.ir.symbols import Stage, Symbols, at_stage
+from gradloom.transforms.agreement import agree
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
 from gradloom.transforms.jit.packages import package_of, packages_in
 from gradloom.transforms.jit.sharing import Sharing
+from gradloom.transforms.jit.sizing import Sizing
 from gradloom.transforms.jit.sources import Accessor
 from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Watcher
@@ -77,8 +82,8 @@ def _next_tensor(outputs: Iterator[Array]) -> Tensor:
     return Tensor.of_array(next(outputs))
 
 
-def _next_float(outputs: Iterator[Array]) -> float:
-    return float(next(outputs))
+def _next_number(outputs: Iterator[Array]) -> Any:
+    return next(outputs).item()
 
 
 def _next_module(module: Module, traced: Sequence[Buffer], outputs: Iterator[Array]) -> Module:
@@ -92,13 +97,16 @@ def _as_it_was(leaf: Any, outputs: Iterator[Array]) -> Any:
 class Variant:
     """Its inputs are the arguments' arrays, then captures fetched at each call, then fixed captures."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Arguments, symbols: Symbols | None = None
+    ) -> None:
         start_loading()
+        self.symbols, self.stays_static = symbols, ""  # and why, if run-time sizes were tried
         watcher = Watcher()
         watcher.watch(function, arguments.statics())
         trace = JitTrace(watcher)
         with trace.active():
-            args, kwargs = arguments.traced(trace)
+            args, kwargs = arguments.traced(trace, symbols.sizes.values() if symbols else arguments.extents)
             passed = list(trace.borrowed)
             results = self._describe_results(_traced_call(function, args, kwargs, watcher.boundary.libraries))
         trace.finish()
@@ -120,6 +128,10 @@ class Variant:
         written = [
             i for i, storage in enumerate(storages) if inputs[i].written and storage not in captures.temporary
         ]
+        types = [borrowed.input.type for borrowed in inputs]
+        self._sizing = (
+            None if symbols is None else Sizing(symbols, arguments.arrays, types, self._result_types)
+        )
         self._bind(inputs, len(passed) + len(self._fetchers), written)
         self._overwrites = dict(enumerate(written, len(results)))
         self._generator = next(
@@ -130,13 +142,15 @@ class Variant:
         )
 
     def _describe_results(self, result: Any) -> list[Value]:
-        leaves, self._structure = tree.flatten(result)
+        leaves, structure = tree.flatten(result)
+        self._structure, self._leaves = pinned(structure) if self.symbols else structure, []
         self._builders: list[Callable[[Iterator[Array]], Any]] = []  # each makes a leaf from the next outputs
         values = []
         for leaf in leaves:
-            if isinstance(leaf, Tensor | np.ndarray):
+            if isinstance(leaf, Tensor | np.ndarray | Size):
                 values.append((leaf if isinstance(leaf, Tensor) else as_tensor(leaf))._value())
-                self._builders.append(_next_float if isinstance(leaf, Number) else _next_tensor)
+                self._builders.append(_next_number if isinstance(leaf, Number | Size) else _next_tensor)
+                self._leaves.append(values[-1])
                 continue
             if hasattr(type(leaf), "__dlpack__"):
                 raise TypeError(
@@ -150,6 +164,7 @@ class Variant:
                 else []
             )
             values += [tensor._value() for tensor in traced]
+            self._leaves += [tensor._value() for tensor in traced] or [leaf]
             self._builders.append(
                 partial(_next_module, leaf, traced) if traced else partial(_as_it_was, leaf)
             )
@@ -158,11 +173,12 @@ class Variant:
 
     def _bind(self, inputs: Sequence[Borrowed], varying: int, written: Sequence[int]) -> None:
         arrays = [borrowed.array for borrowed in inputs]
+        resized = self._sizing.slots if self._sizing else []
         self._fixed, self._written = tuple(arrays[varying:]), written
         self.first_inputs = arrays[:varying]  # for the call that was traced, which then drops them
         self._fetched_signatures = list(map(signature, arrays[varying - len(self._fetchers) : varying]))
         self._written_arguments = [slot for slot in written if slot < varying]
-        self._sharing = Sharing(list(map(address_proxy, arrays)), varying, set(written))
+        self._sharing = Sharing(list(map(address_proxy, arrays)), varying, set(written), resized)
         # These are copied for each call, which spares kernels other devices, byte orders, aliases and gaps.
         self._staged = {
             slot: inputs[slot].input.type.dtype
@@ -173,7 +189,10 @@ class Variant:
             or (slot in written and not Layout.of(array).is_dense)
         }
         self._layouts = [
-            Layout.dense(a.shape) if i in self._staged else Layout.of(a) for i, a in enumerate(arrays)
+            Layout.dense(b.input.type.shape)
+            if slot in self._staged or slot in resized
+            else Layout.of(b.array)
+            for slot, b in enumerate(inputs)
         ]
         # Calls that write captured tensors, the random state among them, take turns.
         self._lock: Any = contextlib.nullcontext()
@@ -188,12 +207,53 @@ class Variant:
         return lower(plan, arrays=len(self._layouts) + len(self._result_types))
 
     def compile(self) -> None:
-        self.executable = compile_graph(self.graph, self._layouts, self._overwrites, self.backend)
+        with at_stage(self.symbols, Stage.PLANNING):
+            self.executable = compile_graph(
+                self.graph, self._layouts, self._overwrites, self.backend, self.symbols
+            )
+        if self._sizing:
+            self._sizing.close()
+
+    def reason_to_stay(self, arguments: Sequence[Array]) -> str:
+        """Why a static variant, just traced, can have no twin with run-time sizes, if it cannot."""
+        if broken := self._guards.broken():
+            return f"it changes {broken.name}, so tracing it twice would do so twice"
+        if any(slot < len(arguments) for slot in self._sharing.slots):
+            return "it writes memory that an argument shares"
+        if not all(arguments[slot].flags.c_contiguous for slot in self._written if slot < len(arguments)):
+            return "it writes an argument that is not contiguous"
+        return ""
+
+    def agrees_with(self, static: Variant) -> bool:
+        assert self.symbols is not None
+        if (self._structure, self._written, len(self._leaves)) != (
+            static._structure,
+            static._written,
+            len(static._leaves),
+        ):
+            return False
+        mine, theirs = (own.graph.outputs[len(own._result_types) :] for own in (self, static))
+        for leaf, other in zip(self._leaves, static._leaves, strict=True):
+            if isinstance(leaf, Value):
+                mine.append(leaf)
+                theirs.append(other if isinstance(other, Value) else Value.constant(np.array(other)))
+            elif leaf is not other and not (type(leaf) in (int, float, str) and repr(leaf) == repr(other)):
+                return False
+        graphs = [
+            IRGraph(x.graph.inputs, x.graph.nodes, outputs) for x, outputs in ((self, mine), (static, theirs))
+        ]
+        return agree(graphs[0], self.symbols.examples, graphs[1])
+
+    def fits(self, arguments: Sequence[Array]) -> bool:
+        """Whether the arguments meet the guards on its run-time sizes."""
+        return self._sizing is None or self._sizing.fits(arguments, self._written_arguments)
 
     def inputs_for(self, arguments: Sequence[Array]) -> Sequence[Array] | str:
         """The arrays that vary from call to call or, if this variant does not fit, what has changed."""
         if broken := self._guards.broken():
             return broken.name
+        if self._sizing and not self.fits(arguments):
+            return ""
         varying = arguments
         if self._fetchers:
             fetched = [array_of(read()) for read in self._fetchers]
@@ -211,7 +271,8 @@ class Variant:
         for written in self._written_arguments:
             if not is_writable(varying[written]):
                 raise read_only()
-        outputs = [self.backend.empty(*type) for type in self._result_types]
+        varying, sizes, types = self._sized(varying) if self._sizing else (varying, (), self._result_types)
+        outputs = [self.backend.empty(*type) for type in types]
         inputs, lock = (*varying, *self._fixed), self._lock
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
             generator, is_shared = random.state_memory()
@@ -220,26 +281,39 @@ class Variant:
                 lock = contextlib.nullcontext()
         with lock:
             if self._staged:
-                self._call_staged(inputs, outputs)
+                self._call_staged(inputs, outputs, sizes)
             else:
-                self.executable((*inputs, *outputs))
+                self.executable((*inputs, *outputs), sizes)
         fresh = iter(outputs)
         if self._structure is None:
             return self._builders[0](fresh)
         return tree.unflatten(self._structure, [build(fresh) for build in self._builders])
 
-    def spare_arrays(self, varying: Sequence[Array]) -> tuple[Array, ...]:
-        """All that the program takes, with copies of what it would write."""
+    def _sized(self, varying: Sequence[Array]) -> tuple[Sequence[Array], tuple[int, ...], Sequence[Type]]:
+        """The inputs as the code takes them, the symbols' values, and the results' types."""
+        if self._sizing is None:
+            return varying, (), self._result_types
+        varying, sizes = list(varying), self._sizing.sizes(varying)
+        for slot in self._sizing.slots:
+            if not varying[slot].flags.c_contiguous:
+                varying[slot] = varying[slot].copy()
+        types = self._sizing.result_types(sizes)
+        assert types is not None
+        return varying, sizes, types
+
+    def spare_arguments(self, varying: Sequence[Array]) -> tuple[tuple[Array, ...], tuple[int, ...]]:
+        """All that the executable takes, with copies of what it would write."""
+        varying, sizes, types = self._sized(varying)
         inputs = [*varying, *self._fixed]
         for slot in {*self._written, *self._staged}:
             inputs[slot] = np.array(
                 inputs[slot], self._staged.get(slot), order="C" if slot in self._staged else "K"
             )
-        return *inputs, *(np.empty(*type) for type in self._result_types)
+        return (*inputs, *(np.empty(*type) for type in types)), sizes
 
-    def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: tuple[int, ...]) -> None:
         copies = {slot: dense_copy(inputs[slot], dtype, self.device) for slot, dtype in self._staged.items()}
-        self.executable((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs))
+        self.executable((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs), sizes)
         for slot in self._written:
             if slot in copies:
                 fill(inputs[slot], copies[slot])

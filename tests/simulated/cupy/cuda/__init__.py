@@ -77,14 +77,14 @@ class Module:
         self._library = linker.load(source, host_target(), [f"grid_{name}" for name in self._parameters])
 
     def get_function(self, name):
-        count = self._parameters[name].count("ptr")
+        pointers, count = (self._parameters[name].count(text) for text in ("ptr", "%"))
         address = self._library.addresses[list(self._parameters).index(name)]
         run = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int, *[ctypes.c_int64] * count)(address)
 
         def launch(grid, block, args, keep_loaded=self):
             assert len(args) == count and all(type(x) is int for x in args)
             assert 0 < grid[0] < 2**31 and 0 < block[0] <= 1024
-            for pointer in args[2:]:
+            for pointer in args[2:pointers]:
                 memory.check(pointer, pointer)
             run(*grid, *block, *args)
 

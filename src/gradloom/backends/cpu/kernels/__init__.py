@@ -15,6 +15,7 @@ from gradloom.backends.cpu.target import Target
 from gradloom.compiler import Kernel
 from gradloom.compiler.layouts import has_elements
 from gradloom.ir import Kind, Node, Primitive
+from gradloom.ir.sizes import is_static
 from gradloom.ops.cumulative import cumulative_prod_p, cumulative_sum_p
 from gradloom.ops.sorting import Sorting, argsort_p
 from gradloom.ops.sparse import product_and_sample_p, sparse_product_p, sparse_sample_p
@@ -38,7 +39,7 @@ def is_native(node: Node) -> bool:
     if not has_elements(node):
         return False
     if isinstance(node.settings, Sorting):
-        return node.settings.count <= MOST_RANKED
+        return is_static(node.settings.count) and node.settings.count <= MOST_RANKED
     return primitive.kind is not Kind.OPAQUE or primitive in _TUNED or primitive.kernel is not None
 
 

@@ -6,18 +6,9 @@ from gradloom.backends.body import strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Builder
-from gradloom.codegen.loops import (
-    Blocks,
-    Dim,
-    Span,
-    Strides,
-    ceil_div,
-    loops,
-    vector_loops,
-    volume,
-    whole,
-)
+from gradloom.codegen.loops import Blocks, Dim, Span, Strides, loops, vector_loops, volume, whole
 from gradloom.ir import Kind, Node
+from gradloom.ir.sizes import ceil_div, estimate, is_at_most, magnitude
 from gradloom.ir.types import float32
 from gradloom.ops.gather import rows_at
 
@@ -35,7 +26,8 @@ def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim
 
     def cost_per_element(dim: Dim) -> float:
         scattered = sum(strides[dim.axis] not in (0, 1) for strides in streams)
-        return scattered + (code.work_per_point + 2) * ceil_div(dim.extent, lanes) / dim.extent
+        extent = estimate(dim.extent)
+        return scattered + (code.work_per_point + 2) * ceil_div(extent, lanes) / extent
 
     barred = {axis % len(kernel.domain) for node in kernel.nodes for axis in node.primitive.scalar_axes}
     candidates = [dim for dim in reversed(dims) if dim.axis not in barred]
@@ -47,17 +39,18 @@ def loop_order(code: KernelCode, also: Sequence[Strides] = ()) -> tuple[list[Dim
 
 def _transposed_loops(code: KernelCode, dims: Sequence[Dim]) -> list[Dim]:
     """Where an operand is transposed, and so strided along the vectors: the loops with smaller strides."""
-    if len(dims) < 2 or dims[-1].extent <= 2 * _STRIP:
+    if len(dims) < 2 or is_at_most(dims[-1].extent, 2 * _STRIP):
         return []
-    strides = max(map(strides_of, code.streams), key=lambda s: abs(s[dims[-1].axis]), default={})
-    nearer = [dim for dim in dims if 0 < abs(strides.get(dim.axis, 0)) < abs(strides.get(dims[-1].axis, 0))]
-    return sorted(nearer, key=lambda dim: -abs(strides[dim.axis]))
+    steps = [dict(enumerate(map(magnitude, access.layout.strides))) for access in code.streams]
+    widest = max(steps, key=lambda own: own[dims[-1].axis], default={})
+    nearer = [dim for dim in dims if 0 < widest.get(dim.axis, 0) < widest.get(dims[-1].axis, 0)]
+    return sorted(nearer, key=lambda dim: -widest[dim.axis])
 
 
 def _sparse_streams(code: KernelCode) -> int:
     """How many operands take a cache line for each element, as a column of a wide matrix does."""
     gaps = [
-        min(filter(None, map(abs, a.layout.strides)), default=0) * a.dtype.itemsize
+        min(filter(None, map(magnitude, a.layout.strides)), default=0) * a.dtype.itemsize
         for a in code.streams
         if a.buffer
     ]
@@ -74,7 +67,7 @@ def emit_elementwise(code: KernelCode) -> None:
         spans = blocks.spans(builder, chunk)
         for start in loops(builder, spans[: len(outer)]):
             for inner in _strips(builder, spans[len(outer) :]) if transposed else [spans[len(outer) :]]:
-                for point in vector_loops(builder, inner, lanes, start):
+                for point in code.vector_loops(inner, lanes, start):
                     code.compute(point)
 
 
@@ -89,7 +82,7 @@ def emit_scatter(code: KernelCode, node: Node) -> None:
     """Rows are written in order on one thread, so that repeated indices give the same bits every time."""
     table, indices, rows = node.inputs
     assert node.primitive.scalar is not None
-    dims = [Dim(axis, extent) for axis, extent in enumerate(rows.type.shape) if extent > 1]
+    dims = [Dim(axis, extent) for axis, extent in enumerate(rows.type.shape) if extent != 1]
     along_row = bool(dims) and dims[-1].axis >= len(indices.type.shape)
     with code.phase(1):
         for point in vector_loops(code.builder, whole(dims), code.target.lanes(float32) if along_row else 1):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.tiling import UNROLL, Tiling
 from gradloom.codegen import Expr, Pointer
-from gradloom.codegen.loops import Point, Span, loops, vector_loops
+from gradloom.codegen.loops import Point, Span, Strides, loops, vector_loops
 
 
 def pack(
@@ -16,9 +16,9 @@ def pack(
     depth: Sequence[Span],
     columns: Span,
     panels: Pointer,
-    terms: Callable[[Pointer, int, int], list[Expr]] = lambda start, lanes, step: [start.load(lanes, step)],
+    terms: Callable[[Point, Pointer, Strides], list[Expr]] = lambda point, *memory: [point.load(*memory)],
 ) -> None:
-    """Lay the block out as (term, panel, depth, column), with zeros past the last column."""
+    """Lay the block out as (term, panel, depth, column), with zeros or copies past the last column."""
     builder, width, strides = code.builder, tiling.panel_width, tiling.roles.right.strides
     source, _ = code.memory(tiling.roles.right.value)
     cursor = builder.variable(0)
@@ -33,27 +33,29 @@ def pack(
 
     if not tiling.roles.transposes:
         for outer in loops(builder, depth, origin):
-            for point in vector_loops(builder, [columns], width, outer):
-                vectors = terms(source + point.offset(strides), point.lanes, point.step(strides))
+            for point in vector_loops(builder, [columns], width, outer, masks=True):
+                vectors = terms(point, source, strides)
                 store(point, vectors, tiling.depth_blocks.size * tiling.block_columns)
             cursor.value += width
         return
-    for panel in vector_loops(builder, [columns], width, origin):
+    for panel in vector_loops(builder, [columns], width, origin, masks=True):
         cursor.value = builder.constant(0)
         for steps in vector_loops(builder, depth, UNROLL, panel):
             corner = source + steps.offset(strides)
-            store(panel, _transposed(corner, panel.lanes, panel.step(strides), steps.lanes), width)
+            store(panel, _transposed(corner, panel, panel.step(strides), steps.lanes), width)
             cursor.value += steps.lanes * width
 
 
-def _transposed(source: Pointer, columns: int, pitch: int, steps: int) -> list[Expr]:
-    """For each of `steps` consecutive elements, the vector of `columns` that lie `pitch` apart."""
+def _transposed(source: Pointer, panel: Point, pitch: int, steps: int) -> list[Expr]:
+    """For each of `steps` consecutive elements, the vector of the panel's columns, `pitch` apart."""
+    columns = panel.lanes
     if steps != 4 or columns % 4:
-        return [(source + step).load(columns, pitch) for step in range(steps)]
+        return [(source + step).load(columns, pitch, panel.count) for step in range(steps)]
     # Side by side, 4×4 squares transpose with shuffles that never cross a 128-bit boundary, the cheap kind.
     a, b, c, d = (
         functools.reduce(
-            Expr.followed_by, [(source + column * pitch).load(4) for column in range(j, columns, 4)]
+            Expr.followed_by,
+            [source.lane(column, pitch, panel.count).load(4) for column in range(j, columns, 4)],
         )
         for j in range(4)
     )

@@ -15,18 +15,10 @@ from gradloom.backends.cpu.kernels.packing import pack
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Tiling
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Index, Pointer
-from gradloom.codegen.loops import (
-    Dim,
-    Point,
-    Span,
-    ceil_div,
-    loops,
-    round_up,
-    unravel,
-    vector_loops,
-    volume,
-)
+from gradloom.codegen.loops import Dim, Point, Span, loops, unravel, vector_loops, volume
 from gradloom.ir import Node
+from gradloom.ir.formulas import shown
+from gradloom.ir.sizes import bounds, ceil_div, estimate, is_at_most, round_up
 
 # Pseudo-axes that number a chunk's place in the grid of blocks.
 _SPLIT, _BATCH, _ROW_BLOCK, _COLUMN_BLOCK = range(-5, -1)
@@ -45,6 +37,10 @@ class Tile(NamedTuple):
     adds: Expr | bool  # whether the results hold earlier blocks' sums
 
 
+def _load(sums: Pointer, point: Point) -> Expr:
+    return sums.load(point.lanes, 1, point.count)
+
+
 class TiledProduct:
     def __init__(self, code: KernelCode, node: Node, tiling: Tiling) -> None:
         self.code, self.node, self.builder, self.dtype = code, node, code.builder, node.output.type.dtype
@@ -61,17 +57,16 @@ class TiledProduct:
         self.shared_pitch = round_up(self.roles.columns.extent, self.panel_width)
         self.shared_rows = round_up(self.rows, tiling.tile_rows)
         self.split_size = volume(self.roles.batch) * self.shared_rows * self.shared_pitch
-        self.pitch = self.shared_pitch if tiling.splits > 1 else tiling.block_columns
+        self.pitch = self.shared_pitch if tiling.splits != 1 else tiling.block_columns
         # Scratch holds the panels, any copied rows, and the sums: a whole block's if they span depth blocks.
-        self.keeps_sums = tiling.splits == 1 and tiling.depth_blocks.count > 1
+        self.keeps_sums = tiling.splits == 1 and tiling.depth_blocks.count != 1
         self.left_copy_offset, self.sums_offset = self._lay_out_copies()
         sums_size = tiling.block_columns * (tiling.block_rows if self.keeps_sums else tiling.tile_rows)
-        assert (self.sums_offset + sums_size) * self.dtype.itemsize <= SCRATCH_BYTES
-        code.note = (
-            f"{self.rows}×{volume(self.roles.depth)}×{self.roles.columns.extent}, "
-            f"tile {tiling.tile_rows}×{self.panel_width}, "
-            f"blocks {tiling.block_rows}×{tiling.depth_blocks.size}×{tiling.block_columns}"
-        )
+        assert is_at_most((self.sums_offset + sums_size) * self.dtype.itemsize, SCRATCH_BYTES)
+        sizes = "×".join(map(shown, (self.rows, volume(self.roles.depth), self.roles.columns.extent)))
+        blocks = tiling.block_rows, tiling.depth_blocks.size, tiling.block_columns
+        largest = "×".join(f"{bounds(size)[1]:.0f}" for size in blocks)
+        code.note = f"{sizes}, tile {tiling.tile_rows}×{self.panel_width}, blocks {largest}"
 
     def _odd_lines(self, count: int) -> int:
         """A pitch of an odd number of cache lines spreads rows over all cache sets."""
@@ -85,14 +80,14 @@ class TiledProduct:
     def emit(self) -> None:
         with self.code.phase(volume(self.grid)) as (chunk, scratch):
             self._chunk(unravel(chunk, self.grid), scratch.of(self.dtype))
-        if self.tiling.splits > 1:
+        if self.tiling.splits != 1:
             self.code.shared_bytes = self.tiling.splits * self.split_size * self.dtype.itemsize
             self._combine_splits()
 
     def _chunk(self, place: Point, scratch: Pointer) -> None:
         builder, tiling, roles = self.builder, self.tiling, self.roles
         split, batch, column_block, row_block = (
-            place.coordinates[dim.axis] if dim.extent > 1 else 0 for dim in self.grid
+            place.coordinates[dim.axis] if dim.extent != 1 else 0 for dim in self.grid
         )
         origin = unravel(batch, roles.batch)
         first_row, first_column = row_block * tiling.block_rows, column_block * tiling.block_columns
@@ -112,7 +107,7 @@ class TiledProduct:
             if tiling.packs:
                 self._pack(origin, depth, columns, panels)
             for row, starts in self._row_tiles(origin, depth, first_row, row_stop, left_copy):
-                if tiling.splits > 1:
+                if tiling.splits != 1:
                     results = self._shared_row(batch, row) + split * self.split_size + first_column
                 else:
                     results = sums + ((row - first_row) * self.pitch if self.keeps_sums else 0)
@@ -147,11 +142,11 @@ class TiledProduct:
     def _clamped(self, first: Index, count: int, limit: int) -> list[Index]:
         """Rows past the end repeat the last, so that one tile shape serves everywhere."""
         rows = [first + inner for inner in range(count)]
-        return [self.builder.minimum(row, limit - 1) for row in rows] if limit % count else rows
+        return [self.builder.minimum(row, limit - 1) for row in rows] if limit % count != 0 else rows
 
     def _finish_tile(self, origin: Point, row: Index, stop: Index, columns: Span, results: Pointer) -> None:
         for inner in self.builder.range(0, self.builder.minimum(self.tiling.tile_rows, stop - row)):
-            self._finish(origin, row + inner, columns, results + inner * self.pitch, Pointer.load)
+            self._finish(origin, row + inner, columns, results + inner * self.pitch, _load)
 
     def _prefetch(self, corner: Point, row: Index) -> None:
         """Ask now for what the fused nodes will touch, so that it arrives while the tile is summed."""
@@ -159,7 +154,11 @@ class TiledProduct:
             return
         kernel, cached = self.code.kernel, self.code.target.level2_bytes
         read = {access.buffer for access in kernel.reads.values()}
-        far = {v: a for v, a in kernel.writes.items() if v.type.nbytes > 2 * cached and a.buffer not in read}
+        far = {
+            v: a
+            for v, a in kernel.writes.items()
+            if estimate(v.type.nbytes) > 2 * cached and a.buffer not in read
+        }
         for value, access in (kernel.reads | far).items():
             if access.buffer and access in self.code.streams and not access.layout.repeats:
                 pointer, strides = self.code.memory(value)
@@ -230,21 +229,26 @@ class TiledProduct:
                 place.store(total)
 
     def _finish(
-        self, origin: Point, row: Index, columns: Span, results: Pointer, read: Callable[[Pointer, int], Expr]
+        self,
+        origin: Point,
+        row: Index,
+        columns: Span,
+        results: Pointer,
+        read: Callable[[Pointer, Point], Expr],
     ) -> None:
         """Run the fused nodes, and the stores, on one row of results."""
-        for point in vector_loops(self.builder, [columns], self.lanes, self._point(row, origin)):
+        for point in self.code.vector_loops([columns], self.lanes, self._point(row, origin)):
             column = point.coordinates[columns.dim.axis] - columns.start
-            self.code.compute(point, {self.node.output: read(results + column, point.lanes)})
+            self.code.compute(point, {self.node.output: read(results + column, point)})
 
     def _combine_splits(self) -> None:
         code, builder, count = self.code, self.builder, volume(self.roles.batch) * self.rows
         size = ceil_div(count, code.chunks_for(self.split_size * (self.tiling.splits + code.work_per_point)))
 
-        def total(partials: Pointer, lanes: int) -> Expr:
-            running = builder.variable(partials.load(lanes))
+        def total(partials: Pointer, point: Point) -> Expr:
+            running = builder.variable(_load(partials, point))
             for split in builder.range(1, self.tiling.splits):
-                running.value += (partials + split * self.split_size).load(lanes)
+                running.value += _load(partials + split * self.split_size, point)
             return running.value
 
         with code.phase(ceil_div(count, size)) as (chunk, _):

@@ -12,18 +12,9 @@ import numpy as np
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.codegen import Expr, Pointer
 from gradloom.codegen.builder import Variable
-from gradloom.codegen.loops import (
-    Blocks,
-    Dim,
-    Point,
-    ceil_div,
-    loops,
-    round_up,
-    vector_loops,
-    volume,
-    whole,
-)
+from gradloom.codegen.loops import Blocks, Dim, Point, loops, vector_loops, volume, whole
 from gradloom.ir import Node
+from gradloom.ir.sizes import ceil_div, is_at_most, round_up
 from gradloom.ir.types import int32, int64
 from gradloom.ops.sorting import Sorting
 
@@ -34,7 +25,7 @@ _WORK_PER_ELEMENT = 16
 
 def emit_ranking(code: KernelCode, node: Node) -> None:
     *others, extent = node.inputs[0].type.shape
-    dims = [Dim(axis, n) for axis, n in enumerate(others) if n > 1]
+    dims = [Dim(axis, n) for axis, n in enumerate(others) if n != 1]
     chunks = code.chunks_for(volume(dims) * extent * _WORK_PER_ELEMENT)
     blocks = Blocks(dims, ceil_div(volume(dims), chunks))
     with code.phase(blocks.count) as (chunk, scratch):
@@ -80,7 +71,7 @@ class _Ranker:
                 (self.keys + held.value).store(self._key(row.at(self.along.axis, place)))
                 (self.places + held.value).store(place)
                 held.value += 1
-            if self.along.extent > self.capacity:
+            if not is_at_most(self.along.extent, self.capacity):
                 with builder.when(held.value >= self.capacity):
                     self._sort(held.value)
                     for rank in builder.range(0, self.count):
@@ -100,8 +91,14 @@ class _Ranker:
     def _first_bar(self, row: Point) -> Expr:
         """The best elements of enough groups all reach it. A group is every so many elements."""
         builder, groups = self.builder, self.groups
-        if self.along.extent < 2 * groups:
-            return builder.constant(self.worst, self.dtype)
+        bar = builder.variable(builder.constant(self.worst, self.dtype))
+        if not is_at_most(self.along.extent, 2 * groups - 1):
+            with builder.when(builder.index(self.along.extent) >= 2 * groups):
+                bar.value = self._bar_of_groups(row)
+        return bar.value
+
+    def _bar_of_groups(self, row: Point) -> Expr:
+        builder, groups = self.builder, self.groups
         for group in builder.range(0, groups, self.stride):
             best = builder.variable(builder.constant(self.worst, self.dtype, self.stride))
             for start in builder.range(0, self.along.extent // groups * groups, groups):

@@ -7,19 +7,11 @@ from gradloom.backends.body import MOST_FLOAT32_TERMS, Reductions
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
 from gradloom.codegen import Expr, Index, Pointer
-from gradloom.codegen.loops import (
-    Blocks,
-    Point,
-    Span,
-    ceil_div,
-    dense_strides,
-    loops,
-    vector_loops,
-    volume,
-    whole,
-)
+from gradloom.codegen.builder import first_lanes
+from gradloom.codegen.loops import Blocks, Point, Span, dense_strides, loops, vector_loops, volume, whole
 from gradloom.ir import Node
 from gradloom.ir.settings import Reduction
+from gradloom.ir.sizes import bounds, ceil_div, estimate, is_at_most, is_static, maximum
 
 # A row of accumulators that stays in the first-level cache, yet is long enough to stream well.
 _ROW_ACCUMULATORS = 1024
@@ -48,21 +40,33 @@ class _ReductionSchedule(Reductions):
         self.along_results = dims[-1].axis not in axes
         self.rows_together = max(1, _MOST_STREAMS // max(1, sum(not a.layout.repeats for a in code.streams)))
         # Light work on long rows waits for memory, which delivers several rows faster than one.
-        streaming = code.work_per_point <= _MOST_LIGHT_WORK and self.reduced[-1].extent >= 32 * self.lanes
+        streaming = (
+            code.work_per_point <= _MOST_LIGHT_WORK and estimate(self.reduced[-1].extent) >= 32 * self.lanes
+        )
         self.results_together = self.rows_together if streaming else 1
+
+    def _results(self, chunks: int) -> Blocks:
+        size = ceil_div(volume(self.kept), chunks)
+        if not self.along_results:
+            return Blocks(self.kept, size, self.results_together)
+        row = self.kept[-1].extent
+        size = _ROW_ACCUMULATORS if is_at_most(_ROW_ACCUMULATORS + 1, row) else maximum(size, row)
+        return Blocks(self.kept, size, self.lanes, _ROW_ACCUMULATORS)
 
     def emit(self) -> None:
         code, builder, count = self.code, self.builder, volume(self.kept)
         chunks = code.chunks_for(count * volume(self.reduced) * code.work_per_point)
-        size = ceil_div(count, chunks)
         if self.along_results:
-            row = self.kept[-1].extent
             self.lanes *= 2 if self.lanes > 1 else 1  # one lane means that no axis can take vectors
-            size = _ROW_ACCUMULATORS if row > _ROW_ACCUMULATORS else max(size, row)
-        elif self.lanes > 1 and self.reduced[-1].extent >= 4 * self.lanes:
+        elif self.lanes > 1 and estimate(self.reduced[-1].extent) >= 4 * self.lanes:
             self.lanes *= 2  # more accumulators hide the latency of combining
-        results = Blocks(self.kept, size, self.lanes if self.along_results else self.results_together)
-        splits = max(1, chunks // results.count)
+        # Whether there is a second phase must hold at every size.
+        most = int(bounds(chunks)[1])
+        results = self._results(most)
+        if is_static(count) and most // results.count > 1:
+            splits = maximum(1, chunks // results.count)
+        else:
+            results, splits = self._results(chunks), 1
         terms = Blocks(
             self.reduced, ceil_div(volume(self.reduced), splits), 1 if self.along_results else self.lanes
         )
@@ -88,7 +92,7 @@ class _ReductionSchedule(Reductions):
                     continue
                 for place, total in zip(partials(point, part), totals, strict=True):
                     place.store(total)
-        if terms.count > 1:
+        if terms.count != 1:
             code.shared_bytes = terms.count * count * len(self.outputs) * self.dtype.itemsize
             with code.phase(1):
                 for point in vector_loops(builder, whole(self.kept), self.lanes):
@@ -115,7 +119,7 @@ class _ReductionSchedule(Reductions):
         builder, row = self.builder, kept[-1]
 
         def segments(outer: Point) -> Iterator[tuple[Point, list[Pointer]]]:
-            for point in vector_loops(builder, [row], self.lanes, outer):
+            for point in self.code.vector_loops([row], self.lanes, outer):
                 first = scratch + (point.coordinates[row.dim.axis] - row.start) * len(self.outputs)
                 yield point, [first + which * point.lanes for which in range(len(self.outputs))]
 
@@ -136,22 +140,31 @@ class _ReductionSchedule(Reductions):
             for point, places in segments(outer):
                 yield point, [place.load(point.lanes) for place in places]
 
+    def _in_domain(self, point: Point, terms: list[Expr]) -> list[Expr]:
+        if point.count is None:
+            return terms
+        return [first_lanes(point.count, point.lanes).select(term, self.neutral) for term in terms]
+
     def _vectors_along_terms(
         self, kept: Sequence[Span], terms: Sequence[Span]
     ) -> Iterator[tuple[Point, list[Expr]]]:
         """Vectors run along the terms of a few results at a time, and their lanes are combined at the end."""
         builder, extent = self.builder, terms[-1].dim.extent
-        widths = sorted({min(self.lanes, extent), extent % self.lanes} - {0})
+        rest = extent % self.lanes
+        if is_static(rest):
+            widths = sorted({self.lanes if extent != rest else 0, rest} - {0})
+        else:
+            widths = sorted({self.lanes, self.lanes if self.code.masks else 1})
         for outer in vector_loops(builder, kept, self.results_together):
             rows, axis = range(outer.lanes), outer.vector_axis
             running = {(row, n): self.accumulators(n, self.dtype) for row in rows for n in widths}
             for term in loops(builder, terms[:-1], outer):
                 for run in self._runs(terms[-1], MOST_FLOAT32_TERMS // 2 * self.lanes):
                     partials = {(row, n): self.accumulators(n) for row, n in running}
-                    for point in vector_loops(builder, [run], self.lanes, term):
+                    for point in self.code.vector_loops([run], self.lanes, term):
                         for row in rows:
                             moved = point.at(axis, point.coordinates[axis] + row) if row else point
-                            self.add(partials[row, point.lanes], self.terms(moved))
+                            self.add(partials[row, point.lanes], self._in_domain(point, self.terms(moved)))
                     for key, totals in running.items():
                         self.add(totals, [partial.value for partial in partials[key]])
             folded = [

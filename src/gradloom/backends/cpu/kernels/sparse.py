@@ -4,8 +4,9 @@ from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Expr, Index
-from gradloom.codegen.loops import Blocks, Dim, Point, ceil_div, loops, vector_loops, whole
+from gradloom.codegen.loops import Blocks, Dim, Point, loops, vector_loops, whole
 from gradloom.ir import Node, Value
+from gradloom.ir.sizes import ceil_div, is_static
 
 _SUMMED_VECTORS = 8  # enough to hide an addition's latency, with registers to spare
 _ENTRIES_AHEAD = 12  # rows are read at random, so they are asked for this early
@@ -51,7 +52,7 @@ def emit_sparse_product(code: KernelCode, node: Node) -> None:
                             code.memory(node.outputs[1])[0] + entry,
                             builder.variable(_dot(held, term, lanes)),
                         )
-                        with builder.when(start > 0):
+                        with builder.when(builder.index(start) > 0):
                             dot.value += place.load()
                         place.store(dot.value)
                 sums.store(total.value)
@@ -67,7 +68,7 @@ def emit_sparse_sample(code: KernelCode, node: Node) -> None:
     lanes = code.target.lanes(dtype)
     chunks = code.chunks_for(entries * (2 * depth + 16 * code.work_per_point))
     blocks = Blocks([Dim(0, rows)], ceil_div(rows, chunks))
-    segment = min(depth, _SUMMED_VECTORS * lanes)
+    segment = min(depth, _SUMMED_VECTORS * lanes) if is_static(depth) else 1
     with code.phase(blocks.count) as (chunk, _):
         (left, strides), step = code.memory(a), code.memory(b)[1][1]
         for row in loops(builder, blocks.spans(builder, chunk)):
@@ -78,7 +79,7 @@ def emit_sparse_sample(code: KernelCode, node: Node) -> None:
                 _prefetch(code, b, indices, entry, 0, segment)
                 other = code.row(b, indices, entry)
                 total = builder.variable(_dot(held, other.load(segment, step), lanes))
-                for part in vector_loops(builder, whole([Dim(1, depth - segment)]), segment):
+                for part in vector_loops(builder, whole([Dim(1, depth - segment)]), max(segment, lanes)):
                     start = part.coordinates[1] + segment
                     pair = (
                         (own + start * strides[1]).load(part.lanes, strides[1]),

@@ -5,20 +5,23 @@ several axes with any strides. That is how the same kernel runs a convolution.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
-from gradloom.codegen.loops import Blocks, Dim, Strides, ceil_div, coalesce, round_up, volume
+from gradloom.codegen.loops import Blocks, Dim, Strides, coalesce, volume
 from gradloom.ir import DType, Node, Value
+from gradloom.ir.sizes import ceil_div, estimate, is_at_most, is_static, magnitude, minimum, round_up
 from gradloom.ops.contract import Contraction
 
 LINE_BYTES = 64
 UNROLL = 4
 _MOST_TILE_ROWS = 8  # each takes an address register
+_MOST_TILE_VECTORS = 4
 _MOST_BLOCK_COLUMNS = 2048
+_USUAL_BLOCK_SIDE = 256  # along a run-time size, this much repays the copy of the other operand
 _USUAL_BLOCK_DEPTH, _MOST_BLOCK_DEPTH, _MOST_STRIDED_DEPTH = 256, 640, 128
 _FAR_BYTES, _COPIED_TILES = 512, 8
 _MOST_UNPACKED_TILES = 4
@@ -84,8 +87,8 @@ def choices_of_roles(code: KernelCode, node: Node, merged: bool = True) -> Itera
     everything = [a.strides, b.strides, *map(strides_of, code.streams)]
 
     def dims(group: str, leader: Operand, agreeing: Sequence[Strides] = everything) -> list[Dim]:
-        found = [loops[label] for label in group if loops[label].extent > 1]
-        found.sort(key=lambda dim: -abs(leader.strides[dim.axis]))
+        found = [loops[label] for label in group if loops[label].extent != 1]
+        found.sort(key=lambda dim: -magnitude(leader.strides[dim.axis]))
         return coalesce(found, agreeing) if merged else found
 
     for left, right, rows, columns in (
@@ -100,7 +103,7 @@ def choices_of_roles(code: KernelCode, node: Node, merged: bool = True) -> Itera
             )
 
 
-def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int, float]:
+def _tile(rows: int, vectors: int, registers: int, widest: int) -> tuple[int, int, float]:
     """The tile's rows and vectors, and its cycles for one step of depth, with two FMAs or loads a cycle."""
     options = [
         (
@@ -108,7 +111,7 @@ def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int, float]:
             width,
             max(height * width / 2, (height + width) / 2, _FMA_LATENCY) + 0.1 * width + 0.02 * height,
         )
-        for width in range(1, 5)
+        for width in range(1, widest + 1)
         for height in range(1, min(_MOST_TILE_ROWS, (registers - width - 1) // width) + 1)
     ]
     return min(options, key=lambda o: ceil_div(rows, o[0]) * ceil_div(vectors, o[1]) * o[2])
@@ -123,22 +126,29 @@ class TilingSearch:
     def __init__(self, code: KernelCode, roles: Roles, dtype: DType, terms: int = 1) -> None:
         self.terms = terms
         self.code, self.roles, self.dtype, self.lanes = code, roles, dtype, code.target.lanes(dtype)
-        self.rows, self.columns, self.depth = volume(roles.rows), roles.columns.extent, volume(roles.depth)
+        self.sizes = volume(roles.rows), roles.columns.extent, volume(roles.depth)
+        self.rows, self.columns, self.depth = map(estimate, self.sizes)
+        self.cached = code.target.level2_bytes // dtype.itemsize // terms
+        # Of a wide panel, much would lie past a last column that may be anywhere.
+        widest = _MOST_TILE_VECTORS if is_static(roles.columns.extent) else _MOST_TILE_VECTORS // 2
         self.tile_rows, self.tile_vectors, self.step_cycles = _tile(
-            self.rows, ceil_div(self.columns, self.lanes), code.target.registers
+            self.rows, ceil_div(self.columns, self.lanes), code.target.registers, widest
         )
         self.panel_width = self.tile_vectors * self.lanes
-        self.left_step_bytes = abs(roles.left.strides[roles.depth[-1].axis]) * dtype.itemsize
+        self.left_step_bytes = abs(estimate(roles.left.strides[roles.depth[-1].axis])) * dtype.itemsize
         scattered = sum(strides_of(access)[roles.columns.axis] not in (0, 1) for access in code.streams)
         self.finish_cycles = 2 * scattered + code.work_per_point / self.lanes
 
     def best(self) -> tuple[float, Tiling]:
-        return min(((self.cycles(tiling), tiling) for tiling in self.tilings()), key=lambda pair: pair[0])
+        cycles, tiling = min(((self.cycles(x), x) for x in self.tilings()), key=lambda pair: pair[0])
+        return cycles, tiling if is_static(*self.sizes) else self._for_any_size(tiling)
 
     def _copied_rows(self) -> int:
         """Long strides along the depth fall into few cache sets, so such rows do not last between panels."""
         rows, count = self.roles.rows, _COPIED_TILES * self.tile_rows
-        adjacent = len(rows) == 1 and self.roles.left.strides[rows[0].axis] == 1 and self.rows >= count
+        adjacent = (
+            len(rows) == 1 and self.roles.left.strides[rows[0].axis] == 1 and is_at_most(count, self.sizes[0])
+        )
         reused = self.columns > 2 * self.panel_width
         return count if self.left_step_bytes >= _FAR_BYTES and adjacent and reused else 0
 
@@ -149,26 +159,60 @@ class TilingSearch:
         ready = right.strides[columns.axis] == 1 and columns.extent % self.panel_width == 0
         return not (fits and ready and self.terms == 1 and rows <= _MOST_UNPACKED_TILES * self.tile_rows)
 
-    def tilings(self) -> Iterator[Tiling]:
-        """The packed block takes a quarter of the second-level cache, and the sums at most half."""
-        threads, cached = (
-            self.code.threads,
-            self.code.target.level2_bytes // self.dtype.itemsize // self.terms,
-        )
+    def _depth_blocks(self, dims: Sequence[Dim], columns: int) -> Blocks:
         # Where each step of depth takes a cache line of its own, fewer steps fit in the first-level cache.
         deepest = _MOST_BLOCK_DEPTH if self.left_step_bytes < LINE_BYTES else _MOST_STRIDED_DEPTH
-        widest = min(cached // 4 // min(self.depth, _USUAL_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
-        fixed = partial(Tiling, self.roles, self.tile_rows, self.panel_width, copied_rows=self._copied_rows())
         # Terms are transformed in whole vectors, which must not straddle two blocks.
         together = UNROLL if self.terms == 1 else max(UNROLL, self.lanes)
+        return Blocks(dims, min(deepest, self.cached // 4 // columns), together)
+
+    def tilings(self) -> Iterator[Tiling]:
+        """The packed block takes a quarter of the second-level cache, and the sums at most half."""
+        threads, depth = self.code.threads, [Dim(axis, estimate(n)) for axis, n in self.roles.depth]
+        widest = min(self.cached // 4 // min(self.depth, _USUAL_BLOCK_DEPTH), _MOST_BLOCK_COLUMNS)
+        if not is_static(*self.sizes):  # the depth may be any
+            widest = min(widest, 2 * _USUAL_BLOCK_SIDE)
+        fixed = partial(Tiling, self.roles, self.tile_rows, self.panel_width, copied_rows=self._copied_rows())
         for columns in _even_pieces(self.columns, self.panel_width, widest, threads):
-            depth_blocks = Blocks(self.roles.depth, min(deepest, cached // 4 // columns), together)
-            tallest = (
-                round_up(self.rows, self.tile_rows) if depth_blocks.count == 1 else cached // 2 // columns
-            )
+            depth_blocks = self._depth_blocks(depth, columns)
+            keeps_sums = depth_blocks.count > 1 or not is_static(self.sizes[2])
+            tallest = self.cached // 2 // columns if keeps_sums else round_up(self.rows, self.tile_rows)
             for rows in _even_pieces(self.rows, self.tile_rows, tallest, threads):
                 for blocks in _even_pieces(depth_blocks.count, 1, depth_blocks.count, threads):
                     yield fixed(rows, columns, depth_blocks, blocks, packs=self._packs(rows))
+
+    def _for_any_size(self, typical: Tiling) -> Tiling:
+        """The best tiling at typical sizes, with blocks that are cut evenly for each call's own."""
+        (rows, columns, depth), batch, threads = self.sizes, volume(self.roles.batch), self.code.threads
+        block_rows, block_columns = typical.block_rows, typical.block_columns
+        splits = typical.splits if threads > 1 else 1
+        wanted = minimum(self.code.chunks_for(batch * rows * columns * depth), threads)
+
+        def even_block(extent: int, largest: int, multiple: int, other_blocks: int) -> int:
+            largest = max(largest // multiple, 1) * multiple
+            pieces = round_up(ceil_div(extent, largest), ceil_div(wanted, batch * splits * other_blocks))
+            return minimum(round_up(ceil_div(extent, pieces), multiple), largest)
+
+        widest = block_columns
+        if not is_static(columns):
+            widest = max(block_columns, min(_USUAL_BLOCK_SIDE, self.cached // 2 // block_rows))
+            block_columns = even_block(columns, widest, self.panel_width, ceil_div(rows, block_rows))
+        if not is_static(rows):
+            tallest = min(max(block_rows, _USUAL_BLOCK_SIDE), self.cached // 2 // widest)
+            block_rows = even_block(rows, tallest, self.tile_rows, ceil_div(columns, block_columns))
+        depth_blocks = self._depth_blocks(self.roles.depth, widest)
+        if batch * ceil_div(rows, block_rows) * ceil_div(columns, block_columns) == 1 and not is_static(
+            depth
+        ):
+            splits = wanted  # nothing else could be shared, however deep it turns out
+        blocks = ceil_div(depth_blocks.count, splits)
+        return replace(
+            typical,
+            block_rows=block_rows,
+            block_columns=block_columns,
+            depth_blocks=depth_blocks,
+            blocks_per_split=blocks,
+        )
 
     def cycles(self, tiling: Tiling) -> float:
         roles, threads, splits = self.roles, self.code.threads, tiling.splits
@@ -188,7 +232,12 @@ class TilingSearch:
             + rows * columns * _PARTIAL_CYCLES * (splits > 1)
             + _CHUNK_START
         )
-        chunks = volume(roles.batch) * ceil_div(self.rows, rows) * ceil_div(self.columns, columns) * splits
+        chunks = (
+            estimate(volume(roles.batch))
+            * ceil_div(self.rows, rows)
+            * ceil_div(self.columns, columns)
+            * splits
+        )
         if chunks == 1 or threads == 1:
             return chunks * chunk
         # The last chunk may leave the other threads waiting.

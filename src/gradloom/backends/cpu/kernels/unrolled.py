@@ -9,9 +9,10 @@ from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter, loop_order
 from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.codegen import Expr
-from gradloom.codegen.loops import Dim, Point, Strides, ceil_div, loops, vector_loops, volume, whole
+from gradloom.codegen.loops import Dim, Point, Strides, loops, vector_loops, volume, whole
 from gradloom.ir import Kind, Node
 from gradloom.ir.settings import Reduction
+from gradloom.ir.sizes import ceil_div, is_static
 
 # In vectors: the points at which the fused nodes are written out, and the terms of all sums together.
 _MOST_POINTS, _MOST_TERMS = 16, 256
@@ -32,9 +33,12 @@ def is_tiny(code: KernelCode) -> bool:
     kernel = code.kernel
     if kernel.node_of(Kind.OPAQUE) or any(node.primitive.scalar_axes for node in kernel.nodes):
         return False
+    if not is_static(*kernel.domain):
+        return False
     if product := kernel.node_of(Kind.CONTRACT):
         dims, lanes, depth, _ = _product_loops(code, product)
-        return _vectors(dims, lanes) <= _MOST_POINTS and _vectors(dims, lanes) * volume(depth) <= _MOST_TERMS
+        points, terms = _vectors(dims, lanes), volume(depth)
+        return is_static(terms) and points <= _MOST_POINTS and points * terms <= _MOST_TERMS
     if reduction := kernel.node_of(Kind.REDUCE):
         if math.prod(kernel.domain) > MOST_FLOAT32_TERMS * reduction.output.type.size:
             return False

@@ -26,6 +26,7 @@ from gradloom.codegen.loops import (
     Dim,
     Point,
     Span,
+    Strides,
     coalesce,
     loops,
     unravel,
@@ -33,6 +34,7 @@ from gradloom.codegen.loops import (
     volume,
 )
 from gradloom.ir import Array, Node
+from gradloom.ir.sizes import estimate, is_at_most, is_static
 
 # By the window's size. Infinity is one more. Of the points tried, none rounded clearly less.
 _POINTS = {3: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5, -1.5)}
@@ -58,9 +60,11 @@ class Sliding(NamedTuple):
 def find_sliding(code: KernelCode, node: Node) -> Sliding | None:
     for roles in choices_of_roles(code, node, merged=False):
         left, right = roles.left.strides, roles.right.strides
-        if roles.columns.extent < _LEAST_COLUMNS or right[roles.columns.axis] != 1:
+        if not is_at_most(_LEAST_COLUMNS, roles.columns.extent) or right[roles.columns.axis] != 1:
             continue
         for row, step in ((r, d) for r in roles.rows for d in roles.depth if left[r.axis] == left[d.axis]):
+            if not is_static(row.extent, step.extent):
+                continue
             window, along = sorted((row.extent, step.extent))
             if window in _POINTS and along % 2 == 0:
                 results, taps = (Dim(dim.axis, window if dim.extent == window else 2) for dim in (row, step))
@@ -77,7 +81,7 @@ def _grouped(roles: Roles, results: Dim, taps: Dim) -> Roles:
         for value, strides in (roles.left, roles.right)
     )
     rows, depth = (
-        [Dim(axis, extent // sizes.get(axis, 1)) for axis, extent in dims if extent > sizes.get(axis, 1)]
+        [Dim(axis, extent // sizes.get(axis, 1)) for axis, extent in dims if extent != sizes.get(axis, 1)]
         for dims in (roles.rows, roles.depth)
     )
     return Roles(
@@ -86,13 +90,13 @@ def _grouped(roles: Roles, results: Dim, taps: Dim) -> Roles:
 
 
 def _pays(grouped: Roles) -> bool:
-    if min(volume(grouped.rows), volume(grouped.depth)) < _LEAST_ROWS_AND_DEPTH:
+    if min(estimate(volume(grouped.rows)), estimate(volume(grouped.depth))) < _LEAST_ROWS_AND_DEPTH:
         return False
     strides = grouped.left.strides
     rows = coalesce(grouped.rows, [strides])
     if strides[grouped.depth[-1].axis] == 1:
-        return grouped.depth[-1].extent >= _LEAST_ADJACENT
-    return len(rows) == 1 and strides[rows[0].axis] == 1
+        return is_at_most(_LEAST_ADJACENT, grouped.depth[-1].extent)
+    return len(rows) == 1 and is_static(rows[0].extent) and strides[rows[0].axis] == 1
 
 
 @functools.cache
@@ -151,10 +155,10 @@ class WinogradProduct(TiledProduct):
         return point.at(axis, point.coordinates.get(axis, 0) * size + point.coordinates[_RESULT])
 
     def _pack(self, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer) -> None:
-        def terms(start: Pointer, lanes: int, _: int) -> list[Expr]:
+        def terms(point: Point, start: Pointer, strides: Strides) -> list[Expr]:
             taps = range(self.sliding.taps.extent)
             return _transformed(
-                self.weights, [(start + k * self.sliding.right_step).load(lanes) for k in taps]
+                self.weights, [point.load(start + k * self.sliding.right_step, strides) for k in taps]
             )
 
         pack(self.code, self.tiling, origin, depth, columns, panels, terms)

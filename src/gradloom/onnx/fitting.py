@@ -1,4 +1,4 @@
-"""Making sizes symbolic, by comparing exports for several sizes.
+"""Freeing sizes that Python has pinned, by comparing exports for several of them.
 
 The exports must have the same ops. A constant that differs is fitted as a sum of products of the sizes, from
 two values of each size, and the fit is checked at a far one and a small one.
@@ -71,15 +71,7 @@ class _Fit:
         self._products = np.array([self._points[:, flags].prod(1) for flags in self._terms], float64).T
         self.result = Block(blocks[0].inputs)
         self._emitter = emitter = Emitter(self.result, prefix="size")
-        places = {
-            size: (name, axis)
-            for name, declared in reversed(self.result.inputs.items())
-            for axis, size in enumerate(declared.shape or ())
-        }
-        self._sizes = [
-            emitter.op("Gather", emitter.op("Shape", places[symbol][0]), emitter.number(places[symbol][1]))
-            for symbol in symbols
-        ]
+        emitter.read_symbols(symbols)
         self._fill(self.result, blocks)
 
     def _fill(self, merged: Block, blocks: Sequence[Block]) -> Block:
@@ -146,7 +138,7 @@ class _Fit:
             if weight.any():
                 sizes = [
                     size if exact else emitter.cast(size, float64)
-                    for size in itertools.compress(self._sizes, flags)
+                    for size in itertools.compress(emitter.symbols, flags)
                 ]
                 term = functools.reduce(
                     functools.partial(emitter.op, "Mul"), sizes, emitter.number(weight, wide.dtype)

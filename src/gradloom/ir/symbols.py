@@ -1,0 +1,250 @@
+"""The symbols of one trace, and what has been assumed of them."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from gradloom.ir.formulas import condition, formula
+from gradloom.ir.sizes import (
+    OPERATIONS,
+    TYPICAL_SIZE,
+    Atom,
+    Interval,
+    Size,
+    Terms,
+    atoms_in,
+    bounds,
+    content,
+    exact_quotient,
+    example,
+    replaced,
+)
+
+LEAST_SIZE = 2  # sizes 0 and 1 are constants, since they decide what is empty and what broadcasts
+_MOST_SIZE = 2**48
+PART = -1  # the number of the symbol for the rows in one part of a split scan, which no call gives
+
+
+class Stage(enum.Enum):
+    TRACING = enum.auto()
+    PLANNING = enum.auto()  # guards may still be added, but nothing is traced again
+    GENERATING = enum.auto()  # kernels are shared by their structure, so they can have no guards
+    CLOSED = enum.auto()  # a size that Python has kept acts as its example
+
+
+class NeedsConstant(Exception):
+    """A kernel's code depends on what a run-time size is."""
+
+
+class Symbols:
+    """`guards` are conditions in Python, each with the line that asked, where a user's did.
+
+    An equality that tracing meets is also solved for one atom, so that the next trace has one expression for
+    both sides. `sizes` has each symbol as that next trace must see it.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[int],
+        as_number: Callable[[Size], Any],
+        line: Callable[[], str],
+        exports: bool = False,
+    ) -> None:
+        """Symbol n is `examples[n]` in the example.
+
+        One that `exports` avoids the guards that it can, at the price of longer expressions.
+        """
+        self.examples = examples
+        self.as_number, self._line, self.exports = as_number, line, exports
+        self.stage, self.is_tracing, self.is_open = Stage.CLOSED, False, False
+        self.sizes: dict[int, int] = {}
+        self.guards: dict[str, str] = {}
+        self.planned: dict[str, None] = {}  # those of the guards that the passes rely on
+        self.pins: dict[int, str] = {}  # the symbols that have become constants, and the lines at fault
+        # The latest two sizes that Gradloom took to differ, though they are equal in the example.
+        self.coincidence: int | None = None
+        self._atoms: dict[str, Atom] = {}
+        self._polynomials: dict[frozenset[Any], Size] = {}
+        self._replacements: dict[Atom, int] = {}
+        self._zeros: dict[Size, str] = {}
+        self._shown: dict[Size, str] = {}
+        self._solved: set[Size] = set()
+
+    def enter(self, stage: Stage) -> None:
+        self.stage, self.is_tracing, self.is_open = stage, stage is Stage.TRACING, stage is not Stage.CLOSED
+
+    def symbol(self, number: int, example: int, typical: int = TYPICAL_SIZE, least: int = LEAST_SIZE) -> int:
+        text = f"s[{number}]"
+        atom = Atom(
+            "symbol", (number,), text, example, typical, (number + 2) * 1_000_003, (least, _MOST_SIZE)
+        )
+        return self.polynomial({(self._atoms.setdefault(text, atom),): 1})
+
+    def declare(self, number: int) -> None:
+        """A symbol that each call gives a value."""
+        self.sizes[number] = self.symbol(number, self.examples[number])
+        self.guards[f"s[{number}]>={LEAST_SIZE}"] = ""
+
+    def share(self, number: int, earlier: int) -> None:
+        self.sizes[number] = self.sizes[earlier]
+        self.guards[f"s[{number}]==s[{earlier}]"] = ""
+
+    def fix(self, number: int) -> None:
+        self.sizes[number] = self.examples[number]
+        self.guards[f"s[{number}]=={self.examples[number]}"] = ""
+
+    def polynomial(self, terms: Terms) -> int:
+        terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if (size := self._polynomials.get(key)) is None:
+            size = self._polynomials.setdefault(key, Size(self, terms))
+        return size
+
+    def compound(self, operation: str, a: int, b: int) -> int:
+        if operation != "//":
+            a, b = sorted((a, b), key=_text)
+        first, second = _text(a), _text(b)
+        text = f"(({first})//({second}))" if operation == "//" else f"{operation}({first},{second})"
+        if (atom := self._atoms.get(text)) is None:
+            at_example, typical, generic = (
+                _computed(operation, *(getattr(x, name) if isinstance(x, Size) else x for x in (a, b)))
+                for name in ("example", "estimate", "generic")
+            )
+            limits = _compound_bounds(operation, bounds(a), bounds(b))
+            atom = self._atoms.setdefault(
+                text, Atom(operation, (a, b), text, at_example, typical, generic, limits)
+            )
+        if atom.bounds[0] == atom.bounds[1]:
+            return int(atom.bounds[0])
+        return self._replacements[atom] if atom in self._replacements else self.polynomial({(atom,): 1})
+
+    def is_not_negative(self, size: int) -> bool:
+        (low, high), holds = bounds(size), example(size) >= 0
+        if low >= 0 or high < 0:
+            return low >= 0
+        if self.is_open:
+            self._guard(size, ">=0" if holds else "<0")
+        return holds
+
+    def is_zero(self, size: int) -> bool:
+        low, high = bounds(size)
+        if not isinstance(size, Size) or not self.is_open:
+            return example(size) == 0
+        if low > 0 or high < 0:
+            return False
+        self._guard(size, "!=0" if size.example else "==0")
+        if self.is_tracing and not size.example and size not in self._zeros:
+            self._zeros[size] = self._line()
+        return not size.example
+
+    def _guard(self, size: int, relation: str) -> None:
+        guard = f"{formula(size)}{relation}"
+        if self.stage is Stage.GENERATING or f"s[{PART}]" in guard:
+            raise NeedsConstant(self._line())
+        if not self.is_tracing:
+            self.planned[guard] = None
+        if guard not in self.guards:
+            self.guards[guard] = self._line() if self.is_tracing else ""
+
+    def adopt(self, guards: Sequence[str]) -> bool:
+        """Take over the guards of a stored program, if the example meets them."""
+        if not condition(guards)(self.examples):
+            return False
+        self.guards |= {guard: "" for guard in guards if guard not in self.guards}
+        return True
+
+    def notice_shown(self, size: Size) -> None:
+        """Text pins a size too, unless it turns out to be that of an error."""
+        if self.is_tracing:
+            self._shown.setdefault(size, self._line())
+        elif self.is_open:
+            int(size)
+
+    def learn(self, failure: str | None) -> bool:
+        """After a trace, which may have failed at a line. It gives whether another would see other sizes."""
+        zeros: list[tuple[int, str]] = list(self._zeros.items())
+        if failure is None:
+            zeros += [(size - size.example, line) for size, line in self._shown.items()]
+        elif not zeros and isinstance(self.coincidence, Size):
+            zeros = [(self.coincidence, failure)]
+        learnt = bool(zeros)
+        while zeros:
+            zero, line = zeros.pop(0)
+            if isinstance(zero, Size):
+                solution = self._solution(zero)
+                for atom, size in solution.items():
+                    self.guards.setdefault(f"{formula(self.polynomial({(atom,): 1}) - size)}==0", line)
+                self._replace(solution, line)
+                zeros = [(replaced(other, solution), own) for other, own in zeros]
+        self._zeros, self._shown, self.coincidence = {}, {}, None
+        return learnt
+
+    def _solution(self, zero: Size) -> dict[Atom, int]:
+        """One atom in terms of the others or, failing that, each symbol as its example."""
+        reduced = zero // content(zero)
+        for atom in next(iter(zero.terms)):
+            if (
+                atom.example
+                and (quotient := exact_quotient(reduced, self.polynomial({(atom,): 1}))) is not None
+            ):
+                reduced = quotient
+        assert isinstance(reduced, Size)
+        factors = [atom for monomial in reduced.terms for atom in monomial]
+        linear = [a for a in factors if factors.count(a) == 1 and abs(reduced.terms.get((a,), 0)) == 1]
+        if not linear or zero in self._solved:
+            return {atom: atom.example for atom in atoms_in(reduced) if atom.is_symbol}
+        self._solved.add(zero)
+        atom = max(linear, key=_eagerness)
+        return {atom: self.polynomial({(atom,): 1}) - reduced * reduced.terms[atom,]}
+
+    def _replace(self, solution: dict[Atom, int], line: str) -> None:
+        self._replacements = {atom: replaced(size, solution) for atom, size in self._replacements.items()}
+        self._replacements |= {atom: size for atom, size in solution.items() if not atom.is_symbol}
+        for number, size in self.sizes.items():
+            self.sizes[number] = replaced(size, solution)
+            if isinstance(size, Size) and not isinstance(self.sizes[number], Size):
+                self.pins[number] = line
+
+
+@contextmanager
+def at_stage(symbols: Symbols | None, stage: Stage) -> Iterator[None]:
+    if symbols is None:
+        yield
+        return
+    outer = symbols.stage
+    symbols.enter(stage)
+    try:
+        yield
+    finally:
+        symbols.enter(outer)
+
+
+def _text(size: int) -> str:
+    return size.text if isinstance(size, Size) else str(size)
+
+
+def _computed(operation: str, a: int, b: int) -> int:
+    return 0 if operation == "//" and not b else OPERATIONS[operation](a, b)
+
+
+def _eagerness(atom: Atom) -> tuple[int, int]:
+    """Which atom to solve for: a minimum or a maximum, else the last symbol, else a quotient."""
+    if atom.is_symbol:
+        return 1, atom.operands[0]
+    return (0, 0) if atom.operation == "//" else (2, 0)
+
+
+def _compound_bounds(operation: str, a: Interval, b: Interval) -> Interval:
+    if operation != "//":
+        choose = min if operation == "min" else max
+        return choose(a[0], b[0]), choose(a[1], b[1])
+    if b[0] < 1:
+        return -math.inf, math.inf
+    corners = [x if math.isinf(x) else x // y for x in a for y in b]
+    return min(corners), max(corners)
