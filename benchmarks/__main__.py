@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 
 OURS = "gradloom"
-OWN_SCRIPTS = ("crowding", "depth", "growth", "tables", "workers")
+OWN_SCRIPTS = ("crowding", "depth", "growth", "sizes", "tables", "workers")
 ROUNDS = 7
 STARTS = 5
 HOPELESS = 3  # a peer that takes this many times as long as another gets no more rounds
@@ -85,11 +85,11 @@ def step_times(name):
 
 
 def first_step(who, workload, cache):
-    """Seconds from a new process to the end of its first step, and that step's loss."""
+    """Seconds from a new process to the end of its first step, that step's loss, and the peak bytes."""
     started = time.perf_counter()
     with contextlib.closing(Contender(who, workload, cache)) as contender:
         loss = contender.ask("step")
-        return time.perf_counter() - started, loss
+        return time.perf_counter() - started, loss, contender.ask("peak")
 
 
 def peak_bytes(who, cache):
@@ -108,17 +108,19 @@ def row(name, measured, scale, unit, target):
     return f"| {name} | {figures} | {ratio:.2f}× | {goal} |"
 
 
-def start_rows(title, workload, cold_target, warm_target):
+def start_rows(title, workload, cold_target, warm_target, memory_target=None):
     cold, warm, peer = [], [], []
     for _ in range(STARTS):
         with tempfile.TemporaryDirectory() as cache:
             steps = [first_step(who, workload, cache) for who in (OURS, OURS, "torch")]
-        for times, (seconds, loss) in zip((cold, warm, peer), steps, strict=True):
+        for times, (seconds, loss, _) in zip((cold, warm, peer), steps, strict=True):
             times.append(seconds)
             if workload != "lenet":  # whose dropout cannot agree
                 np.testing.assert_allclose(loss, steps[-1][1], rtol=1e-4)
     yield row(f"{title}, cold cache", {OURS: median(cold), "torch": median(peer)}, 1, "s", cold_target)
     yield row(f"{title}, warm cache", {OURS: median(warm), "torch": median(peer)}, 1, "s", warm_target)
+    if memory_target:
+        yield row(f"{title}, memory", {OURS: steps[0][2], "torch": steps[2][2]}, 2**-20, "MiB", memory_target)
 
 
 def memory_row():
@@ -148,7 +150,7 @@ def wiring_row():
 
 
 def main():
-    known = [*WORKLOADS, "start", "deep-start", "import", "memory", "wiring", *OWN_SCRIPTS]
+    known = [*WORKLOADS, "start", "deep-start", "lengths", "import", "memory", "wiring", *OWN_SCRIPTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
     chosen = parser.parse_args().workloads or set(known) - ONLY_ON_REQUEST
@@ -163,6 +165,7 @@ def main():
     ]
     rows += start_rows("start", "lenet", 1, 2) if "start" in chosen else []
     rows += start_rows("deep start", "deep", 1.2, 2) if "deep-start" in chosen else []
+    rows += start_rows("lengths", "all-lengths", 1.2, 1.4, 1) if "lengths" in chosen else []
     rows += [import_row()] if "import" in chosen else []
     rows += [memory_row()] if "memory" in chosen else []
     rows += [wiring_row()] if "wiring" in chosen else []

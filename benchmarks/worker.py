@@ -43,15 +43,19 @@ def main(contender, workload):
             times.append(time.perf_counter() - started)
         return times
 
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
     def memory():
         for _ in range(99):
             timed()()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return peak()
 
     answers = {
         "check": check,
         "round": round,
         "memory": memory,
+        "peak": peak,
         "step": lambda: timed()(),
         "version": lambda: library.VERSION,
     }

@@ -1,7 +1,11 @@
 """What is measured, by whom, and the inputs that all contenders share."""
 
 import math
+import os
+import subprocess
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +50,7 @@ WORKLOADS = {
     "reduce": Workload(1.0, ("torch", "jax", "numpy")),
     "matmul": Workload(0.9, ("torch", "jax", "numpy")),
     "minilm": Workload(None, ("onnxruntime",)),
+    "decoding": Workload(1.0, ("onnxruntime",)),
     "resnet": Workload(1.0, ("torch", "torch:channels-last", "jax")),
     "transformer": Workload(1.0, ("torch", "torch:compiled", "jax")),
     "gru": Workload(1.0, ("torch", "jax")),
@@ -54,8 +59,9 @@ WORKLOADS = {
     "lenet-avx2": Workload(1.0, _LENET_PEERS, "lenet", environment=_AVX2_ALONE),
     "lenet-cuda": Workload(2.0, ("torch", "torch:channels-last"), "lenet", {"device": "cuda"}),
     "deep": Workload(None, ("torch",), "transformer", {"layers": 24, "optimizer": "AdamW"}),
+    "all-lengths": Workload(None, ("torch",), "lengths"),
 }
-ONLY_ON_REQUEST = {"lenet-cuda", "deep"}
+ONLY_ON_REQUEST = {"lenet-cuda", "deep", "all-lengths"}
 
 
 def normal(*shape, seed=0):
@@ -171,11 +177,11 @@ def resnet_inputs():
 LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 4, 128, 4, 64, 256
 
 
-def transformer_inputs(layers):
+def transformer_inputs(layers, context=CONTEXT):
     """The matrices of a causal language model, 16 texts, and for each position labels to cycle through."""
     shapes = {
         "tokens.weight": (VOCABULARY, WIDTH),
-        "places": (CONTEXT, WIDTH),
+        "places": (context, WIDTH),
         "head.weight": (VOCABULARY, WIDTH),
     }
     for layer in range(layers):
@@ -190,6 +196,36 @@ def transformer_inputs(layers):
     weights = {name: normal(*shape, seed=seed) / 16 for seed, (name, shape) in enumerate(shapes.items())}
     texts, *labels = np.random.default_rng(0).integers(VOCABULARY, size=(17, 16, CONTEXT))
     return weights, texts, [own.ravel() for own in labels]
+
+
+LONGEST_TEXT = 128
+
+
+def random_texts():
+    """200 batches of 8 to 32 texts of 16 to 128 tokens, with a label for each token."""
+    rng = np.random.default_rng(0)
+    shapes = zip(rng.integers(8, 33, 200), rng.integers(16, LONGEST_TEXT + 1, 200), strict=True)
+    return [tuple(rng.integers(VOCABULARY, size=(2, *shape))) for shape in shapes]
+
+
+DECODER_LAYERS, DECODER_HEADS, DECODER_WIDTH, DECODER_VOCABULARY = 6, 12, 768, 50257
+
+
+def decoder_path():
+    """The file is made once, beside the compiled code that a run's contenders share."""
+    path = Path(os.environ["GRADLOOM_CACHE_DIR"]) / "decoder.onnx"
+    if not path.exists():
+        subprocess.run([sys.executable, "-m", "benchmarks.decoder", path], check=True, stdout=sys.stderr)
+    return path
+
+
+def decoded(step):
+    """The last logits after a prompt of 16 tokens and 64 more, one at a time. Each is drawn beforehand."""
+    tokens = np.random.default_rng(0).integers(DECODER_VOCABULARY, size=(1, 80))
+    cache = [np.zeros((1, DECODER_HEADS, 0, DECODER_WIDTH // DECODER_HEADS), np.float32)] * 2 * DECODER_LAYERS
+    for part in np.split(tokens, range(16, 80), axis=1):
+        logits, *cache = step(part, *cache)
+    return logits
 
 
 def gru_inputs():

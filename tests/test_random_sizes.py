@@ -55,6 +55,8 @@ def test_the_passes_alone_on_many_more(first, monkeypatch):
     assert sum(map(check, range(first, first + 30))) >= 30
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24 * LENGTH, 4))])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24 * LENGTH, 4))]
+)
 def test_on_the_gpu(first, cuda):
     assert sum(check(seed, cuda) for seed in range(first, first + 4)) >= 2

@@ -7,6 +7,7 @@ from benchmarks.workloads import (
     CONTEXT,
     HEADS,
     LAYERS,
+    LONGEST_TEXT,
     NEURONS,
     RESNET_SETTINGS,
     STATESPACE_STEPS,
@@ -15,6 +16,8 @@ from benchmarks.workloads import (
     WHILE_TOLERANCE,
     WIDTH,
     columns_inputs,
+    decoded,
+    decoder_path,
     gru_cell,
     gru_inputs,
     lenet_inputs,
@@ -23,6 +26,7 @@ from benchmarks.workloads import (
     minilm_inputs,
     mlp_inputs,
     normal,
+    random_texts,
     reset_inputs,
     resnet_inputs,
     statespace_inputs,
@@ -68,14 +72,14 @@ def resnet():
 
 
 class _LanguageModel(nn.Module):
-    def __init__(self, layers):
-        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(gl.zeros((CONTEXT, WIDTH)))
+    def __init__(self, layers, context=CONTEXT):
+        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(gl.zeros((context, WIDTH)))
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = [nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(layers)]
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
 
     def forward(self, texts):
-        x = self.tokens(texts) + self.places
+        x = self.tokens(texts) + self.places[: texts.shape[1]]
         for layer in self.layers:
             x = layer(x, is_causal=True)
         return self.head(x).reshape(-1, VOCABULARY)
@@ -84,6 +88,20 @@ class _LanguageModel(nn.Module):
 def transformer(layers=LAYERS, optimizer="Adam"):
     model = _LanguageModel(layers)
     return _training(model, getattr(optim, optimizer)(model, 1e-4), *transformer_inputs(layers))
+
+
+def lengths():
+    model = _LanguageModel(3, LONGEST_TEXT)
+    model.load_state_dict(transformer_inputs(3, LONGEST_TEXT)[0], strict=False)
+    optimizer = optim.AdamW(model, 1e-4)
+
+    @gl.jit
+    def step(texts, labels):
+        value, grads = gl.value_and_grad(lambda model: nn.cross_entropy(model(texts), labels.ravel()))(model)
+        optimizer.step(grads)
+        return value
+
+    return lambda: [step(*batch).item() for batch in random_texts()][-1]
 
 
 def gru():
@@ -178,3 +196,8 @@ def minilm():
     path, feeds = minilm_inputs()
     graph, inputs = gl.jit(gl.onnx.load(path)), list(feeds.values())
     return lambda: graph(*inputs)
+
+
+def decoding():
+    graph = gl.jit(gl.onnx.load(decoder_path()))
+    return lambda: decoded(graph)

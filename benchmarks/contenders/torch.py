@@ -11,6 +11,7 @@ from benchmarks.workloads import (
     CONTEXT,
     HEADS,
     LAYERS,
+    LONGEST_TEXT,
     NEURONS,
     RESNET_BLOCKS,
     RESNET_SETTINGS,
@@ -28,6 +29,7 @@ from benchmarks.workloads import (
     mlp_inputs,
     normal,
     padded,
+    random_texts,
     reset_inputs,
     resnet_inputs,
     statespace_inputs,
@@ -114,20 +116,20 @@ def resnet(variant=""):
 
 
 class _LanguageModel(nn.Module):
-    def __init__(self, layers):
+    def __init__(self, layers, context=CONTEXT):
         super().__init__()
-        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(CONTEXT, WIDTH))
+        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(context, WIDTH))
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(layers)
         )
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-        self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(context)
 
     def forward(self, texts):
-        x = self.tokens(texts) + self.places
+        x = self.tokens(texts) + self.places[: texts.shape[1]]
         for layer in self.layers:
-            x = layer(x, self.mask, is_causal=True)
+            x = layer(x, self.mask[: x.shape[1], : x.shape[1]], is_causal=True)
         return self.head(x).reshape(-1, VOCABULARY)
 
 
@@ -135,6 +137,21 @@ def transformer(variant="", layers=LAYERS, optimizer="Adam"):
     model, (weights, texts, labels) = _LanguageModel(layers), transformer_inputs(layers)
     optimizer = getattr(torch.optim, optimizer)(model.parameters(), 1e-4, fused=True)
     return _training(model, optimizer, weights, torch.from_numpy(texts), labels, compiled=bool(variant))
+
+
+def lengths():
+    model, weights = _LanguageModel(3, LONGEST_TEXT), transformer_inputs(3, LONGEST_TEXT)[0]
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()}, strict=False)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step(texts, labels):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(torch.from_numpy(texts)), torch.from_numpy(labels).ravel())
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return lambda: [step(*batch) for batch in random_texts()][-1]
 
 
 def gru():

@@ -91,6 +91,7 @@ _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps no
 class _ThreadState(threading.local):
     trace: Trace | None = None
     device: str | None = None  # see `making_on`
+    any_size = False  # see `for_any_size`
     order = 0  # how many derivatives will be taken of the code that is running
 
 
@@ -109,6 +110,19 @@ def differentiating(times: int = 1) -> Iterator[None]:
         yield
     finally:
         state.order -= times
+
+
+@contextmanager
+def for_any_size(wanted: bool = True) -> Iterator[None]:
+    """Have ops take no shortcut that only some sizes allow, since it would cost a guard.
+
+    The trace with integers that checks one with run-time sizes must do the same.
+    """
+    outer, state.any_size = state.any_size, wanted
+    try:
+        yield
+    finally:
+        state.any_size = outer
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir.formulas import field
 from gradloom.ir.types import int64
 from gradloom.linalg import vector_norm
 from gradloom.ops import patterns
@@ -44,7 +45,7 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
 def class_mask(name: str, labels: Tensor, classes: int) -> Tensor:
     """For each label, a vector of bools that marks its class."""
     message = (
-        f"{name}: expected classes from 0 to {classes - 1}, got {{}}; "
+        f"{name}: expected classes from 0 to {field(classes - 1)}, got {{}}; "
         "check the labels and the last layer's size"
     )
     return bind(check_range_p, labels, low=0, high=classes, message=message)[..., None] == iota(classes)

@@ -6,36 +6,39 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gradloom.core.convert import promote
-from gradloom.core.dispatch import constant
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tracing import state
+from gradloom.ir.sizes import exact_quotient
+from gradloom.ir.types import float32, float64, int64
+from gradloom.ops.arguments import as_integer
+from gradloom.ops.creation import device_for, positions
 from gradloom.ops.gather import take
 from gradloom.ops.selection import repeat
 
+_MOST_EXACT = 1024  # with no larger a denominator, a product of floats has no rounding
 
-def _resized(x: Tensor, axis: int, size: int, step: float, linear: bool, align_corners: bool) -> Tensor:
+
+def _resized(x: Tensor, axis: int, size: int, step: Any, linear: bool, align_corners: bool) -> Tensor:
     """`size` samples along `axis`, `step` input places apart."""
-    extent, places = x.shape[axis], np.arange(size)
+    extent, places = x.shape[axis], positions(size, device_for(x))
     if not linear:
-        if size % extent == 0 and step == extent / size:  # plain repetition needs no lookup
-            return repeat(x, size // extent, axis)
-        nearest = (places.astype(np.float32) * np.float32(step)).astype(np.int64)  # rounded as PyTorch does
-        return take(x, constant(np.minimum(nearest, extent - 1)), axis)
+        nearest = (places.astype(float32) * step).astype(int64)  # rounded as PyTorch does
+        return take(x, nearest.clip(None, extent - 1), axis)
+    places = places.astype(float64)
     sources = (
-        places * (extent - 1) / max(size - 1, 1)
-        if align_corners
-        else np.maximum((places + 0.5) * step - 0.5, 0)
+        places * (extent - 1) / max(size - 1, 1) if align_corners else ((places + 0.5) * step - 0.5).clip(0)
     )
-    below = np.minimum(sources.astype(np.int64), extent - 1)
-    share = constant((sources - below).astype(x.dtype).reshape(size, *[1] * (x.ndim - axis - 1)))
-    return (
-        take(x, constant(below), axis) * (1 - share)
-        + take(x, constant(np.minimum(below + 1, extent - 1)), axis) * share
-    )
+    below = sources.astype(int64).clip(None, extent - 1)
+    share = (sources - below).astype(x.dtype).reshape(size, *[1] * (x.ndim - axis - 1))
+    return take(x, below, axis) * (1 - share) + take(x, (below + 1).clip(None, extent - 1), axis) * share
+
+
+def _scaled(extent: int, factor: float) -> int:
+    numerator, denominator = factor.as_integer_ratio()
+    return extent * numerator // denominator if denominator <= _MOST_EXACT else math.floor(extent * factor)
 
 
 @per_frame
@@ -64,14 +67,24 @@ def interpolate(
     if align_corners and mode == "nearest":
         raise ValueError("interpolate: expected a linear mode with align_corners=True, got 'nearest'")
     # They decide the result's shape, so `jit` compiles for each value.
-    for axis, (extent, amount) in enumerate(zip(extents, map(float, amounts), strict=True), 2):
-        if size is not None and not amount.is_integer():
-            raise ValueError(f"interpolate: expected whole sizes, got {amount}; a ratio is a scale_factor")
-        count = math.floor(extent * amount) if size is None else int(amount)
-        if min(count, extent) < 1:
+    for axis, (extent, amount) in enumerate(zip(extents, amounts, strict=True), 2):
+        if size is not None and not isinstance(amount, int) and not float(amount).is_integer():
+            raise ValueError(
+                f"interpolate: expected whole sizes, got {float(amount)}; a ratio is a scale_factor"
+            )
+        count = (
+            _scaled(extent, float(amount)) if size is None else as_integer("interpolate", "a size", amount)
+        )
+        if count < 1 or extent < 1:
             raise ValueError(f"interpolate: expected sizes of at least 1, got {extent} to resize to {count}")
-        step = 1 / amount if size is None else extent / count
-        x = _resized(x, axis, count, step, mode != "nearest", bool(align_corners))
+        if size is None:
+            step, times = 1 / float(amount), int(amount) if float(amount).is_integer() else None
+        else:
+            step, times = extent / count, None if state.any_size else exact_quotient(count, extent)
+        if mode == "nearest" and times:  # plain repetition needs no lookup
+            x = repeat(x, times, axis)
+        else:
+            x = _resized(x, axis, count, step, mode != "nearest", bool(align_corners))
     return x
 
 

@@ -174,7 +174,7 @@ def kl_div(
     shares, logs = (exp(target), target) if log_target else (target, log(target))
     losses = where(shares == 0, 0, shares * (logs - predicted))
     if reduction == "batchmean":
-        return losses.sum() / (len(losses) if losses.ndim else 1)
+        return losses.sum() / (losses.shape[0] if losses.ndim else 1)
     return _reduce("kl_div", losses, reduction)
 
 

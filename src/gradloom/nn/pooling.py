@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gradloom.core.checks import check_option
 from gradloom.core.convert import as_tensor, promote
-from gradloom.core.dispatch import bind, constant
+from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tracing import state
+from gradloom.ir.sizes import ceil_div
 from gradloom.ops.arguments import integers
 from gradloom.ops.convolution import conv_p
-from gradloom.ops.creation import device_for, ones
+from gradloom.ops.creation import device_for, ones, positions
 from gradloom.ops.manipulation import stack
 from gradloom.ops.pooling import max_pool2d, pool_window
 from gradloom.ops.window import Slide, pair
 
 
-def _covered(slide: Slide, extent: int, padding: int) -> list[int]:
+def _covered(slide: Slide, extent: int, padding: int, device: str | None) -> Tensor:
     """How many places each window has within the axis and `padding` on both sides of it."""
-    starts = (position * slide.stride - slide.before for position in range(slide.positions(extent)))
-    return [min(start + slide.size, extent + padding) - max(start, -padding) for start in starts]
+    starts = positions(slide.positions(extent), device) * slide.stride - slide.before
+    return (starts + slide.size).clip(None, extent + padding) - starts.clip(-padding)
 
 
 @per_frame
@@ -50,11 +50,13 @@ def avg_pool2d(
     sums = sums if x.ndim == 4 else sums[0]
     if divisor_override is not None:
         return sums / divisor_override
+    if all(slide.before == slide.after and (count_include_pad or not slide.before) for slide in window):
+        return sums / (window[0].size * window[1].size)
     rows, columns = [
-        _covered(slide, extent, slide.before if count_include_pad else 0)
+        _covered(slide, extent, slide.before if count_include_pad else 0, device_for(x))
         for slide, extent in zip(window, x.shape[-2:], strict=True)
     ]
-    return sums / constant(np.outer(rows, columns).astype(x.dtype))
+    return sums / (rows[:, None] * columns).astype(x.dtype)
 
 
 def _as_row(name: str, input: TensorLike, *settings: tuple[int, Any]) -> list[Any]:
@@ -108,12 +110,12 @@ def adaptive_avg_pool2d(input: TensorLike, output_size: int | Sequence[int | Non
     extents = x.shape[-2:]
     wanted = [extent if size is None else size for size, extent in zip(sizes, extents, strict=True)]
     cells = pair("adaptive_avg_pool2d", "output_size", wanted, 1)
-    if not (extents[0] % cells[0] or extents[1] % cells[1]):
+    if cells == (1, 1) or not (state.any_size or extents[0] % cells[0] or extents[1] % cells[1]):
         grid = (cells[0], extents[0] // cells[0], cells[1], extents[1] // cells[1])
         return x.reshape((*x.shape[:-2], *grid)).mean((-3, -1))
     # Each pass pools the first image axis, and moves it to the end.
     for extent, count in zip(extents, cells, strict=True):
-        spans = (slice(cell * extent // count, -(-(cell + 1) * extent // count)) for cell in range(count))
+        spans = (slice(cell * extent // count, ceil_div((cell + 1) * extent, count)) for cell in range(count))
         x = stack([x[..., span, :].mean(-2) for span in spans], axis=-1)
     return x
 

@@ -13,6 +13,7 @@ import gradloom.onnx.translation_of_control  # noqa: F401 (it registers rules)
 from gradloom import ir, random
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import for_any_size
 from gradloom.formats.files import write_atomically
 from gradloom.graphs.graph import Graph
 from gradloom.graphs.program import Declared, UnsupportedError
@@ -209,7 +210,8 @@ def _with_free_axes(graph: Graph, inputs: Mapping[str, Declared], example: Mappi
     reasons = []
     for more in (0, _STAND_IN_SIZE, _STAND_IN_SIZE**2):
         try:
-            return exactly([max(size, LEAST_SIZE) + more for size in example.values()])
+            with for_any_size():
+                return exactly([max(size, LEAST_SIZE) + more for size in example.values()])
         except StaysStatic as error:
             reasons.append(str(error))
     try:

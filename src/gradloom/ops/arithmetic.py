@@ -14,6 +14,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
+from gradloom.ir.sizes import as_index
 from gradloom.ir.types import bool_, float64, is_inexact, refuse_narrow
 from gradloom.ops.arguments import as_integer
 from gradloom.ops.complex_parts import from_parts
@@ -179,8 +180,8 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
         x = promote(x, *(bound for bound in (min, max) if bound is not None))[0]
     x = as_tensor(x).copy()
     if x.dtype.kind in "iu":  # a scalar bound beyond the dtype holds nothing back
-        min = None if isinstance(min, int | np.integer) and int(min) < np.iinfo(x.dtype).min else min
-        max = None if isinstance(max, int | np.integer) and int(max) > np.iinfo(x.dtype).max else max
+        min = None if isinstance(min, int | np.integer) and as_index(min) < np.iinfo(x.dtype).min else min
+        max = None if isinstance(max, int | np.integer) and as_index(max) > np.iinfo(x.dtype).max else max
     x = x if min is None else where(less(x, min) | isnan(min), min, x)
     return x if max is None else where(greater(x, max) | isnan(max), max, x)
 

@@ -14,7 +14,7 @@ from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
 from gradloom.ir.settings import Settings
-from gradloom.ir.sizes import as_index, ceil_div
+from gradloom.ir.sizes import Size, as_index, ceil_div
 from gradloom.ir.types import (
     as_dtype,
     check_fits,
@@ -263,15 +263,24 @@ def arange(
         return astype(
             _integer_range(as_index(start), as_index(stop), int(step), dtype, device), dtype, copy=False
         )
-    start, stop, step = float(start), float(stop), float(step)
+    count, start, step = _float_steps(start, stop, step)
+    values = astype(positions(count, device), float64) * step + start
+    return astype(values, float32 if dtype is None else dtype, copy=False)
+
+
+def _float_steps(start: Any, stop: Any, step: Any) -> tuple[int, float, float]:
+    """The count, the start and the step."""
+    start, step = float(start), float(step)
+    if isinstance(stop, Size) and start.is_integer() and step.is_integer() and step > 0:
+        return max(0, ceil_div(stop - int(start), int(step))), start, step
+    stop = float(stop)
     steps = (stop / 2 - start / 2) / step * 2  # halved, so that the span cannot overflow
     if not math.isfinite(steps):
         raise ValueError(f"arange: expected a finite range, got start={start}, stop={stop} and step={step}")
     count = max(0, math.ceil(steps))
     if steps == 0 and start != stop and (start < stop) == (step > 0):  # the step dwarfs the span
         count, step = 1, 0.0
-    values = astype(positions(count, device), float64) * step + start
-    return astype(values, float32 if dtype is None else dtype, copy=False)
+    return count, start, step
 
 
 def _integer_range(start: int, stop: int, step: int, dtype: DType, device: str | None) -> Tensor:

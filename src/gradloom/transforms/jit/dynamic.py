@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradloom.core.tracing import for_any_size
 from gradloom.ir.symbols import LEAST_SIZE, Symbols
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.variant import Variant
@@ -36,7 +37,20 @@ def _has_changed(extents: tuple[int, ...], earlier: Sequence[tuple[int, ...]]) -
     return bool(earlier) and extents != earlier[0]
 
 
-def generalised(
+def traced_variants(
+    function: Callable[..., Any], arguments: Arguments, symbols: Symbols | None
+) -> tuple[Variant, Variant]:
+    """The most general one that is to be trusted, and the static one, which may be the same."""
+    with for_any_size(symbols is not None):
+        static = Variant(function, arguments)
+        try:
+            return static if symbols is None else _generalised(static, function, arguments, symbols), static
+        except StaysStatic as reason:
+            static.stays_static = str(reason)
+            return static, static
+
+
+def _generalised(
     static: Variant, function: Callable[..., Any], arguments: Arguments, symbols: Symbols
 ) -> Variant:
     """A variant with run-time sizes that does what `static` does. Or it raises `StaysStatic`."""

@@ -17,9 +17,8 @@ from gradloom.ir.devices import CPU
 from gradloom.ir.symbols import NeedsConstant
 from gradloom.ops.arguments import integers
 from gradloom.transforms.jit.arguments import Arguments, Static
-from gradloom.transforms.jit.dynamic import generalised, symbols_for
+from gradloom.transforms.jit.dynamic import symbols_for, traced_variants
 from gradloom.transforms.jit.variant import Variant
-from gradloom.transforms.symbolic import StaysStatic
 
 # Training and evaluation, each with a short last batch, need four. Twice that suggests a mistake.
 _COMPILATIONS_BEFORE_WARNING = 8
@@ -77,13 +76,9 @@ class Jitted:
         known, found = self.compilations, self._find(arguments)
         if not isinstance(found, str):
             return found
-        variant = static = Variant(self.__wrapped__, arguments)
         earlier = None if self._dynamic else self._extents.get(arguments.family, [])
-        if self._dynamic is not False and (symbols := symbols_for(arguments.extents, earlier)):
-            try:
-                variant = generalised(static, self.__wrapped__, arguments, symbols)
-            except StaysStatic as reason:
-                static.stays_static = str(reason)
+        symbols = None if self._dynamic is False else symbols_for(arguments.extents, earlier)
+        variant, static = traced_variants(self.__wrapped__, arguments, symbols)
         with lock:
             if self.compilations != known and not isinstance(again := self._find(arguments), str):
                 return again  # another thread was quicker

@@ -13,7 +13,7 @@ from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.codegen.loops import Blocks, Dim, Strides, coalesce, volume
 from gradloom.ir import DType, Node, Value
-from gradloom.ir.sizes import ceil_div, estimate, is_at_most, is_static, magnitude, minimum, round_up
+from gradloom.ir.sizes import ceil_div, estimate, is_at_most, is_static, magnitude, maximum, minimum, round_up
 from gradloom.ops.contract import Contraction
 
 LINE_BYTES = 64
@@ -191,7 +191,7 @@ class TilingSearch:
         def even_block(extent: int, largest: int, multiple: int, other_blocks: int) -> int:
             largest = max(largest // multiple, 1) * multiple
             pieces = round_up(ceil_div(extent, largest), ceil_div(wanted, batch * splits * other_blocks))
-            return minimum(round_up(ceil_div(extent, pieces), multiple), largest)
+            return maximum(multiple, minimum(round_up(ceil_div(extent, pieces), multiple), largest))
 
         widest = block_columns
         if not is_static(columns):
