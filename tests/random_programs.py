@@ -13,6 +13,10 @@ SIZES = (1, 2, 3, 5, 8, 9, 17, 33)
 
 class Choice(random.Random):
     any_size, most_trips = False, 6
+    compares = True  # whether it may look at sizes at all
+
+    def is_within(self, size, limit):
+        return not self.compares or size <= limit
 
     def inner(self):
         """A function that extends a list of values, in the same way at every call."""
@@ -71,12 +75,27 @@ class ResizableProgram(Program):
     class Choice(Choice):
         any_size, most_trips = True, 20
 
+    largest = 40
+
     def inputs(self, attempt=0):
         """The same ranks at each attempt, with other sizes."""
         ranks, rng = random.Random(self.seed), np.random.default_rng([self.seed, attempt])
-        largest = 40 if self.seed % 5 else 140
+        largest = self.largest if self.seed % 5 else self.largest * 7 // 2
         shapes = [rng.choice(range(2, largest), ranks.randint(1, 3), replace=False) for _ in range(2)]
         return [gl.asarray(rng.normal(size=shape)) for shape in (*shapes, shapes[0])]
+
+
+class ExportableProgram(ResizableProgram):
+    """It compares no sizes either, and draws nothing, since a runtime has its own generator."""
+
+    class Choice(Choice):
+        any_size, compares = True, False
+
+    largest = 7
+
+    def __init__(self, seed):
+        super().__init__(seed, steps=8)
+        self.menu = [step for step in self.menu if step is not draw]
 
 
 def _grown(choice, values, steps):
@@ -84,7 +103,7 @@ def _grown(choice, values, steps):
     for _ in range(steps):
         x = values[-1] if choice.random() < 0.5 else choice.choice(values)
         result = choice.choice(choice.menu)(choice, x, values)
-        if result is not None and result.size <= 300_000 >> 2 * choice.depth:
+        if result is not None and choice.is_within(result.size, 300_000 >> 2 * choice.depth):
             values.append(result)
     return values
 
@@ -107,7 +126,10 @@ def branch(choice, x, values):
 
 
 def scanned(choice, x, values):
-    grow, rows = choice.inner(), x if x.ndim and x.shape[0] < choice.most_trips else gl.stack([x, -x])
+    grow, rows = (
+        choice.inner(),
+        x if x.ndim and choice.is_within(x.shape[0], choice.most_trips - 1) else gl.stack([x, -x]),
+    )
 
     def step(state, row):
         inner, grown = grow(*values, *state, row)
@@ -130,12 +152,14 @@ def repeated(choice, x, values):
 
 def _partner(choice, shape, values):
     """Another value, cut or repeated to `shape`."""
-    same = [value for value in values if value.shape == tuple(shape)]
+    same = [value for value in values if choice.compares and value.shape == tuple(shape)]
     if same and choice.random() < 0.8:
         return choice.choice(same)
     flat = choice.choice(values).reshape(-1)
     count = math.prod(shape)
-    return (flat[:count] if flat.size >= count else flat[gl.arange(count) % flat.size]).reshape(shape)
+    return (
+        flat[:count] if choice.compares and flat.size >= count else flat[gl.arange(count) % flat.size]
+    ).reshape(shape)
 
 
 def _index(choice, shape):
@@ -202,7 +226,7 @@ def product(choice, x, values):
 
 
 def window(choice, x, values):
-    if x.ndim not in (3, 4) or x.size > 20_000:
+    if x.ndim not in (3, 4) or not choice.is_within(x.size, 20_000):
         return None
     size, stride = choice.randint(2, 3), choice.randint(1, 2)
     if choice.random() < 0.4:

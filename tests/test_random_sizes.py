@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import gradloom as gl
-from harness import LENGTH
+from harness import LENGTH, assert_close, slow
 from numpy_backend import interpret
-from random_programs import ResizableProgram
+from onnx_models import runtime, saved
+from random_programs import ExportableProgram, ResizableProgram
 
 _ATTEMPTS, _CALLS = 60, 4
 
@@ -60,3 +61,22 @@ def test_the_passes_alone_on_many_more(first, monkeypatch):
 )
 def test_on_the_gpu(first, cuda):
     assert sum(check(seed, cuda) for seed in range(first, first + 4)) >= 2
+
+
+@pytest.mark.parametrize("seed", [1, 3, 4, 6, *slow(*range(10, 10 + 40 * LENGTH))])
+def test_exports_run_at_other_sizes(seed, tmp_path):
+    program = ExportableProgram(seed)
+
+    def inputs(attempt):
+        return [x.astype(gl.float32) for x in program.inputs(attempt)]
+
+    def pure(a, b, c):
+        return program(a.copy(), b.copy(), c.copy())
+
+    named = zip("abc", "nmn", inputs(0), strict=True)
+    axes = {name: {axis: f"{letter}{axis}" for axis in range(x.ndim)} for name, letter, x in named}
+    path = saved(gl.trace(pure, *inputs(0)), tmp_path, dynamic_axes=axes)
+    for attempt in range(_CALLS):
+        expected = gl.tree.leaves(pure(*inputs(attempt)))
+        for ours, theirs in zip(runtime(path, *inputs(attempt)), expected, strict=True):
+            assert_close(ours, theirs, 2e-3)

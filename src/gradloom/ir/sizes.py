@@ -345,7 +345,18 @@ def bounds(size: int) -> Interval:
 
 def is_at_most(a: int, b: int) -> bool:
     """Whether that is sure at every size."""
-    return bounds(b - a)[0] >= 0
+    gap = b - a
+    if not isinstance(gap, Size) or gap.bounds[0] >= 0:
+        return bounds(gap)[0] >= 0
+    for monomial, factor in gap.terms.items():
+        if len(monomial) == 1 and monomial[0].operation == "//" and is_static(monomial[0].operands[1]):
+            # Take the quotient as a fraction, rounded the way that is worse.
+            (numerator, divisor), rest = (
+                monomial[0].operands,
+                gap - gap.symbols.polynomial({monomial: factor}),
+            )
+            return is_at_most(0, rest * divisor + factor * (numerator - (divisor - 1) * (factor > 0)))
+    return False
 
 
 def is_static(*sizes: int) -> bool:

@@ -17,6 +17,10 @@ _NEARBY, _LARGEST = 130, 2**31
 _TRIED_FOR_EACH = 2
 
 
+class GuardError(ValueError):
+    """The function does something else at some sizes."""
+
+
 def check_guards(
     symbols: Symbols, names: Sequence[str], graph: IRGraph, at: Callable[[Sequence[int]], IRGraph]
 ) -> None:
@@ -45,7 +49,7 @@ def check_guards(
         for axis in range(len(names)):
             failing = filter(is_regular, _failing(guard, symbols.examples, axis))
             if sizes := next(filter(differs, itertools.islice(failing, _TRIED_FOR_EACH)), None):
-                raise ValueError(
+                raise GuardError(
                     f"the graph cannot be saved for every size: it holds if {with_names(guard, names)}, "
                     f"and does something else where {names[axis]!r} is {sizes[axis]}. Save it with fixed "
                     f"sizes, or change the code that compares the size{line and ', at '}{line}"

@@ -24,7 +24,7 @@ from gradloom.ir.symbols import LEAST_SIZE
 from gradloom.onnx import loading
 from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, EmittedNode, message_of, prune, tidy
 from gradloom.onnx.fitting import are_equal, generalised
-from gradloom.onnx.free_axes import check_guards
+from gradloom.onnx.free_axes import GuardError, check_guards
 from gradloom.onnx.tensors import NOT_TRAINED, code_of, stored_dtype
 from gradloom.onnx.translation import Translator
 from gradloom.transforms.agreement import agree
@@ -207,13 +207,17 @@ def _with_free_axes(graph: Graph, inputs: Mapping[str, Declared], example: Mappi
         return block
 
     # An axis that comes to one element in a small example would broadcast, as it does at no other size.
-    reasons = []
+    reasons, refusal = [], None
     for more in (0, _STAND_IN_SIZE, _STAND_IN_SIZE**2):
         try:
             with for_any_size():
                 return exactly([max(size, LEAST_SIZE) + more for size in example.values()])
         except StaysStatic as error:
             reasons.append(str(error))
+        except GuardError as error:
+            refusal = error
+    if refusal is not None:
+        raise refusal
     try:
         block = generalised(lambda sizes: _block(recorded(sizes.values()), inputs, {}), example)
     except ValueError as error:

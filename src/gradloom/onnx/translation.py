@@ -12,6 +12,7 @@ from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import DType, IRGraph, Node, Type, Value, live_nodes
 from gradloom.ir.ranges import Range, covering, last
+from gradloom.ir.sizes import is_static
 from gradloom.ir.types import bool_, float32, int64, refuse_narrow, uint64
 from gradloom.onnx import integers
 from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
@@ -290,7 +291,11 @@ def _convolve_transposed(
     unreached = [
         (s.before + extent + s.after - s.reach) % s.stride for s, extent in zip(window, size, strict=True)
     ]
-    return t.op("ConvTranspose", y, weight, group=groups, output_padding=unreached, **_geometry(window))
+    if is_static(*unreached):
+        return t.op("ConvTranspose", y, weight, group=groups, output_padding=unreached, **_geometry(window))
+    most = [slide.stride - 1 for slide in window]
+    larger = t.op("ConvTranspose", y, weight, group=groups, output_padding=most, **_geometry(window))
+    return t.op("Slice", larger, *map(t.number, ([0, 0], list(size), [2, 3])))
 
 
 @rule("max_pool2d")

@@ -12,6 +12,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.frames import Framed
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
+from gradloom.ir.formulas import field
 from gradloom.ops.creation import iota, zeros
 from gradloom.ops.cumulative import cumsum
 from gradloom.ops.elementwise import where
@@ -191,7 +192,9 @@ class Packed(Framed):
     def padded(self, length: int | None = None, fill: float = 0) -> Tensor:
         """(sequences, length, ...), with `fill` after each. The length defaults to `steps`, which all fit."""
         length, lengths = self.steps if length is None else length, self.lengths
-        refuse(lengths > length, f"padded: {{}} sequences are longer than {length}; pass a larger length")
+        refuse(
+            lengths > length, f"padded: {{}} sequences are longer than {field(length)}; pass a larger length"
+        )
         steps = self.placement.visible()[0][:, None] + iota(length)
         frames = bind(take_p, self.rows, steps * self.streams + self.placement.stream[:, None])
         return where(by_frame(iota(length) < lengths[:, None], frames), frames, as_tensor(fill, self.dtype))
@@ -202,7 +205,9 @@ class Packed(Framed):
         if padded.ndim < 2 or padded.shape[0] != self.sequences:
             raise ValueError(f"with_padded: expected shape ({len(self)}, length, ...), got {padded.shape}")
         length, placement = padded.shape[1], self.placement
-        refuse(self.lengths > length, f"with_padded: {{}} sequences are longer than its {length} frames")
+        refuse(
+            self.lengths > length, f"with_padded: {{}} sequences are longer than its {field(length)} frames"
+        )
         places = iota(self.steps)[:, None] - placement.per_frame(placement.visible()[0])
         rows = padded.reshape((self.sequences * length, *padded.shape[2:]))
         return self.with_data(bind(take_p, rows, placement.ids * length + places))

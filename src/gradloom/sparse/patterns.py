@@ -6,6 +6,7 @@ import numpy as np
 
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, DType
+from gradloom.ir.sizes import example
 from gradloom.ir.types import check_fits, int32, int64
 from gradloom.ops.arguments import as_shape
 from gradloom.ops.sparse import Pattern
@@ -15,7 +16,7 @@ def matrix_shape(shape: Any) -> tuple[int, int]:
     sizes = as_shape("CSR", shape)
     if len(sizes) != 2:
         raise ValueError(f"CSR: expected a shape of (rows, columns), got {sizes}")
-    check_fits(16 * sum(sizes), f"a sparse matrix of shape {sizes}")
+    check_fits(16 * sum(sizes), f"a sparse matrix of shape {tuple(map(example, sizes))}")
     return sizes[0], sizes[1]
 
 

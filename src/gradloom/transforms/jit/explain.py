@@ -45,7 +45,10 @@ def _notes_on_symbols(variant: Variant, arguments: Arguments) -> list[str]:
     for axis, size in variant.symbols.sizes.items() if variant.symbols else ():
         if isinstance(size, Size):
             axes[shown(size)].append(names[axis])
-    return [f"{size} is {' and '.join(own)}" for size, own in axes.items()]
+    return [
+        f"{size} is {' and '.join(own if len(own) <= 3 else [own[0], f'{len(own) - 1} more'])}"
+        for size, own in axes.items()
+    ]
 
 
 class Listing:

@@ -8,7 +8,7 @@ for each block of depth:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
@@ -22,6 +22,9 @@ from gradloom.ir.sizes import bounds, ceil_div, estimate, is_at_most, round_up
 
 # Pseudo-axes that number a chunk's place in the grid of blocks.
 _SPLIT, _BATCH, _ROW_BLOCK, _COLUMN_BLOCK = range(-5, -1)
+
+
+Reader: TypeAlias = Callable[[Pointer, Point], Expr]  # of a vector of finished sums
 
 
 class Tile(NamedTuple):
@@ -234,7 +237,7 @@ class TiledProduct:
         row: Index,
         columns: Span,
         results: Pointer,
-        read: Callable[[Pointer, Point], Expr],
+        read: Reader,
     ) -> None:
         """Run the fused nodes, and the stores, on one row of results."""
         for point in self.code.vector_loops([columns], self.lanes, self._point(row, origin)):

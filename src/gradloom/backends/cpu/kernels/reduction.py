@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gradloom.backends.body import MOST_FLOAT32_TERMS, Reductions
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.builder import first_lanes
 from gradloom.codegen.loops import Blocks, Point, Span, dense_strides, loops, vector_loops, volume, whole
@@ -132,6 +133,7 @@ class _ReductionSchedule(Reductions):
                     for point, places in segments(term):
                         partials = self.accumulators(point.lanes)
                         for inner in loops(builder, [rows], point):
+                            self._prefetch(inner, terms[-1].dim.axis)
                             self.add(partials, self.terms(inner))
                         for place, partial in zip(places, partials, strict=True):
                             place.store(
@@ -139,6 +141,17 @@ class _ReductionSchedule(Reductions):
                             )
             for point, places in segments(outer):
                 yield point, [place.load(point.lanes) for place in places]
+
+    def _prefetch(self, point: Point, axis: int) -> None:
+        """Ask for the next rows' segments. Each is too short for the processor to see it as a stream."""
+        code, ahead = self.code, point.at(axis, point.coordinates[axis] + self.rows_together)
+        for value, access in code.kernel.reads.items():
+            is_far = access.buffer and estimate(access.buffer.nbytes) > code.target.level2_bytes
+            if is_far and access in code.streams and not access.layout.repeats:
+                start, strides = code.memory(value)
+                lanes = point.lanes if point.step(strides) == 1 else 0
+                for lane in range(0, lanes, LINE_BYTES // access.dtype.itemsize):
+                    (start + ahead.offset(strides) + lane).prefetch()
 
     def _in_domain(self, point: Point, terms: list[Expr]) -> list[Expr]:
         if point.count is None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
-from gradloom.backends.cpu.kernels.product import Tile, TiledProduct
+from gradloom.backends.cpu.kernels.product import Reader, Tile, TiledProduct
 from gradloom.backends.cpu.kernels.tiling import Operand, Roles, TilingSearch, choices_of_roles
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import (
@@ -34,7 +34,8 @@ from gradloom.codegen.loops import (
     volume,
 )
 from gradloom.ir import Array, Node
-from gradloom.ir.sizes import estimate, is_at_most, is_static
+from gradloom.ir.sizes import ceil_div, estimate, is_at_most, is_static, magnitude
+from gradloom.ir.types import int64
 
 # By the window's size. Infinity is one more. Of the points tried, none rounded clearly less.
 _POINTS = {3: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5, -1.5)}
@@ -51,6 +52,8 @@ class Sliding(NamedTuple):
     taps: Dim
     left_step: int
     right_step: int
+    # The axis that is taken in pairs, where its size may be odd. The last pair then has one member.
+    ragged: Dim | None
 
     @property
     def terms(self) -> int:
@@ -63,29 +66,42 @@ def find_sliding(code: KernelCode, node: Node) -> Sliding | None:
         if not is_at_most(_LEAST_COLUMNS, roles.columns.extent) or right[roles.columns.axis] != 1:
             continue
         for row, step in ((r, d) for r in roles.rows for d in roles.depth if left[r.axis] == left[d.axis]):
-            if not is_static(row.extent, step.extent):
-                continue
-            window, along = sorted((row.extent, step.extent))
-            if window in _POINTS and along % 2 == 0:
-                results, taps = (Dim(dim.axis, window if dim.extent == window else 2) for dim in (row, step))
-                grouped = _grouped(roles, results, taps)
+            window, along = sorted((row, step), key=lambda dim: magnitude(dim.extent))
+            if window.extent in _POINTS and along.extent % 2 != 1:
+                results, taps = (dim if dim is window else Dim(dim.axis, 2) for dim in (row, step))
+                ragged = None if along.extent % 2 == 0 else along
+                grouped = _grouped(roles, results, taps, ragged)
                 if _pays(grouped):
-                    return Sliding(grouped, results, taps, left[row.axis], right[step.axis])
+                    return Sliding(grouped, results, taps, left[row.axis], right[step.axis], ragged)
     return None
 
 
-def _grouped(roles: Roles, results: Dim, taps: Dim) -> Roles:
+def _apart(ragged: Dim | None) -> Strides:
+    """Strides that keep its loop from merging with another."""
+    return {} if ragged is None else {ragged.axis: 1}
+
+
+def _grouped(roles: Roles, results: Dim, taps: Dim, ragged: Dim | None) -> Roles:
     sizes = dict([results, taps])
     left, right = (
         Operand(value, {axis: stride * sizes.get(axis, 1) for axis, stride in strides.items()})
         for value, strides in (roles.left, roles.right)
     )
     rows, depth = (
-        [Dim(axis, extent // sizes.get(axis, 1)) for axis, extent in dims if extent != sizes.get(axis, 1)]
+        [
+            Dim(axis, ceil_div(extent, sizes.get(axis, 1)))
+            for axis, extent in dims
+            if extent != sizes.get(axis, 1)
+        ]
         for dims in (roles.rows, roles.depth)
     )
     return Roles(
-        left, right, roles.batch, rows, roles.columns, coalesce(depth, [left.strides, right.strides])
+        left,
+        right,
+        roles.batch,
+        rows,
+        roles.columns,
+        coalesce(depth, [left.strides, right.strides, _apart(ragged)]),
     )
 
 
@@ -154,44 +170,69 @@ class WinogradProduct(TiledProduct):
         point, (axis, size) = super()._point(row, origin), self.sliding.results
         return point.at(axis, point.coordinates.get(axis, 0) * size + point.coordinates[_RESULT])
 
+    def _is_whole(self, group: Point, pairs: Dim) -> Expr | None:
+        """Whether the group has its second member along that axis. None if all have."""
+        ragged = self.sliding.ragged
+        if ragged is None or ragged.axis != pairs.axis:
+            return None
+        return self.builder.index(2 * group.coordinates[ragged.axis] + 1) < ragged.extent
+
+    def _finish(self, origin: Point, row: Index, columns: Span, results: Pointer, read: Reader) -> None:
+        exists: Expr | bool = True
+        ragged = self.sliding.ragged
+        if ragged is not None and ragged.axis == self.sliding.results.axis:
+            exists = self._point(row, origin).coordinates[ragged.axis] < ragged.extent
+        with self.builder.when(exists):
+            super()._finish(origin, row, columns, results, read)
+
     def _pack(self, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer) -> None:
         def terms(point: Point, start: Pointer, strides: Strides) -> list[Expr]:
-            taps = range(self.sliding.taps.extent)
-            return _transformed(
-                self.weights, [point.load(start + k * self.sliding.right_step, strides) for k in taps]
-            )
+            taps, step = range(self.sliding.taps.extent), self.sliding.right_step
+            if (whole := self._is_whole(point, self.sliding.taps)) is not None:
+                second = point.load(start + whole.select(self.builder.index(step), 0), strides)
+                return _transformed(self.weights, [point.load(start, strides), whole.select(second, 0)])
+            return _transformed(self.weights, [point.load(start + k * step, strides) for k in taps])
 
         pack(self.code, self.tiling, origin, depth, columns, panels, terms)
 
-    def _left_row(self, row: Index, origin: Point) -> Pointer:
-        left, rows = self.grouped.left, coalesce(self.grouped.rows, [self.grouped.left.strides])
-        row = self.builder.minimum(row, volume(rows) - 1)
-        return self.code.memory(left.value)[0] + unravel(row, rows, origin).offset(left.strides)
+    def _left_row(self, row: Index, origin: Point) -> tuple[Pointer, Expr | None]:
+        """Where a grouped row starts, and whether it is whole."""
+        left = self.grouped.left
+        rows = coalesce(self.grouped.rows, [left.strides, _apart(self.sliding.ragged)])
+        group = unravel(self.builder.minimum(row, volume(rows) - 1), rows, origin)
+        start = self.code.memory(left.value)[0] + group.offset(left.strides)
+        return start, self._is_whole(group, self.sliding.results)
 
-    def _copy(self, source: Pointer, lanes: int, target: Pointer) -> None:
-        inputs = [(source + k * self.sliding.left_step).load(lanes) for k in range(self.terms)]
-        for term, vector in enumerate(_transformed(self.inputs, inputs)):
+    def _copy(self, row: tuple[Pointer, Expr | None], point: Point, lanes: int, target: Pointer) -> None:
+        """Only a pair's second member needs the last input, so without one any other will do."""
+        (start, whole), step = row, self.sliding.left_step
+        whole = self._is_whole(point, self.sliding.taps) if whole is None else whole
+        offsets: list[Index] = [k * step for k in range(self.terms)]
+        if whole is not None:
+            offsets[-1] = whole.select(self.builder.index(offsets[-1]), 0)
+        source = start + point.offset(self.grouped.left.strides)
+        for term, vector in enumerate(_transformed(self.inputs, [(source + x).load(lanes) for x in offsets])):
             (target + term * self.term_rows).store(vector)
 
     def _row_tiles(
         self, origin: Point, depth: Sequence[Span], first: Index, stop: Index, copy: Pointer
     ) -> Iterator[tuple[Index, list[Pointer]]]:
         builder, size, width = self.builder, self.sliding.results.extent, self.tiling.copied_rows
-        strides, count = self.grouped.left.strides, volume(self.grouped.rows)
+        count = volume(self.grouped.rows)
         for group in builder.range(first // size, stop // size, width):
             if self.along_depth:
                 for inner in builder.range(0, width):
                     source = self._left_row(group + inner, origin)
                     cursor = builder.variable(inner * self.row_pitch)
                     for point in vector_loops(builder, depth, self.lanes):
-                        self._copy(source + point.offset(strides), point.lanes, copy + cursor.value)
+                        self._copy(source, point, point.lanes, copy + cursor.value)
                         cursor.value += point.lanes
                 yield group * size, [copy + n * self.row_pitch for n in range(width)]
                 continue
             start, cursor = builder.minimum(group, count - width), builder.variable(0)
             source = self._left_row(start, origin)
             for point in loops(builder, depth):
-                self._copy(source + point.offset(strides), width, copy + cursor.value)
+                self._copy(source, point, width, copy + cursor.value)
                 cursor.value += width
             for row in builder.range(group, builder.minimum(group + width, stop // size), self.height):
                 yield row * size, [copy + (r - start) for r in self._clamped(row, self.height, count)]
@@ -223,12 +264,17 @@ class WinogradProduct(TiledProduct):
         panel, size = Span(self.roles.columns, tile.column, stop), sliding.results.extent
         for inner in builder.range(0, self.tiling.tile_rows):
             row = tile.row + inner
-            inputs = self._left_row(row // size, tile.origin) + row % size * sliding.left_step
+            inputs, whole = self._left_row(row // size, tile.origin)
+            member = builder.index(row % size)
+            inputs += (member if whole is None else whole.select(member, 0)) * sliding.left_step
             for columns in vector_loops(builder, [panel], self.panel_width, tile.origin):
                 weights = self.code.memory(right.value)[0] + columns.offset(right.strides)
                 total = builder.variable(builder.constant(0, self.dtype, columns.lanes))
                 for point in loops(builder, tile.depth):
-                    for k in builder.range(0, sliding.taps.extent):
+                    paired = self._is_whole(point, sliding.taps)
+                    for k in builder.range(
+                        0, sliding.taps.extent if paired is None else paired.astype(int64) + 1
+                    ):
                         x = (inputs + point.offset(left.strides) + k * sliding.left_step).load()
                         w = (weights + point.offset(right.strides) + k * sliding.right_step).load(
                             columns.lanes
