@@ -41,6 +41,7 @@ from gradloom.ir.types import int64
 _POINTS = {3: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5, -1.5)}
 # With less than these, the transforms cost what they save.
 _LEAST_ADJACENT, _LEAST_COLUMNS, _LEAST_ROWS_AND_DEPTH = 16, 32, 64
+_LEAST_ODD = 7  # the half-empty last pair of a shorter axis wastes what the others save
 _RESULT = -6  # a pseudo-axis, along a group of neighbouring results
 
 
@@ -67,7 +68,7 @@ def find_sliding(code: KernelCode, node: Node) -> Sliding | None:
             continue
         for row, step in ((r, d) for r in roles.rows for d in roles.depth if left[r.axis] == left[d.axis]):
             window, along = sorted((row, step), key=lambda dim: magnitude(dim.extent))
-            if window.extent in _POINTS and along.extent % 2 != 1:
+            if window.extent in _POINTS and (along.extent % 2 == 0 or estimate(along.extent) >= _LEAST_ODD):
                 results, taps = (dim if dim is window else Dim(dim.axis, 2) for dim in (row, step))
                 ragged = None if along.extent % 2 == 0 else along
                 grouped = _grouped(roles, results, taps, ragged)
