@@ -3,6 +3,7 @@
 It needs the `onnx` extra, huggingface_hub and, for the last check, onnxruntime.
 """
 
+import functools
 import itertools
 import json
 import re
@@ -17,6 +18,7 @@ from gradloom import nn, optim
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 THINGS = ["film", "meal", "hotel", "book", "concert", "lecture", "journey", "service"]
+OPENINGS = ["", "I think ", "My friends and I agree that ", "We waited a long time for it, and "]
 GOOD, BAD = ["good", "wonderful", "pleasant", "excellent"], ["bad", "awful", "boring", "terrible"]
 
 
@@ -34,20 +36,33 @@ class Classifier(nn.Module):
         return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdims=True))
 
 
+@functools.cache
+def vocabulary():
+    return json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_text("utf-8"))["model"][
+        "vocab"
+    ]
+
+
 def encode(texts):
-    """These texts have only words that the vocabulary holds whole, so they need no real tokenizer."""
-    tokenizer = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_text("utf-8"))
-    words = [["[CLS]", *re.findall(r"\w+|\.", text.lower()), "[SEP]"] for text in texts]
-    rows = [[tokenizer["model"]["vocab"][word] for word in row] for row in words]
+    """Padded to the longest. The vocabulary holds all these words whole, so they need no real tokenizer."""
+    words = [["[CLS]", *re.findall(r"\w+|[.,]", text.lower()), "[SEP]"] for text in texts]
+    rows = [[vocabulary()[word] for word in row] for row in words]
     tokens = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
     return tokens, (tokens > 0).astype(np.int64)
 
 
 def reviews(things):
-    """Made-up sentences whose verdict turns on a "not"."""
+    """Made-up sentences whose verdict turns on a "not". Each batch is encoded as it is read."""
     cases = list(itertools.product(things, ["", "not ", "not at all "], GOOD + BAD))
-    texts = [f"The {thing} was {negation}{word}." for thing, negation, word in cases]
-    return encode(texts), np.array([int((word in GOOD) != bool(negation)) for _, negation, word in cases])
+    openings = np.random.default_rng(0).choice(OPENINGS, len(cases), p=[0.7, 0.2, 0.05, 0.05])
+    texts = np.array(
+        [
+            f"{first}the {thing} was {no}{word}."
+            for first, (thing, no, word) in zip(openings, cases, strict=True)
+        ]
+    )
+    verdicts = np.array([int((word in GOOD) != bool(no)) for _, no, word in cases])
+    return gl.data.Rows(len(texts), lambda rows: encode(texts[rows])), verdicts
 
 
 def main():
@@ -70,7 +85,7 @@ def main():
     inputs = encode(["The soup was not good.", "The long and winding road home was not at all boring."])
     with tempfile.TemporaryDirectory() as folder:
         path, axes = Path(folder) / "tuned.onnx", {0: "batch", 1: "length"}
-        gl.onnx.save(gl.trace(model, *training[0]), path, dynamic_axes={"tokens": axes, "mask": axes})
+        gl.onnx.save(gl.trace(model, *training[0][:4]), path, dynamic_axes={"tokens": axes, "mask": axes})
         (logits,) = onnxruntime.InferenceSession(path).run(None, {"tokens": inputs[0], "mask": inputs[1]})
     print(
         f"ONNX Runtime says {logits.argmax(1)}, and differs by "

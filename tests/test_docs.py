@@ -122,6 +122,12 @@ def test_the_encoder_is_tuned_and_onnx_runtime_agrees():
 
 
 @pytest.mark.slow
+def test_text_is_generated_with_two_compilations():
+    printed = run_python("from generate_text import main; main('The capital of France is', 12)")
+    assert re.match(r"The capital of France is \w+ .*with 2 compilations", printed, re.DOTALL)
+
+
+@pytest.mark.slow
 def test_lenet_learns_with_hand_written_gradients_and_aggregate():
     printed = run_python((ROOT / "examples" / "parameter_server.py").read_text("utf-8"))
     assert float(re.search(r"held-out accuracy ([\d.]+)%", printed)[1]) >= 95

@@ -414,9 +414,43 @@ def test_minilm_matches_onnx_runtime_and_trains_its_last_block_alone():
         expected = runtime(path, tokens, mask, 0 * tokens)[0]
         np.testing.assert_allclose(encoder(tokens, mask, 0 * tokens), expected, rtol=0, atol=1e-4)
     assert "call-back" not in gl.explain(encoder, tokens, mask, 0 * tokens)
+    for length in 7, 19:
+        encoder(*np.ones((3, length % 4, length), np.int64))
+    assert encoder.compilations == 2
     assert len(model.parameters()) == 16 + 2
     # Seven weights' gradients; the inputs' of four of those layers; and four in attention.
     _check_frozen(model, model.parameters(), [tokens, mask], products=7 + 4 + 4)
+
+
+def test_arithmetic_on_shapes_leaves_sizes_free():
+    text = """g (float[batch, past, 4] cache, float[batch, new, 4] x) => (y, grown) {
+        zero = Constant<value_int = 0>()
+        one = Constant<value_int = 1>()
+        two = Constant<value_ints = [2]>()
+        rest = Constant<value_ints = [-1]>()
+        grown = Concat<axis = 1>(cache, x)
+        shape = Shape(grown)
+        total = Gather(shape, one)
+        places = Range(zero, total, one)
+        floats = Cast<to = 1>(places)
+        column = Unsqueeze(floats, rest)
+        count = Cast<to = 1>(total)
+        scaled = Div(column, count)
+        placed = Add(grown, scaled)
+        size = ReduceProd<keepdims = 1>(shape)
+        half = Div(size, two)
+        wanted = Concat<axis = 0>(half, rest)
+        unknown = Equal(wanted, rest)
+        pairs = Where(unknown, two, wanted)
+        y = Reshape(placed, pairs)
+    }"""
+    model = model_of(text)
+    jitted = gl.jit(gl.onnx.load(model))
+    for batch, past, new in (2, 3, 4), (3, 7, 2), (5, 2, 9), (2, 30, 3):
+        inputs = _normal(batch, past, 4), _normal(batch, new, 4)
+        for ours, expected in zip(jitted(*inputs), runtime(model, *inputs), strict=True):
+            np.testing.assert_allclose(ours, expected, atol=1e-6)
+    assert jitted.compilations == 2
 
 
 def test_all_that_is_missing_is_listed_together():

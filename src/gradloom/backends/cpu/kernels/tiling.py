@@ -13,7 +13,17 @@ from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.codegen.loops import Blocks, Dim, Strides, coalesce, volume
 from gradloom.ir import DType, Node, Value
-from gradloom.ir.sizes import ceil_div, estimate, is_at_most, is_static, magnitude, maximum, minimum, round_up
+from gradloom.ir.sizes import (
+    TYPICAL_SIZE,
+    ceil_div,
+    estimate,
+    is_at_most,
+    is_static,
+    magnitude,
+    maximum,
+    minimum,
+    round_up,
+)
 from gradloom.ops.contract import Contraction
 
 LINE_BYTES = 64
@@ -114,7 +124,14 @@ def _tile(rows: int, vectors: int, registers: int, widest: int) -> tuple[int, in
         for width in range(1, widest + 1)
         for height in range(1, min(_MOST_TILE_ROWS, (registers - width - 1) // width) + 1)
     ]
-    return min(options, key=lambda o: ceil_div(rows, o[0]) * ceil_div(vectors, o[1]) * o[2])
+
+    def count(height: int) -> float:
+        """A few rows do best in few tiles, since each reads the whole right operand from afar."""
+        if is_static(rows) or estimate(rows) <= TYPICAL_SIZE:
+            return ceil_div(estimate(rows), height)
+        return estimate(rows) / height  # that a typical size divides evenly means nothing
+
+    return min(options, key=lambda o: count(o[0]) * ceil_div(vectors, o[1]) * o[2])
 
 
 class TilingSearch:
@@ -132,7 +149,7 @@ class TilingSearch:
         # Of a wide panel, much would lie past a last column that may be anywhere.
         widest = _MOST_TILE_VECTORS if is_static(roles.columns.extent) else _MOST_TILE_VECTORS // 2
         self.tile_rows, self.tile_vectors, self.step_cycles = _tile(
-            self.rows, ceil_div(self.columns, self.lanes), code.target.registers, widest
+            self.sizes[0], ceil_div(self.columns, self.lanes), code.target.registers, widest
         )
         self.panel_width = self.tile_vectors * self.lanes
         self.left_step_bytes = abs(estimate(roles.left.strides[roles.depth[-1].axis])) * dtype.itemsize
