@@ -7,8 +7,9 @@ import pytest
 
 from gradloom.ir import Layout
 from gradloom.ir.formulas import condition, evaluate
+from gradloom.ir.polynomials import exact_quotient
 from gradloom.ir.ranges import are_apart, sliced
-from gradloom.ir.sizes import bounds, ceil_div, exact_quotient, is_at_most, maximum, minimum
+from gradloom.ir.sizes import bounds, ceil_div, is_at_most, maximum, minimum
 from gradloom.ir.substitution import at_sizes
 from gradloom.ir.symbols import Stage, at_stage
 from gradloom.transforms.symbolic import new_symbols

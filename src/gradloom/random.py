@@ -19,7 +19,7 @@ from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
-from gradloom.ir.sizes import as_index
+from gradloom.ir.polynomials import as_index
 from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, uint32, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import device_for, positions

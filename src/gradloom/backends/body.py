@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from gradloom.codegen import Builder, Expr, Index, Pointer, Ref, Variable
-from gradloom.codegen.builder import first_lanes
 from gradloom.codegen.loops import Dim, Point, Strides, coalesce
+from gradloom.codegen.pointer import first_lanes
 from gradloom.compiler import Access, Kernel
 from gradloom.compiler.fusion import domain
 from gradloom.compiler.layouts import elementwise_results, kept_axes, reads_elementwise

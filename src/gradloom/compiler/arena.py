@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gradloom.compiler.plan import Allocation, Kernel
-from gradloom.ir.sizes import content, round_up
+from gradloom.ir.polynomials import content
+from gradloom.ir.sizes import round_up
 
 ALIGNMENT = 64
 

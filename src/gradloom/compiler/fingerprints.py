@@ -13,10 +13,10 @@ import numpy as np
 
 from gradloom.compiler.plan import Kernel
 from gradloom.ir import Array, IRGraph, Kind, Layout, Value
+from gradloom.ir.polynomials import Size
 from gradloom.ir.primitive import built_in, built_ins_are_intact
 from gradloom.ir.ranges import SymbolicRange
 from gradloom.ir.settings import Lineage, Token
-from gradloom.ir.sizes import Size
 
 _PLAIN = frozenset({int, bool, str, range, type(None)})
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from gradloom.compiler.layouts import has_elements, is_pointwise, kept_axes
 from gradloom.compiler.plan import Division, Ends
 from gradloom.ir import IRGraph, Kind, Layout, Node, Shape, Type, Value
+from gradloom.ir.polynomials import Size, content
 from gradloom.ir.ranges import span
 from gradloom.ir.settings import Permutation, Reduction, Scan, Shaping, Slicing
-from gradloom.ir.sizes import TYPICAL_SIZE, Size, content, estimate
+from gradloom.ir.sizes import TYPICAL_SIZE, estimate
 from gradloom.ir.symbols import PART
 from gradloom.ops.contract import Contraction, multiply_adds
 

@@ -12,8 +12,8 @@ from gradloom.core.frames import Framed
 from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
 from gradloom.ir import DType, Type
+from gradloom.ir.polynomials import Size
 from gradloom.ir.primitive import registry, without_warnings
-from gradloom.ir.sizes import Size
 from gradloom.ir.types import (
     as_dtype,
     bool_,

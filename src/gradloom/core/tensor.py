@@ -14,7 +14,7 @@ from gradloom.core.errors import TracingError, missing_name, user_line
 from gradloom.core.tracing import Storage, escaped, native, state
 from gradloom.ir import Array, DType, Layout, Primitive, Shape, Type, Value
 from gradloom.ir.devices import CPU, CUDA, as_device, dense_copy, device_of, moved
-from gradloom.ir.sizes import Size
+from gradloom.ir.polynomials import Size
 from gradloom.ir.types import float64
 
 Function = TypeVar("Function", bound=Callable[..., Any])

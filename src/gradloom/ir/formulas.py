@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradloom.ir.sizes import Atom, Size, atoms_in
+from gradloom.ir.polynomials import Atom, Size
+from gradloom.ir.sizes import atoms_in
 
 Formula: TypeAlias = int | str
 SymbolValues: TypeAlias = Sequence[int] | Mapping[int, int]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gradloom.ir.polynomials import exact_quotient
 from gradloom.ir.ranges import Range, length
-from gradloom.ir.sizes import exact_quotient, is_at_most, is_static, magnitude
+from gradloom.ir.sizes import is_at_most, is_static, magnitude
 from gradloom.ir.types import Array, Shape
 
 

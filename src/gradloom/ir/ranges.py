@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gradloom.ir.formulas import shown
-from gradloom.ir.sizes import Size, as_index, ceil_div, is_at_most, is_static, maximum, minimum
+from gradloom.ir.polynomials import Size, as_index
+from gradloom.ir.sizes import ceil_div, is_at_most, is_static, maximum, minimum
 
 
 @dataclass(frozen=True, slots=True)

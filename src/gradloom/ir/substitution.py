@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from gradloom.ir.formulas import SymbolValues, evaluate, fill_fields
 from gradloom.ir.graph import IRGraph, Node, Value
+from gradloom.ir.polynomials import Size
 from gradloom.ir.ranges import SymbolicRange, span
-from gradloom.ir.sizes import Size
+from gradloom.ir.settings import Settings
 
 Thing = TypeVar("Thing")
 
@@ -26,8 +27,8 @@ def with_sizes(thing: Thing, change: Callable[[Size], Any], text: Callable[[str]
         if kind is tuple or kind is list:
             return kind(map(changed, part))
         if isinstance(part, tuple) and hasattr(part, "_fields"):
-            return kind(*map(changed, part))
-        if isinstance(part, dict):
+            return kind._make(map(changed, part))
+        if kind is dict or isinstance(part, Settings):
             return kind({name: changed(setting) for name, setting in part.items()})
         if kind is SymbolicRange:
             return span(changed(part.start), changed(part.length), part.step)

@@ -9,20 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradloom.ir.formulas import condition, formula
-from gradloom.ir.sizes import (
-    OPERATIONS,
-    TYPICAL_SIZE,
-    Atom,
-    Interval,
-    Size,
-    Terms,
-    atoms_in,
-    bounds,
-    content,
-    exact_quotient,
-    example,
-    replaced,
-)
+from gradloom.ir.polynomials import Atom, Interval, Size, Terms, content, exact_quotient
+from gradloom.ir.sizes import OPERATIONS, TYPICAL_SIZE, atoms_in, bounds, example, replaced
 
 LEAST_SIZE = 2  # sizes 0 and 1 are constants, since they decide what is empty and what broadcasts
 _MOST_SIZE = 2**48
@@ -41,7 +29,7 @@ class NeedsConstant(Exception):
 
 
 class Symbols:
-    """`guards` are conditions in Python, each with the line that asked, where a user's did.
+    """`guards` are conditions in Python, each with the user's line that led to it.
 
     An equality that tracing meets is also solved for one atom, so that the next trace has one expression for
     both sides. `sizes` has each symbol as that next trace must see it.
@@ -79,9 +67,8 @@ class Symbols:
 
     def symbol(self, number: int, example: int, typical: int = TYPICAL_SIZE, least: int = LEAST_SIZE) -> int:
         text = f"s[{number}]"
-        atom = Atom(
-            "symbol", (number,), text, example, typical, (number + 2) * 1_000_003, (least, _MOST_SIZE)
-        )
+        generic = (number + 2) * 1_000_003
+        atom = Atom("symbol", (number,), text, example, typical, generic, (least, _MOST_SIZE))
         return self.polynomial({(self._atoms.setdefault(text, atom),): 1})
 
     def declare(self, number: int) -> None:
@@ -173,7 +160,7 @@ class Symbols:
             zeros += [(size - size.example, line) for size, line in self._shown.items()]
         elif not zeros and isinstance(self.coincidence, Size):
             zeros = [(self.coincidence, failure)]
-        learnt = bool(zeros)
+        before = self._knowledge()
         while zeros:
             zero, line = zeros.pop(0)
             if isinstance(zero, Size):
@@ -183,16 +170,17 @@ class Symbols:
                 self._replace(solution, line)
                 zeros = [(replaced(other, solution), own) for other, own in zeros]
         self._zeros, self._shown, self.coincidence = {}, {}, None
-        return learnt
+        return self._knowledge() != before
+
+    def _knowledge(self) -> tuple[Any, ...]:
+        return list(map(_text, self.sizes.values())), len(self._replacements), len(self._solved)
 
     def _solution(self, zero: Size) -> dict[Atom, int]:
         """One atom in terms of the others or, failing that, each symbol as its example."""
         reduced = zero // content(zero)
         for atom in next(iter(zero.terms)):
-            if (
-                atom.example
-                and (quotient := exact_quotient(reduced, self.polynomial({(atom,): 1}))) is not None
-            ):
+            quotient = exact_quotient(reduced, self.polynomial({(atom,): 1}))
+            if atom.example and quotient is not None:
                 reduced = quotient
         assert isinstance(reduced, Size)
         factors = [atom for monomial in reduced.terms for atom in monomial]

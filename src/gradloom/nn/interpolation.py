@@ -11,7 +11,7 @@ from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import state
-from gradloom.ir.sizes import exact_quotient
+from gradloom.ir.polynomials import exact_quotient
 from gradloom.ir.types import float32, float64, int64
 from gradloom.ops.arguments import as_integer
 from gradloom.ops.creation import device_for, positions

@@ -13,7 +13,8 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from gradloom.graphs.program import Declared
 from gradloom.ir import Array, DType, Type
-from gradloom.ir.sizes import Atom, Size, is_static
+from gradloom.ir.polynomials import Atom, Size
+from gradloom.ir.sizes import is_static
 from gradloom.ir.substitution import pinned, sizes_in
 from gradloom.ir.types import int64
 from gradloom.onnx.tensors import NOT_TRAINED, code_of

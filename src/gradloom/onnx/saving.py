@@ -13,22 +13,19 @@ import gradloom.onnx.translation_of_control  # noqa: F401 (it registers rules)
 from gradloom import ir, random
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import for_any_size
 from gradloom.formats.files import write_atomically
 from gradloom.graphs.graph import Graph
 from gradloom.graphs.program import Declared, UnsupportedError
 from gradloom.graphs.tracing import Recording, TracedGraph
 from gradloom.ir import Array, Type, Value
 from gradloom.ir.sizes import is_static
-from gradloom.ir.symbols import LEAST_SIZE
 from gradloom.onnx import loading
 from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, EmittedNode, message_of, prune, tidy
 from gradloom.onnx.fitting import are_equal, generalised
-from gradloom.onnx.free_axes import GuardError, check_guards
+from gradloom.onnx.free_axes import for_all_sizes
 from gradloom.onnx.tensors import NOT_TRAINED, code_of, stored_dtype
 from gradloom.onnx.translation import Translator
-from gradloom.transforms.agreement import agree
-from gradloom.transforms.symbolic import StaysStatic, new_symbols, settled
+from gradloom.transforms.symbolic import StaysStatic
 from gradloom.version import __version__
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str]]
@@ -190,41 +187,21 @@ def _with_free_axes(graph: Graph, inputs: Mapping[str, Declared], example: Mappi
         types = _types(inputs, dict(zip(names, sizes, strict=True)))
         return _recorded(graph._resized(types), types)
 
-    def exactly(examples: Sequence[int]) -> Block:
-        def export() -> tuple[ir.IRGraph, Block]:
-            found = recorded(symbols.sizes.values())
-            return found.graph, _block(found, inputs, dict(zip(names, symbols.sizes.values(), strict=True)))
+    def export(sizes: Sequence[int]) -> tuple[ir.IRGraph, Block]:
+        found = recorded(sizes)
+        return found.graph, _block(found, inputs, dict(zip(names, sizes, strict=True)))
 
-        symbols = new_symbols(examples, exports=True)
-        for number in range(len(names)):
-            symbols.declare(number)
-        traced, block = settled(symbols, export)
-        for number, line in symbols.pins.items():
-            raise StaysStatic(f"{names[number]!r} is pinned at {line}")
-        if not agree(traced, examples, recorded(examples).graph):
-            raise StaysStatic("it does something else with run-time sizes than with integers")
-        check_guards(symbols, names, traced, lambda sizes: recorded(sizes).graph)
-        return block
-
-    # An axis that comes to one element in a small example would broadcast, as it does at no other size.
-    reasons, refusal = [], None
-    for more in (0, _STAND_IN_SIZE, _STAND_IN_SIZE**2):
-        try:
-            with for_any_size():
-                return exactly([max(size, LEAST_SIZE) + more for size in example.values()])
-        except StaysStatic as error:
-            reasons.append(str(error))
-        except GuardError as error:
-            refusal = error
-    if refusal is not None:
-        raise refusal
+    try:
+        return for_all_sizes(export, lambda sizes: recorded(sizes).graph, example)
+    except StaysStatic as error:
+        reason = str(error)
     try:
         block = generalised(lambda sizes: _block(recorded(sizes.values()), inputs, {}), example)
     except ValueError as error:
-        raise ValueError(f"{error}. Its sizes had to be fitted, as {reasons[0]}") from None
+        raise ValueError(f"{error}. Its sizes had to be fitted, as {reason}") from None
     warnings.warn(
         f"onnx.save: the sizes in the file are fitted to a few traces, and may be wrong far from them, as "
-        f"{reasons[0]}. With x.shape[0] for len(x), and no int() or NumPy on a size, they are exact",
+        f"{reason}. With x.shape[0] for len(x), and no int() or NumPy on a size, they are exact",
         stacklevel=4,
     )
     return block

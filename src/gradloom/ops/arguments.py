@@ -11,8 +11,8 @@ from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import state
 from gradloom.ir import Shape, Type
+from gradloom.ir.polynomials import as_index
 from gradloom.ir.primitive import refuse_negative
-from gradloom.ir.sizes import as_index
 
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]

@@ -14,7 +14,7 @@ from gradloom.core.dispatch import bind
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
-from gradloom.ir.sizes import as_index
+from gradloom.ir.polynomials import as_index
 from gradloom.ir.types import bool_, float64, is_inexact, refuse_narrow
 from gradloom.ops.arguments import as_integer
 from gradloom.ops.complex_parts import from_parts

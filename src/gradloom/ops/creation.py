@@ -13,8 +13,9 @@ from gradloom.core.tensor import DLPACK_CPU, Tensor, TensorLike, behind_method
 from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
+from gradloom.ir.polynomials import Size, as_index
 from gradloom.ir.settings import Settings
-from gradloom.ir.sizes import Size, as_index, ceil_div
+from gradloom.ir.sizes import ceil_div
 from gradloom.ir.types import (
     as_dtype,
     check_fits,

@@ -14,8 +14,9 @@ from gradloom.core.tracing import state
 from gradloom.ir import Shape
 from gradloom.ir.devices import CUDA
 from gradloom.ir.formulas import field
+from gradloom.ir.polynomials import Size, as_index
 from gradloom.ir.ranges import Range, length, sliced, span
-from gradloom.ir.sizes import Size, as_index, example
+from gradloom.ir.sizes import example
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.creation import operand
 from gradloom.ops.cumulative import cumsum

@@ -8,7 +8,8 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import constant
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array
-from gradloom.ir.sizes import Size, example
+from gradloom.ir.polynomials import Size
+from gradloom.ir.sizes import example
 from gradloom.ir.types import int64
 from gradloom.ops.arguments import as_axis, takes_axis
 from gradloom.ops.creation import device_for, on_device

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gradloom.ir import IRGraph, Kind, Node, Shape, Value
+from gradloom.ir.polynomials import exact_quotient
 from gradloom.ir.ranges import covering
 from gradloom.ir.settings import AlongAxis, Control, Permutation, Reduction, Slicing
-from gradloom.ir.sizes import exact_quotient, is_static, magnitude
+from gradloom.ir.sizes import is_static, magnitude
 from gradloom.ops.contract import Contraction
 
 # For each axis of an operand, the axis of the result that has the same places, or None.

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Number
-from gradloom.ir.sizes import Size, is_static
+from gradloom.ir.polynomials import Size
+from gradloom.ir.sizes import is_static
 from gradloom.ir.symbols import Stage, Symbols, at_stage
 from gradloom.ir.types import float64
 

@@ -10,7 +10,8 @@ from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cuda.code import LARGEST_INT, SHARED, Gemm, GpuCode, Matrices, check_product_sizes
 from gradloom.codegen.loops import Dim, Strides, coalesce, dense_strides, unravel, volume
 from gradloom.ir import Node, Value
-from gradloom.ir.sizes import estimate, exact_quotient, is_at_most, is_static, magnitude
+from gradloom.ir.polynomials import exact_quotient
+from gradloom.ir.sizes import estimate, is_at_most, is_static, magnitude
 from gradloom.ops.contract import Contraction
 
 Groups = tuple[Sequence[Dim], Sequence[Dim], Sequence[Dim]]  # the axes of the stack, the rows and the columns

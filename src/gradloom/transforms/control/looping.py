@@ -19,8 +19,8 @@ from gradloom.core.tracing import active_trace
 from gradloom.ir import IRGraph, Primitive, Type
 from gradloom.ir.formulas import field
 from gradloom.ir.invariants import split_invariants
+from gradloom.ir.polynomials import Size, as_index
 from gradloom.ir.settings import Lineage
-from gradloom.ir.sizes import Size, as_index
 from gradloom.ir.types import bool_, int64
 from gradloom.ops.creation import zeros
 from gradloom.ops.gather import check_range_p

@@ -9,8 +9,8 @@ from gradloom.backends.llvm import lock
 from gradloom.compiler import Kernel, Plan
 from gradloom.core.errors import counted
 from gradloom.ir.formulas import evaluate, shown
+from gradloom.ir.polynomials import Size
 from gradloom.ir.settings import Cond, Scan
-from gradloom.ir.sizes import Size
 from gradloom.ir.symbols import Stage, at_stage
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.function import Jitted, jit, notes_on_constants

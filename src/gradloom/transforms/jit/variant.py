@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,25 +18,19 @@ from gradloom.backends.cpu.runtime import start_loading
 from gradloom.backends.driver import compile_graph
 from gradloom.backends.interface import Backend
 from gradloom.compiler import Lowered, Plan, lower, make_plan
-from gradloom.core import tree
-from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import read_only
 from gradloom.core.errors import TracingError
 from gradloom.core.memory import is_native
-from gradloom.core.module import Module, state_of, with_state
-from gradloom.core.parameter import Buffer
-from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import Borrowed
-from gradloom.ir import Array, IRGraph, Layout, Type, Value
+from gradloom.ir import Array, IRGraph, Layout, Type
 from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, fill, is_writable
-from gradloom.ir.sizes import Size
-from gradloom.ir.substitution import pinned
 from gradloom.ir.symbols import Stage, Symbols, at_stage
 from gradloom.transforms.agreement import agree
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
 from gradloom.transforms.jit.guards import Guards
-from gradloom.transforms.jit.packages import package_of, packages_in
+from gradloom.transforms.jit.packages import packages_in
+from gradloom.transforms.jit.results import Returned
 from gradloom.transforms.jit.sharing import Sharing
 from gradloom.transforms.jit.sizing import Sizing
 from gradloom.transforms.jit.sources import Accessor
@@ -78,22 +72,6 @@ def _traced_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], lib
         ) from error
 
 
-def _next_tensor(outputs: Iterator[Array]) -> Tensor:
-    return Tensor.of_array(next(outputs))
-
-
-def _next_number(outputs: Iterator[Array]) -> Any:
-    return next(outputs).item()
-
-
-def _next_module(module: Module, traced: Sequence[Buffer], outputs: Iterator[Array]) -> Module:
-    return with_state(module, traced, map(Tensor.of_array, outputs))
-
-
-def _as_it_was(leaf: Any, outputs: Iterator[Array]) -> Any:
-    return leaf
-
-
 class Variant:
     """Its inputs are the arguments' arrays, then captures fetched at each call, then fixed captures."""
 
@@ -108,7 +86,7 @@ class Variant:
         with trace.active():
             args, kwargs = arguments.traced(trace, symbols.sizes.values() if symbols else arguments.extents)
             passed = list(trace.borrowed)
-            results = self._describe_results(_traced_call(function, args, kwargs, watcher.boundary.libraries))
+            self._results = Returned(_traced_call(function, args, kwargs, watcher.boundary.libraries))
         trace.finish()
         self.device = trace.device or CPU
 
@@ -130,46 +108,18 @@ class Variant:
         ]
         types = [borrowed.input.type for borrowed in inputs]
         self._sizing = (
-            None if symbols is None else Sizing(symbols, arguments.arrays, types, self._result_types)
+            None if symbols is None else Sizing(symbols, arguments.arrays, types, self._results.types)
         )
         self._bind(inputs, len(passed) + len(self._fetchers), written)
-        self._overwrites = dict(enumerate(written, len(results)))
+        self._overwrites = dict(enumerate(written, len(self._results.values)))
         self._generator = next(
             (slot for slot, storage in enumerate(storages) if random.is_state(storage)), None
         )
         self.graph = IRGraph(
-            [b.input for b in inputs], trace.nodes, results + [inputs[i].current for i in written]
+            [b.input for b in inputs],
+            trace.nodes,
+            self._results.values + [inputs[i].current for i in written],
         )
-
-    def _describe_results(self, result: Any) -> list[Value]:
-        leaves, structure = tree.flatten(result)
-        self._structure, self._leaves = pinned(structure) if self.symbols else structure, []
-        self._builders: list[Callable[[Iterator[Array]], Any]] = []  # each makes a leaf from the next outputs
-        values = []
-        for leaf in leaves:
-            if isinstance(leaf, Tensor | np.ndarray | Size):
-                values.append((leaf if isinstance(leaf, Tensor) else as_tensor(leaf))._value())
-                self._builders.append(_next_number if isinstance(leaf, Number | Size) else _next_tensor)
-                self._leaves.append(values[-1])
-                continue
-            if hasattr(type(leaf), "__dlpack__"):
-                raise TypeError(
-                    f"jit: expected Gradloom's tensors as results, got a {type(leaf).__name__} of "
-                    f"{package_of(type(leaf))}, which compiled code would never compute again; "
-                    "convert the inputs with gl.from_dlpack before the call, and compute with gl"
-                )
-            traced = (
-                [x for x in state_of(leaf).values() if x._storage.array is None]
-                if isinstance(leaf, Module)
-                else []
-            )
-            values += [tensor._value() for tensor in traced]
-            self._leaves += [tensor._value() for tensor in traced] or [leaf]
-            self._builders.append(
-                partial(_next_module, leaf, traced) if traced else partial(_as_it_was, leaf)
-            )
-        self._result_types = [value.type for value in values]
-        return values
 
     def _bind(self, inputs: Sequence[Borrowed], varying: int, written: Sequence[int]) -> None:
         arrays = [borrowed.array for borrowed in inputs]
@@ -204,7 +154,7 @@ class Variant:
         return make_plan(self.graph, self._layouts, self._overwrites, self.backend.options)
 
     def lower(self, plan: Plan) -> Lowered:
-        return lower(plan, arrays=len(self._layouts) + len(self._result_types))
+        return lower(plan, arrays=len(self._layouts) + len(self._results.types))
 
     def compile(self) -> None:
         with at_stage(self.symbols, Stage.PLANNING):
@@ -226,23 +176,13 @@ class Variant:
 
     def agrees_with(self, static: Variant) -> bool:
         assert self.symbols is not None
-        if (self._structure, self._written, len(self._leaves)) != (
-            static._structure,
-            static._written,
-            len(static._leaves),
-        ):
+        results = self._results.counterparts(static._results)
+        if results is None or self._written != static._written:
             return False
-        mine, theirs = (own.graph.outputs[len(own._result_types) :] for own in (self, static))
-        for leaf, other in zip(self._leaves, static._leaves, strict=True):
-            if isinstance(leaf, Value):
-                mine.append(leaf)
-                theirs.append(other if isinstance(other, Value) else Value.constant(np.array(other)))
-            elif leaf is not other and not (type(leaf) in (int, float, str) and repr(leaf) == repr(other)):
-                return False
-        graphs = [
-            IRGraph(x.graph.inputs, x.graph.nodes, outputs) for x, outputs in ((self, mine), (static, theirs))
-        ]
-        return agree(graphs[0], self.symbols.examples, graphs[1])
+        outputs = [*results, *static.graph.outputs[len(static._results.values) :]]
+        return agree(
+            self.graph, self.symbols.examples, IRGraph(static.graph.inputs, static.graph.nodes, outputs)
+        )
 
     def fits(self, arguments: Sequence[Array]) -> bool:
         """Whether the arguments meet the guards on its run-time sizes."""
@@ -271,7 +211,7 @@ class Variant:
         for written in self._written_arguments:
             if not is_writable(varying[written]):
                 raise read_only()
-        varying, sizes, types = self._sized(varying) if self._sizing else (varying, (), self._result_types)
+        varying, sizes, types = self._sized(varying) if self._sizing else (varying, (), self._results.types)
         outputs = [self.backend.empty(*type) for type in types]
         inputs, lock = (*varying, *self._fixed), self._lock
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
@@ -284,15 +224,12 @@ class Variant:
                 self._call_staged(inputs, outputs, sizes)
             else:
                 self.executable((*inputs, *outputs), sizes)
-        fresh = iter(outputs)
-        if self._structure is None:
-            return self._builders[0](fresh)
-        return tree.unflatten(self._structure, [build(fresh) for build in self._builders])
+        return self._results.rebuilt(outputs)
 
     def _sized(self, varying: Sequence[Array]) -> tuple[Sequence[Array], tuple[int, ...], Sequence[Type]]:
         """The inputs as the code takes them, the symbols' values, and the results' types."""
         if self._sizing is None:
-            return varying, (), self._result_types
+            return varying, (), self._results.types
         varying, sizes = list(varying), self._sizing.sizes(varying)
         for slot in self._sizing.slots:
             if not varying[slot].flags.c_contiguous:

@@ -8,8 +8,8 @@ from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Expr, Index, Pointer
-from gradloom.codegen.builder import first_lanes
 from gradloom.codegen.loops import Blocks, Point, Span, dense_strides, loops, vector_loops, volume, whole
+from gradloom.codegen.pointer import first_lanes
 from gradloom.ir import Node
 from gradloom.ir.settings import Reduction
 from gradloom.ir.sizes import bounds, ceil_div, estimate, is_at_most, is_static, maximum
