@@ -160,6 +160,10 @@ def test_a_loaded_graph_of_fixed_sizes_can_be_made_symbolic(rng, tmp_path):
         lambda x: x if x.shape[0] < 2000 else -x,
         lambda x: x if x.shape[0] % 2 else -x,
         lambda x: x if x.shape[0] != 7 else -x,
+        lambda x: x if x.shape[0] != 1 else -x,
+        lambda x: x[::8] * (2 if x.shape[0] < 8 else 1),
+        lambda x: x[x.shape[0] - 12 :],
+        lambda x: gl.cond(x.shape[0] > 20, lambda: x, lambda: -x),
         lambda x: x * len(x) ** 0.5,
         lambda x: sum(row for row in x),
         lambda x: x if len(x) < 100 else -x,
@@ -183,13 +187,14 @@ def test_code_that_does_not_hold_for_every_size_is_refused(function, tmp_path):
         lambda x: x[-2::-3],
         lambda x: gl.roll(x, -5),
         lambda x: x / x.shape[0] ** 0.5,
+        lambda x: gl.linspace(0, 1, x.shape[0]),
         lambda x: x[: x.shape[0] // 2] * (x.shape[0] % 3),
         lambda x: gl.pad(x, [(0, -x.shape[0] % 4), (0, 0)]).reshape(-1, 4, 3).sum(1),
     ],
 )
 def test_sizes_are_written_as_expressions(function, rng, tmp_path):
     path = saved(gl.trace(function, gl.ones((17, 3))), tmp_path, dynamic_batch=True)
-    for size in (2, 3, 8, 9, 2048, 3000):
+    for size in (1, 2, 3, 8, 9, 2048, 3000):
         x = _normal(3)(rng, size)
         _check(path, [x], function(gl.asarray(x)), 1e-4)
 
@@ -210,6 +215,12 @@ def test_a_refusal_names_the_comparison_and_its_line(tmp_path):
     graph = gl.trace(lambda x: x if x.shape[0] < 2000 else -x, gl.ones(4))
     with pytest.raises(ValueError, match=r"'batch' is 2000.*test_onnx_export.py, line \d+: graph = "):
         saved(graph, tmp_path, dynamic_batch=True)
+
+
+def test_a_comparison_of_several_sizes_together_is_refused(tmp_path):
+    graph = gl.trace(lambda x: x * (2 if x.size > 500 else 1), gl.ones((4, 10)))
+    with pytest.raises(ValueError, match="cannot be saved for every size"):
+        saved(graph, tmp_path, dynamic_axes={"x": {0: "batch", 1: "length"}})
 
 
 def test_a_pinned_size_is_fitted_with_a_warning_that_names_the_line(rng, tmp_path):

@@ -453,6 +453,22 @@ def test_arithmetic_on_shapes_leaves_sizes_free():
     assert jitted.compilations == 2
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resizing_leaves_sizes_free(mode):
+    text = f"""g (float[batch, 2, height, width] x) => (y) {{
+        scales = Constant<value_floats = [1.0, 1.0, 2.0, 0.5]>()
+        scaled = Resize<mode = "{mode}">(x, , scales)
+        shape = Shape(x)
+        y = Resize<mode = "{mode}">(scaled, , , shape)
+    }}"""
+    model = model_of(text)
+    jitted = gl.jit(gl.onnx.load(model))
+    for shape in (2, 2, 4, 8), (3, 2, 7, 6), (5, 2, 3, 12):
+        x = _normal(*shape)
+        np.testing.assert_allclose(jitted(x), runtime(model, x)[0], atol=1e-5)
+    assert jitted.compilations == 2
+
+
 def test_all_that_is_missing_is_listed_together():
     text = """g (float[3] x, string[1] words) => (y) {
         [first] a = other.Mystery(x)

@@ -1,5 +1,7 @@
 """Random programs that are compiled once, with run-time sizes, agree with eager mode at other sizes."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -61,6 +63,57 @@ def test_the_passes_alone_on_many_more(first, monkeypatch):
 )
 def test_on_the_gpu(first, cuda):
     assert sum(check(seed, cuda) for seed in range(first, first + 4)) >= 2
+
+
+def _with_sizes_as_numbers(seed):
+    """A chain of ops whose bounds, shifts and widths Python works out from the shape."""
+
+    def function(x):
+        choice = random.Random(seed)
+        for _ in range(choice.randint(2, 4)):
+            n, m = x.shape
+            k, j = choice.sample([1, 3, -2, n // 2, -(n // 3), (n + 1) // 2, n - 1, n % 3, m, n - m], 2)
+            x = choice.choice(_STEPS_ON_SIZES)(x, n, m, k, j)
+        return x
+
+    return function if seed % 3 else gl.grad(lambda x: gl.sin(function(x)).sum())
+
+
+_STEPS_ON_SIZES = [
+    lambda x, n, m, k, j: x[k:j],
+    lambda x, n, m, k, j: x[k::-2],
+    lambda x, n, m, k, j: x.T * k,
+    lambda x, n, m, k, j: gl.roll(x, k, 0) + gl.tril(x, j),
+    lambda x, n, m, k, j: gl.pad(x, [(abs(k), 1), (0, 0)]).cumsum(0),
+    lambda x, n, m, k, j: gl.pad(x, [(0, -n % 4), (0, 0)]).reshape((n + 3) // 4, 4, m).sum(1),
+    lambda x, n, m, k, j: x[: n // 2] * x[n - n // 2 :],
+    lambda x, n, m, k, j: x[: n // 2 * 2].reshape(n // 2, 2 * m),
+    lambda x, n, m, k, j: gl.concat([x[k:], x[:k]]) + x[j],
+    lambda x, n, m, k, j: gl.nn.conv1d(x[:, None], np.ones((1, 1, 3)), stride=2, padding=1)[:, 0],
+    lambda x, n, m, k, j: gl.tanh(x @ x.T / (m + 1)),
+]
+
+
+def _outcome(function, x):
+    try:
+        return np.asarray(function(gl.asarray(x)))
+    except (ValueError, IndexError) as error:
+        return repr(error)
+
+
+@pytest.mark.filterwarnings("ignore::gradloom.RecompileWarning")
+@pytest.mark.parametrize("first", [0, *slow(*range(5, 40 * LENGTH, 5))])
+def test_arithmetic_on_small_sizes_gives_the_eager_result_or_error(first):
+    for seed in range(first, first + 5):
+        function, rng = _with_sizes_as_numbers(seed), np.random.default_rng(seed)
+        jitted = gl.jit(function, dynamic=[None, True][seed % 2])
+        for shape in rng.choice([0, 1, 2, 3, 4, 5, 7, 8, 12, 17, 37], (7, 2)):
+            x = rng.normal(size=shape)
+            ours, expected = _outcome(jitted, x), _outcome(function, x)
+            if isinstance(expected, str):
+                assert ours == expected, seed
+            else:
+                assert_close(ours, expected, 1e-9)
 
 
 @pytest.mark.parametrize("seed", [1, 3, 4, 6, *slow(*range(10, 10 + 40 * LENGTH))])

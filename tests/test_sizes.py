@@ -128,6 +128,10 @@ FREE = {
     "a bound on a loop": lambda x: gl.while_loop(
         lambda c: c[0] < x.shape[0], lambda c: (c[0] + 1, c[1] / 2), (0, x)
     ),
+    "a carry": lambda x: gl.while_loop(lambda count: count > 1, lambda count: count // 2, x.shape[0]),
+    "a rate": lambda x: nn.dropout(x, 1 / x.shape[0]),
+    "a branch for each row": gl.vmap(lambda row: gl.cond(row.sum() > 0, gl.sin, gl.cos, row)),
+    "padding to a multiple": lambda x: nn.pad(x, (0, 0, x.shape[0] % 2, 0)),
     "in a loop": lambda x: gl.scan(lambda c, row: (c / x.shape[0] + row, c), x[0], x),
 }
 PINNED = {
@@ -156,6 +160,13 @@ def test_a_number_pins_it_and_results_stay_right(name, rng):
     assert agree(PINNED[name], normals(rng, *((n, 3) for n in SIZES))).compilations == len(SIZES)
 
 
+def test_arithmetic_beyond_64_bits_does_not_wrap(rng):
+    def scrambled(x):
+        return x * (x.shape[0] * 6364136223846793005 % 1000)
+
+    assert agree(scrambled, normals(rng, *((n, 3) for n in SIZES))).compilations > 2
+
+
 def test_a_comparison_gives_a_variant_for_each_side(rng):
     calls = normals(rng, *((n,) for n in (3, 4, 20, 9, 10, 11, 2, 30, 12, 13)))
     assert agree(lambda x: x if x.shape[0] < 10 else -x, calls).compilations == 3
@@ -175,6 +186,31 @@ def test_one_pinned_axis_leaves_the_others_free_and_is_named(rng):
     with pytest.warns(gl.RecompileWarning, match=r"is pinned to \d+ at .*return x.reshape\(len"):
         for size in range(5, 12):
             jitted(gl.ones((size, 7), gl.float64))
+
+
+def test_a_pinned_expression_is_named_too(rng):
+    calls = normals(rng, (8,), (10,), (11,))
+    jitted = agree(lambda x: x * len(x[1::2]), calls)
+    assert jitted.compilations == 2
+    assert re.search(r"the size \(s0//2\) is pinned to 5 at .*test_sizes.py", gl.explain(jitted, *calls[1]))
+
+
+def test_what_one_variant_assumes_reaches_no_kernel_that_others_share(target, tune, rng):
+    lanes = target.lanes(gl.float32)
+
+    def pooled(x):
+        return gl.tanh(x), x[: x.shape[0] // lanes * lanes].reshape(-1, lanes).mean(1)
+
+    calls = normals(rng, *((n,) for n in (3 * lanes, lanes + 1, 5 * lanes + 2)))
+    agree(pooled, calls)
+    agree(gl.tanh, calls)
+
+
+def test_the_gradient_of_a_loop_over_an_empty_batch(rng):
+    def loss(x):
+        return gl.scan(lambda c, _: (gl.tanh(c * x), None), x, length=3)[0].sum()
+
+    agree(gl.grad(loss), normals(rng, (0, 3), (2, 3), (0, 5)), dynamic=True)
 
 
 def test_a_size_in_an_object_that_is_returned_is_the_calls_own():

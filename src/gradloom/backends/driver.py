@@ -45,7 +45,7 @@ def _program_for(
     backend: Backend,
     symbols: Symbols | None,
 ) -> tuple[Program, Sequence[Callee]]:
-    fingerprint = graph_fingerprint(graph, layouts, overwrites)
+    fingerprint = graph_fingerprint(graph, layouts, overwrites, symbols.equalities if symbols else "")
     if fingerprint is not None and (stored := store.read_program(fingerprint, backend.identity)):
         program, keys, guards = stored
         found = [routine for key in keys if (routine := _known(key, backend))]
@@ -53,8 +53,7 @@ def _program_for(
             return program, found
     plan = make_plan(graph, layouts, overwrites, backend.options)
     lowered = lower(plan, arrays=len(graph.inputs) + len(graph.outputs) - len(overwrites))
-    with at_stage(symbols, Stage.GENERATING):
-        callees = callees_of(lowered, backend)
+    callees = callees_of(lowered, backend, symbols)
     keys = [callee.key for callee in callees if isinstance(callee, Routine)]
     if fingerprint is not None and len(keys) == len(callees):
         guards = list(symbols.planned) if symbols else []
@@ -62,9 +61,9 @@ def _program_for(
     return lowered.program, callees
 
 
-def callees_of(lowered: Lowered, backend: Backend) -> list[Callee]:
+def callees_of(lowered: Lowered, backend: Backend, symbols: Symbols | None = None) -> list[Callee]:
     """Each distinct kernel's routine: from memory, else from disk, else compiled."""
-    with llvm.lock:
+    with llvm.lock, at_stage(symbols, Stage.GENERATING):
         callees: list[Callee] = list(lowered.kernels)
         missing: list[tuple[int, str, Kernel | KernelBody]] = []
         for number, (kernel, structure) in enumerate(zip(lowered.kernels, lowered.structures, strict=True)):

@@ -99,13 +99,13 @@ class GraphFingerprint(NamedTuple):
 
 
 def graph_fingerprint(
-    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int]
+    graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], equalities: str = ""
 ) -> GraphFingerprint | None:
     if not built_ins_are_intact():
         return None
     describer = _Describer()
     try:
-        description = describer.graph(graph), list(layouts), sorted(overwrites.items())
+        description = describer.graph(graph), list(layouts), sorted(overwrites.items()), equalities
     except _NotData:
         return None
     digest = hashlib.sha256(_text(description).encode())

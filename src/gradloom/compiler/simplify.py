@@ -15,12 +15,12 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace
 from gradloom.ir import DType, IRGraph, Kind, Node, Primitive, Type, Value, live_nodes
 from gradloom.ir.ranges import Range, are_apart, covering
-from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Slicing
+from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Shaping, Slicing
 from gradloom.ir.sizes import is_static
 from gradloom.ir.types import computed_dtype
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.contract import Contraction
-from gradloom.ops.views import Unset, unset_p
+from gradloom.ops.views import broadcast_p
 
 Rewrite: TypeAlias = Callable[["_Simplifier", Node], Value | None]
 
@@ -112,7 +112,9 @@ class _Simplifier(Trace):
         """A value with no elements."""
         if is_static(*type.shape):
             return Value.constant(np.empty(*type))
-        self.nodes.append(Node.create(unset_p, [], Unset(type=type)))
+        self.nodes.append(
+            Node.create(broadcast_p, [Value.constant(np.zeros((), type.dtype))], Shaping(shape=type.shape))
+        )
         return self.nodes[-1].output
 
     def _widened(self, node: Node) -> tuple[Value, ...]:

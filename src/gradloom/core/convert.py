@@ -72,8 +72,8 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
 
 
 def _from_size(size: Size, dtype: DType) -> Tensor:
-    limits = np.iinfo(dtype) if dtype.kind in "iu" and dtype != int64 else None
-    if not size.symbols.is_open or (limits and not limits.min <= size <= limits.max):
+    limits = np.iinfo(dtype if dtype.kind in "iu" else int64)
+    if not (size.symbols.is_open and limits.min <= size <= min(limits.max, 2**63 - 1)):
         return _from_python(int(size), dtype)
     return as_tensor(bind(registry["size"], size=size), dtype)
 

@@ -265,7 +265,7 @@ class Size(_Integer):
         return hash(int(self)) if _called_by_user() else object.__hash__(self)
 
     def __index__(self) -> int:
-        self.symbols.is_zero(self - self.example)
+        self.symbols.pin(self)
         return self.example
 
     __int__ = __index__
@@ -290,8 +290,8 @@ class Size(_Integer):
 
         @property
         def __class__(self):
-            """Traced code that asks `isinstance(size, int)` must take the path that an int would."""
-            return int if self.symbols.is_tracing else Size
+            """To all but the compiler, `isinstance(size, int)` must hold."""
+            return Size if self.symbols.is_open and not self.symbols.is_tracing else int
 
         def __getattr__(self, name):
             if not hasattr(int, name):

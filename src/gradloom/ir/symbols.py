@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -52,6 +53,8 @@ class Symbols:
         self.sizes: dict[int, int] = {}
         self.guards: dict[str, str] = {}
         self.planned: dict[str, None] = {}  # those of the guards that the passes rely on
+        self.users_guards: set[str] = set()  # in an export, those that no op of Gradloom's asked for
+        self.pinned_sizes: dict[Size, str] = {}  # what Python made numbers of, which may leave symbols free
         self.pins: dict[int, str] = {}  # the symbols that have become constants, and the lines at fault
         # The latest two sizes that Gradloom took to differ, though they are equal in the example.
         self.coincidence: int | None = None
@@ -73,8 +76,9 @@ class Symbols:
 
     def declare(self, number: int) -> None:
         """A symbol that each call gives a value."""
-        self.sizes[number] = self.symbol(number, self.examples[number])
-        self.guards[f"s[{number}]>={LEAST_SIZE}"] = ""
+        least = 1 if self.exports else LEAST_SIZE  # a file has no variant for 1, so it must be asked about
+        self.sizes[number] = self.symbol(number, self.examples[number], least=least)
+        self.guards[f"s[{number}]>={least}"] = ""
 
     def share(self, number: int, earlier: int) -> None:
         self.sizes[number] = self.sizes[earlier]
@@ -94,6 +98,8 @@ class Symbols:
         return size
 
     def compound(self, operation: str, a: int, b: int) -> int:
+        if self.is_tracing and not (self.fits_a_word(a) and self.fits_a_word(b)):
+            return OPERATIONS[operation](int(a), int(b))
         if operation != "//":
             a, b = sorted((a, b), key=_text)
         first, second = _text(a), _text(b)
@@ -109,7 +115,18 @@ class Symbols:
             )
         if atom.bounds[0] == atom.bounds[1]:
             return int(atom.bounds[0])
-        return self._replacements[atom] if atom in self._replacements else self.polynomial({(atom,): 1})
+        if atom in self._replacements and self.stage is not Stage.GENERATING:
+            return self._replacements[atom]
+        return self.polynomial({(atom,): 1})
+
+    @property
+    def equalities(self) -> str:
+        """What has been learnt of quotients, minima and maxima. A graph's types depend on it."""
+        return ";".join(sorted(f"{atom.text}={_text(size)}" for atom, size in self._replacements.items()))
+
+    def fits_a_word(self, size: int) -> bool:
+        """Compiled code computes in 64 bits."""
+        return self.is_not_negative(size + 2**63) and self.is_not_negative(2**63 - 1 - size)
 
     def is_not_negative(self, size: int) -> bool:
         (low, high), holds = bounds(size), example(size) >= 0
@@ -138,6 +155,12 @@ class Symbols:
             self.planned[guard] = None
         if guard not in self.guards:
             self.guards[guard] = self._line() if self.is_tracing else ""
+        if self.exports and _asked_by_user():
+            self.users_guards.add(guard)
+
+    def pin(self, size: Size) -> None:
+        if self.is_zero(size - size.example) and self.is_tracing:
+            self.pinned_sizes.setdefault(size, self._line())
 
     def adopt(self, guards: Sequence[str]) -> bool:
         """Take over the guards of a stored program, if the example meets them."""
@@ -185,6 +208,7 @@ class Symbols:
         assert isinstance(reduced, Size)
         factors = [atom for monomial in reduced.terms for atom in monomial]
         linear = [a for a in factors if factors.count(a) == 1 and abs(reduced.terms.get((a,), 0)) == 1]
+        linear = [atom for atom in linear if _can_be_solved_for(atom, reduced)]
         if not linear or zero in self._solved:
             return {atom: atom.example for atom in atoms_in(reduced) if atom.is_symbol}
         self._solved.add(zero)
@@ -213,12 +237,33 @@ def at_stage(symbols: Symbols | None, stage: Stage) -> Iterator[None]:
         symbols.enter(outer)
 
 
+def _asked_by_user() -> bool:
+    frame = sys._getframe()
+    while frame.f_globals.get("__name__") in (__name__, Size.__module__) and frame.f_back:
+        frame = frame.f_back
+    return not frame.f_globals.get("__name__", "").startswith("gradloom.")
+
+
 def _text(size: int) -> str:
     return size.text if isinstance(size, Size) else str(size)
 
 
 def _computed(operation: str, a: int, b: int) -> int:
     return 0 if operation == "//" and not b else OPERATIONS[operation](a, b)
+
+
+def _can_be_solved_for(atom: Atom, zero: Size) -> bool:
+    """It must not be in the solution, but for n = c * (n // c) + k, which says what n leaves over."""
+    others = [other for monomial in zero.terms for other in monomial if other is not atom]
+    inside = [other for other in others if any(atom in atoms_in(x) for x in other.operands)]
+    if not inside:
+        return True
+    quotient = others[0]
+    return (
+        len(others) == 1
+        and quotient.operation == "//"
+        and quotient.operands[1] == -zero.terms.get((quotient,), 0) * zero.terms[atom,]
+    )
 
 
 def _eagerness(atom: Atom) -> tuple[int, int]:

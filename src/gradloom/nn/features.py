@@ -36,7 +36,7 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
     if any(size + before + after < 0 for size, (before, after) in zip(x.shape, pairs, strict=True)):
         raise ValueError(f"pad: expected widths that crop no more than the shape {x.shape} has, got {pad}")
     grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
-    kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
+    kept = tuple(slice(-before if before < 0 else 0, after if after < 0 else None) for before, after in pairs)
     if mode == "circular":  # as in PyTorch, it alone repeats what is left after cropping
         return patterns.pad(x[kept], grown or 0, "wrap")
     return patterns.pad(x, grown or 0, _PAD_MODES[mode], constant_values=0 if value is None else value)[kept]

@@ -9,16 +9,14 @@ from typing import TypeAlias
 from gradloom.core.tracing import for_any_size
 from gradloom.graphs.evaluation import MISUSE
 from gradloom.ir import IRGraph
-from gradloom.ir.formulas import condition, evaluator, with_names
-from gradloom.ir.sizes import is_static
-from gradloom.ir.substitution import sizes_in
+from gradloom.ir.formulas import condition, with_names
 from gradloom.ir.symbols import LEAST_SIZE, Symbols
 from gradloom.onnx.emitting import Block
 from gradloom.transforms.agreement import agree
 from gradloom.transforms.symbolic import StaysStatic, new_symbols, settled
 
 _NEARBY, _LARGEST = 130, 2**31
-_TRIED_FOR_EACH = 2
+_TRIED = 0, 1, 4, 20  # among the sizes that fail a guard, from the nearest on
 # An axis that comes to one element in a small example broadcasts, as it does at no other size.
 _ADDED_TO_EXAMPLES = 0, 16, 256
 
@@ -36,15 +34,15 @@ def for_all_sizes(export: Export, at: Record, example: Mapping[str, int]) -> Blo
     for more in _ADDED_TO_EXAMPLES:
         try:
             with for_any_size():
-                return _exported(
-                    export, at, list(example), [max(n, LEAST_SIZE) + more for n in example.values()]
-                )
+                return _exported(export, at, example, more)
         except (StaysStatic, _GuardError) as error:
             errors.append(error)
-    raise next((error for error in reversed(errors) if isinstance(error, _GuardError)), errors[0])
+    refusals = [str(error) for error in errors if isinstance(error, _GuardError)]
+    raise ValueError(refusals[-1]) if refusals else errors[0]
 
 
-def _exported(export: Export, at: Record, names: Sequence[str], examples: Sequence[int]) -> Block:
+def _exported(export: Export, at: Record, given: Mapping[str, int], more: int) -> Block:
+    names, examples = list(given), [max(size, LEAST_SIZE) + more for size in given.values()]
     symbols = new_symbols(examples, exports=True)
     for number in range(len(names)):
         symbols.declare(number)
@@ -53,55 +51,68 @@ def _exported(export: Export, at: Record, names: Sequence[str], examples: Sequen
         raise StaysStatic("; ".join(f"{names[n]!r} is pinned at {line}" for n, line in symbols.pins.items()))
     if not agree(graph, examples, at(examples)):
         raise StaysStatic("it does something else with run-time sizes than with integers")
-    _check_guards(symbols, names, graph, at)
+    _check_guards(symbols, given, graph, at)
     return block
 
 
-def _check_guards(symbols: Symbols, names: Sequence[str], graph: IRGraph, at: Record) -> None:
+def _check_guards(symbols: Symbols, given: Mapping[str, int], graph: IRGraph, at: Record) -> None:
     """A file has no guards. So where one fails, the function must raise, or else do what `graph` does.
 
-    Sizes that leave an axis with one element or none are not tried.
+    Gradloom's own ops take shortcuts on axes of one element or none, which change no result.
     """
-    types = [value.type for node in graph.nodes for value in node.outputs]
-    extents = evaluator(dict.fromkeys(sizes_in([type for type in types if not is_static(*type.shape)])))
-
-    def is_regular(sizes: tuple[int, ...]) -> bool:
-        try:
-            return min(extents(sizes), default=LEAST_SIZE) >= LEAST_SIZE
-        except ZeroDivisionError:
-            return False
+    usual = _trivial_axes(at(symbols.examples))
 
     @functools.cache
-    def differs(sizes: tuple[int, ...]) -> bool:
+    def outcome(sizes: tuple[int, ...]) -> tuple[bool, bool]:
+        """Whether it does something else at these sizes, and whether they leave more axes trivial."""
         try:
             static = at(sizes)
         except (*MISUSE, MemoryError, AssertionError, RuntimeError):
-            return False
-        return not agree(graph, sizes, static)
+            return False, False
+        try:
+            differs = not agree(graph, sizes, static)
+        except MISUSE:
+            differs = True
+        return differs, min(sizes) < LEAST_SIZE or _trivial_axes(static) > usual
 
     for guard, line in symbols.guards.items():
-        for axis in range(len(names)):
-            failing = filter(is_regular, _failing(guard, symbols.examples, axis))
-            if sizes := next(filter(differs, itertools.islice(failing, _TRIED_FOR_EACH)), None):
+        for sizes in _failing(guard, symbols.examples, tuple(given.values())):
+            differs, is_trivial = outcome(sizes)
+            if differs and (guard in symbols.users_guards or not is_trivial):
+                place = " and ".join(f"{name!r} is {size}" for name, size in zip(given, sizes, strict=True))
                 raise _GuardError(
-                    f"the graph cannot be saved for every size: it holds if {with_names(guard, names)}, "
-                    f"and does something else where {names[axis]!r} is {sizes[axis]}. Save it with fixed "
-                    f"sizes, or change the code that compares the size{line and ', at '}{line}"
+                    "the graph cannot be saved for every size: it holds if "
+                    f"{with_names(guard, list(given))}, and does something else where {place}. "
+                    f"Save it with fixed sizes, or change the code that compares the size"
+                    + (f", at {line}" if line else "")
                 )
 
 
-def _failing(guard: str, example: Sequence[int], axis: int) -> Iterator[tuple[int, ...]]:
-    """Sizes that differ from the example along one axis and fail the guard, the nearest first."""
-    numbers = [int(text) for text in re.findall(r"\d+", guard)]
-    if f"s[{axis}]" not in guard or max(numbers) >= _LARGEST:  # as is a limit of memory or of a dtype
+def _trivial_axes(graph: IRGraph) -> int:
+    return sum(extent < LEAST_SIZE for node in graph.nodes for x in node.outputs for extent in x.type.shape)
+
+
+def _failing(guard: str, example: Sequence[int], given: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """A few sizes that fail the guard: the `given` ones, and the example with one axis or all changed."""
+    numbers, holds = [int(text) for text in re.findall(r"\d+", guard)], condition([guard])
+    if max(numbers) >= _LARGEST:  # as is a limit of memory or of a dtype
         return
-    near = [example[axis], *numbers, *(2**power for power in range(_LARGEST.bit_length()))]
-    candidates = {*range(example[axis] + _NEARBY), *(n + step for n in near for step in (-1, 0, 1, 2))}
-    holds = condition([guard])
-    for size in sorted(candidates, key=lambda size: (abs(size - example[axis]), size)):
-        sizes = (*example[:axis], size, *example[axis + 1 :])
+
+    def fails(sizes: tuple[int, ...]) -> bool:
         try:
-            if size >= LEAST_SIZE and not holds(sizes):
-                yield sizes
+            return min(sizes) > 0 and not holds(sizes)
         except ZeroDivisionError:
-            continue
+            return False
+
+    yield from filter(fails, [given])
+    axes = [axis for axis in range(len(example)) if f"s[{axis}]" in guard]
+    for moved in (*([axis] for axis in axes), axes):
+        start = example[moved[0]]
+        near = [start, *numbers, *(2**power for power in range(_LARGEST.bit_length()))]
+        candidates = {*range(start + _NEARBY), *(n + step for n in near for step in (-1, 0, 1, 2))}
+        points = (
+            tuple(size if axis in moved else own for axis, own in enumerate(example))
+            for size in sorted(candidates, key=lambda size: (abs(size - start), size))
+        )
+        failing = list(itertools.islice(filter(fails, points), _TRIED[-1] + 1))
+        yield from (failing[place] for place in _TRIED if place < len(failing))

@@ -14,8 +14,9 @@ from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
 from gradloom.ir.devices import as_device, gpu
 from gradloom.ir.polynomials import Size, as_index
+from gradloom.ir.primitive import registry
 from gradloom.ir.settings import Settings
-from gradloom.ir.sizes import ceil_div
+from gradloom.ir.sizes import ceil_div, maximum
 from gradloom.ir.types import (
     as_dtype,
     check_fits,
@@ -313,10 +314,10 @@ def linspace(
         (as_tensor(x).dtype for x in ends if not is_scalar(x)), [1.0, *filter(is_scalar, ends)]
     )
     first, last = broadcast_arrays(*(as_tensor(x, promote_types(own, float64)) for x in ends))
-    counts, gaps = reshape(iota(num), (num, *[1] * first.ndim)), max(1, num - 1 if endpoint else num)
+    counts, gaps = reshape(iota(num), (num, *[1] * first.ndim)), maximum(1, num - 1 if endpoint else num)
     values = (counts * ((last / 2 - first / 2) / gaps) + first / 2) * 2  # halved, lest the span overflow
-    if endpoint and num > 1:
-        values[-1] = last
+    if endpoint:
+        values = bind(registry["where"], *broadcast_arrays(counts == gaps, last, values))
     if dtype is not None and as_dtype(dtype).kind in "iu":
         values = values // 1  # rounded down, as in NumPy
     return on_device(astype(values, own if dtype is None else dtype, copy=False), device)

@@ -72,7 +72,9 @@ def pad(x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_value
 
 def _with_run_time_widths(pad_width: Any, shape: Shape, ndim: int) -> list[Shape]:
     """NumPy would pin them, so it only spreads their places."""
-    flat = as_shape("pad", tree.leaves(pad_width))
+    flat = integers(tree.leaves(pad_width))
+    if any(width < 0 for width in flat):
+        raise ValueError(f"pad: expected widths of zero or more, got {pad_width}")
     places = np.broadcast_to(np.arange(len(flat)).reshape(shape), (ndim, 2))
     return [(flat[before], flat[after]) for before, after in places]
 

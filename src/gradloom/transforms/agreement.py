@@ -10,8 +10,9 @@ import numpy as np
 
 from gradloom.ir import Array, IRGraph, Kind, Node, Value, live_nodes
 from gradloom.ir.formulas import SymbolValues
-from gradloom.ir.settings import Loop, Nested, Slicing
+from gradloom.ir.settings import Cond, Loop, Nested, Slicing
 from gradloom.ir.substitution import at_sizes
+from gradloom.ops.gather import Bounds
 
 _MOST_FOLDED = 64  # elements, as in a shape that was made a tensor
 # With its operand's type each of these changes nothing, and a trace leaves it out where it can see that.
@@ -82,7 +83,12 @@ class _Numbering:
         return tuple(map(read, graph.outputs)), tuple(effects)
 
     def _folds(self, node: Node, operands: Sequence[int]) -> bool:
-        if node.has_effect or node.graphs or not all(x in self._constants for x in operands):
+        if node.graphs or not all(x in self._constants for x in operands):
+            return False
+        if isinstance(node.settings, Bounds):  # a check that passes, which Python makes of an int at once
+            checked = self._constants[operands[0]]
+            return bool(np.all((checked >= node.settings.low) & (checked < node.settings.high)))
+        if node.has_effect:
             return False
         is_plain = node.primitive.kind is not Kind.OPAQUE or node.primitive.name == "concat"
         return is_plain and all(value.type.size <= _MOST_FOLDED for value in node.outputs)
@@ -102,6 +108,7 @@ class _Numbering:
         # The others are derived from the first, as those of a loop's gradient are.
         graphs = node.graphs if node.primitive.kind is Kind.CONTROL else node.graphs[:1]
         computed = frozenset(x for x in operands if x not in self._constants)
+        choice = operands[-1:] if isinstance(node.settings, Cond) else []
         return self.number(
-            (node.primitive, settings, *operands[:changing], computed, *map(described, graphs))
+            (node.primitive, settings, *operands[:changing], *choice, computed, *map(described, graphs))
         )

@@ -16,6 +16,8 @@ from gradloom.ir.types import float64
 
 Result = TypeVar("Result")
 
+_MOST_TRACES = 32  # besides those that each settle one symbol
+
 
 class StaysStatic(Exception):
     """A function cannot be traced with run-time sizes. The message says why."""
@@ -41,7 +43,10 @@ def _line(frames: Iterable[tuple[FrameType, int]]) -> str:
 def settled(symbols: Symbols, trace: Callable[[], Result]) -> Result:
     """What `trace` gives once there is nothing more to learn. It must take its sizes from `symbols`."""
     with at_stage(symbols, Stage.TRACING):
-        while not is_static(*symbols.sizes.values()):
+        for _ in range(_MOST_TRACES + 2 * len(symbols.sizes)):
+            if is_static(*symbols.sizes.values()):
+                line = list(symbols.pins.values())[-1]
+                raise StaysStatic(f"its sizes are pinned at {line or 'an op that it calls'}")
             try:
                 result = trace()
             except Exception as error:
@@ -52,4 +57,4 @@ def settled(symbols: Symbols, trace: Callable[[], Result]) -> Result:
             else:
                 if not symbols.learn(failure=None):
                     return result
-    raise StaysStatic(f"its sizes are pinned at {list(symbols.pins.values())[-1] or 'an op that it calls'}")
+    raise StaysStatic("too many of its sizes must equal each other")

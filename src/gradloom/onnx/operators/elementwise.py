@@ -190,4 +190,4 @@ def bernoulli(chances: Tensor, *, dtype: ElementType | None = None, seed: float 
 def multinomial(
     logits: Tensor, *, dtype: ElementType = int32, sample_size: int = 1, seed: float = 0
 ) -> Tensor:
-    return random.categorical((len(logits), sample_size), logits[:, None]).astype(dtype)
+    return random.categorical((logits.shape[0], sample_size), logits[:, None]).astype(dtype)

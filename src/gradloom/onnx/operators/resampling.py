@@ -8,49 +8,59 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.dispatch import bind, constant
+from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array
+from gradloom.ir.sizes import maximum
 from gradloom.ir.types import check_fits, float64, int64
 from gradloom.onnx.operators.registry import Ints, Numbers, chosen, operator
 from gradloom.ops.arguments import as_axes
-from gradloom.ops.arithmetic import add, floor, multiply
+from gradloom.ops.arithmetic import add, ceil, floor, multiply
 from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import gather, take_p
 from gradloom.ops.manipulation import moveaxis
 
-_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_MOST_EXACT = 16
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "floor": floor,
+    "ceil": ceil,
 }
 
 
-def _cubic(distance: Any, a: float, select: Callable[..., Any]) -> Any:
+def _cubic(distance: Tensor, a: float) -> Tensor:
     """Keys's kernel, for distances up to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return select(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
+    return where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
-def _sources(way: str, old: int, new: int, scale: float, region: Sequence[float]) -> Array:
+def _sources(way: str, old: int, new: int, scale: Any, region: Sequence[float]) -> Tensor:
     """Where each place of the result lies in the input."""
     check_fits(64 * new, "Resize")
-    places, exact, (start, end) = np.arange(new, dtype=float64), old * scale, region
-    centres = (places + 0.5) / scale - 0.5
-    span = places * (old - 1) / (new - 1) if new > 1 else np.zeros(new)
+    places, (start, end) = iota(new).astype(float64), region
+    centres, span = (places + 0.5) / scale - 0.5, places * (old - 1) / maximum(new - 1, 1)
     ways = {
-        "half_pixel": centres,
-        "half_pixel_symmetric": centres + old / 2 * (1 - new / exact),
-        "pytorch_half_pixel": centres if new > 1 else np.zeros(new),
-        "tf_half_pixel_for_nn": centres + 0.5,
-        "align_corners": span,
-        "asymmetric": places / scale,
-        "tf_crop_and_resize": span * (end - start) + (start if new > 1 else (start + end) / 2) * (old - 1),
+        "half_pixel": lambda: centres,
+        "half_pixel_symmetric": lambda: centres + old / 2 * (1 - new / (old * scale)),
+        "pytorch_half_pixel": lambda: centres if new > 1 else places,
+        "tf_half_pixel_for_nn": lambda: centres + 0.5,
+        "align_corners": lambda: span,
+        "asymmetric": lambda: places / scale,
+        "tf_crop_and_resize": lambda: (
+            span * (end - start) + (start if new > 1 else (start + end) / 2) * (old - 1)
+        ),
     }
-    found: Array = chosen("a coordinate transformation", way, ways)
+    found: Tensor = chosen("a coordinate transformation", way, ways)()
     return found
+
+
+def _scaled(old: int, scale: np.floating[Any]) -> int:
+    """Rounded down from a product in the scale's own precision, unless that is exact anyway."""
+    numerator, denominator = float(scale).as_integer_ratio()
+    return (
+        old * numerator // denominator if denominator <= _MOST_EXACT else int(type(scale)(int(old)) * scale)
+    )
 
 
 @operator("Resize", since=11)
@@ -71,15 +81,16 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     named = as_axes("Resize", axes, x.ndim)
-    olds, dtype = np.array([x.shape[axis] for axis in named]), x.dtype
+    olds, dtype = [x.shape[axis] for axis in named], x.dtype
     if sizes:
-        factors = np.array(sizes) / olds
-        policies = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
+        # For an axis that keeps its size, this stays a plain 1.
+        factors = [1 if new == old else new / old for new, old in zip(sizes, olds, strict=True)]
+        policies = {"stretch": None, "not_larger": min, "not_smaller": max}
         if common := chosen("an aspect ratio policy", keep_aspect_ratio_policy, policies):
-            factors = np.full(len(named), common(factors))
-            sizes = [int(size + 0.5) for size in olds * factors]
+            factors = [common(map(float, factors))] * len(named)
+            sizes = [int(old * factors[0] + 0.5) for old in olds]
     elif scales is not None and scales.size:
-        factors, sizes = scales.astype(float64), [int(size) for size in olds.astype(scales.dtype) * scales]
+        factors, sizes = scales.tolist(), [_scaled(*pair) for pair in zip(olds, scales, strict=True)]
     else:
         raise ValueError("expected scales or sizes, got neither")
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -87,33 +98,33 @@ def resize(
     radius = chosen("a mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
     for axis, new, scale, region in zip(named, sizes, factors, regions, strict=True):
         old = x.shape[axis]
-        if scale == 1 and tuple(region) == (0, 1):
+        if not isinstance(scale, Tensor) and scale == 1 and tuple(region) == (0, 1):
             continue
         rows = moveaxis(x, axis, 0)
         sources = _sources(coordinate_transformation_mode, old, new, scale, region)
         column = (new, *[1] * (x.ndim - 1))
         if radius:
-            squeeze = min(scale, 1) if antialias else 1  # shrinking widens the kernel
+            squeeze = min(float(scale), 1) if antialias else 1  # shrinking widens the kernel
             reach = math.ceil(radius / squeeze)
-            places = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
-            distances = np.minimum(abs(places - sources) * squeeze, radius)
-            weights = _cubic(distances, cubic_coeff_a, np.where) if radius == 2 else 1 - distances
+            places = floor(sources) + (iota(2 * reach) + 1 - reach)[:, None]
+            distances = (abs(places - sources) * squeeze).clip(None, radius)
+            weights = _cubic(distances, cubic_coeff_a) if radius == 2 else 1 - distances
             if exclude_outside:
-                weights = np.where((places >= 0) & (places < old), weights, 0)
+                weights = where((places >= 0) & (places < old), weights, 0)
             weights = (weights / weights.sum(0)).astype(dtype if dtype.kind == "f" else float64)
             pairs = zip(places, weights, strict=True)
-            rows = _total([_rows_at(rows, tap) * constant(share.reshape(column)) for tap, share in pairs])
+            rows = _total([_rows_at(rows, tap) * share.reshape(column) for tap, share in pairs])
         else:
             rows = _rows_at(rows, chosen("a nearest mode", nearest_mode, _ROUNDINGS)(sources))
         if crops:
-            outside = constant(((sources < 0) | (sources > old - 1)).reshape(column))
-            rows = where(outside, extrapolation_value, rows)
+            rows = where(((sources < 0) | (sources > old - 1)).reshape(column), extrapolation_value, rows)
         x = moveaxis(rows, 0, axis)
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-def _rows_at(rows: Tensor, places: Array) -> Tensor:
-    return bind(take_p, rows, constant(places.clip(0, len(rows) - 1).astype(int64)))
+def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
+    """Beyond an edge, the row at that edge."""
+    return bind(take_p, rows, places.astype(int64))
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:
@@ -148,7 +159,7 @@ def grid_sample(
         for point in [floor(place) + step for step in range(1 - radius, radius + 1)] or [place.round()]:
             step = point - place
             distance = where(step > 0, step, -step)  # at a whole place, the slope is that towards the next
-            share = [distance * 0 + 1, 1 - distance, _cubic(distance, -0.75, where)][radius]
+            share = [distance * 0 + 1, 1 - distance, _cubic(distance, -0.75)][radius]
             if padding_mode == "zeros":
                 share = where((point >= 0) & (point < size), share, 0)
             point = _reflected(point, -margin, size - 1 + margin).round() if reflects else point

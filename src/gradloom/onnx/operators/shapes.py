@@ -142,8 +142,8 @@ def pad(
     named, widths = as_axes("Pad", axes, x.ndim), [(0, 0)] * x.ndim
     for axis, before, after in zip(named, pads[: len(named)], pads[len(named) :], strict=True):
         size = max(0, x.shape[axis] + before + after)
-        x = along(x, axis, max(0, -before), after if after < 0 else None)
-        before = min(max(0, before), size - x.shape[axis])  # what one side cuts may be the other's padding
+        x = along(x, axis, -before if before < 0 else 0, after if after < 0 else None)
+        before = min(max(before, 0), size - x.shape[axis])  # what one side cuts may be the other's padding
         widths[axis] = before, size - x.shape[axis] - before
     fill: Any = value if constant_value is None or not constant_value.size else constant_value.reshape(())
     return patterns.pad(x, widths, mode, constant_values=fill) if x.ndim else x

@@ -98,7 +98,7 @@ def _for_chosen(
     branch: IRGraph, inputs: Sequence[Tensor], batched: Sequence[bool], chosen: Tensor
 ) -> list[Tensor]:
     """The branch's results for a whole batch, of which only those of the `chosen` examples matter."""
-    size = len(chosen)
+    size = chosen.shape[0]
 
     def run(operands: Sequence[Tensor]) -> list[Tensor]:
         return [

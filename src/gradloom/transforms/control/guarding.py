@@ -29,7 +29,7 @@ def _batch(batched: Sequence[bool], x: Tensor, entered: Tensor) -> Tensor:
         return bind(if_entered_p, x, entered)
     if not batched[0]:  # a weight stays shared, where `where` would copy it for each example
         return bind(if_entered_p, x, entered.any())
-    return where(entered.reshape(len(entered), *[1] * (x.ndim - 1)), x, 0)
+    return where(entered.reshape(entered.shape[0], *[1] * (x.ndim - 1)), x, 0)
 
 
 # Its first operand if the second, one bool, holds. Otherwise nothing reads it, and it is zeros.

@@ -63,7 +63,10 @@ class Nesting:
                     f"{name}: expected tensors and numbers in {what}, got {type(leaf).__name__}{_at(path)}; "
                     "convert it with gl.asarray, or let the function capture it"
                 )
-        self.types = {path: Type(np.shape(leaf), result_type(leaf)) for path, leaf in self.leaves.items()}
+        self.types = {
+            path: Type(() if is_scalar(leaf) else leaf.shape, result_type(leaf))
+            for path, leaf in self.leaves.items()
+        }
 
     def tensors(self, like: Nesting | None = None) -> list[Tensor]:
         """The leaves, in the order and the dtypes of a nesting that they agree with."""

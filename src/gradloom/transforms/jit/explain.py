@@ -58,7 +58,7 @@ class Listing:
         with lock, at_stage(variant.symbols, Stage.PLANNING):
             self.plan, self._library = variant.plan(), variant.backend.summary[2]
             self.lowered = lowered = variant.lower(self.plan)
-            self.distinct = callees_of(lowered, variant.backend)
+            self.distinct = callees_of(lowered, variant.backend, variant.symbols)
         words = lowered.program.words
         self.callees = {
             kernel: self.distinct[words[position + 2]] for position, kernel in lowered.calls.items()

@@ -14,6 +14,8 @@ from gradloom.backends.llvm import lock
 from gradloom.core.tracing import state
 from gradloom.ir import Array
 from gradloom.ir.devices import CPU
+from gradloom.ir.formulas import shown
+from gradloom.ir.sizes import atoms_in
 from gradloom.ir.symbols import NeedsConstant
 from gradloom.ops.arguments import integers
 from gradloom.transforms.jit.arguments import Arguments, Static
@@ -146,11 +148,12 @@ def notes_on_constants(variant: Variant, arguments: Arguments) -> list[str]:
     """Why axes that were to be run-time sizes are not."""
     if variant.symbols is None:
         return [f"no size is a run-time value, as {variant.stays_static}"] if variant.stays_static else []
-    names = arguments.axis_names()
-    return [
-        f"{names[axis]} is pinned to {variant.symbols.sizes[axis]}{line and ' at '}{line}"
-        for axis, line in sorted(variant.symbols.pins.items())
-    ]
+    names, symbols = arguments.axis_names(), variant.symbols
+    pins = [(names[axis], symbols.sizes[axis], line) for axis, line in sorted(symbols.pins.items())]
+    for size, line in symbols.pinned_sizes.items():
+        if symbols.pins.keys().isdisjoint(atom.operands[0] for atom in atoms_in(size) if atom.is_symbol):
+            pins.append((f"the size {shown(size)}", size.example, line))
+    return [f"{name} is pinned to {value}{line and ' at '}{line}" for name, value, line in pins]
 
 
 def jit(
