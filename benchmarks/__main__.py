@@ -60,12 +60,13 @@ def step_times(name):
             try:
                 results = np.array(contender.ask("check"))
             except ChildProcessError:
-                if who != "torch:compiled":
+                if "compiled" not in who:
                     raise
                 print("  torch.compile failed, perhaps for want of a C++ compiler, and is left out")
                 continue
             expected = results if expected is None else expected
-            np.testing.assert_allclose(results, expected, atol=1e-4 * np.abs(expected).max(), err_msg=who)
+            tolerance = WORKLOADS[name].tolerance * np.abs(expected).max()
+            np.testing.assert_allclose(results, expected, atol=tolerance, err_msg=who)
             contenders.append(contender)
         times = {contender.name: [] for contender in contenders}
         running = contenders
@@ -152,9 +153,11 @@ def wiring_row():
 def main():
     known = [*WORKLOADS, "start", "deep-start", "lengths", "import", "memory", "wiring", *OWN_SCRIPTS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
+    parser.add_argument("workloads", nargs="*", help=f"any of these, or a first word: {', '.join(known)}")
     chosen = parser.parse_args().workloads or set(known) - ONLY_ON_REQUEST
-    if unknown := set(chosen) - set(known):
+    groups = {name.partition("-")[0] for name in WORKLOADS} - set(known)
+    chosen = {*chosen, *(name for name in WORKLOADS if name.partition("-")[0] in groups & set(chosen))}
+    if unknown := chosen - set(known) - groups:
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     if hasattr(os, "sched_setaffinity"):  # the only way to hold XLA to a number of cores
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])

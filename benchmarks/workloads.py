@@ -21,6 +21,7 @@ class Workload(NamedTuple):
     function: str = ""  # in each contender, where it is not the workload's name
     options: Mapping[str, Any] = {}
     environment: Mapping[str, str] = {}
+    tolerance: float = 1e-4  # between contenders' results, as a share of the largest
 
 
 _LENET_PEERS = ("torch", "torch:channels-last", "torch:compiled", "jax")
@@ -33,22 +34,46 @@ _AVX2_ALONE = {
 }
 
 
+_PRODUCTS = [(n, n, n) for n in (512, 1024, 2048)] + [(1024, 768, 3072), (1024, 3072, 768), (4096, 256, 256)]
+
+
+def _gradients(target, name, images=False, tolerance=1e-4, **options):
+    """All those of a function in `layers`."""
+    peers = ("torch", "torch:compiled", *(("torch:channels-last", "torch:compiled-channels-last") * images))
+    return Workload(target, peers, "gradients", {"name": name, **options}, tolerance=tolerance)
+
+
 WORKLOADS = {
-    "lenet": Workload(1.7, _LENET_PEERS),
-    "mlp": Workload(2.5, ("torch", "jax")),
+    "lenet": Workload(2.0, _LENET_PEERS),
+    "mlp": Workload(3.0, ("torch", "jax")),
     "mlp-eager": Workload(1 / 3, ("torch", "torch:unfused"), "mlp", {"eager": True}),
-    "statespace": Workload(4.0, ("torch",)),
+    "statespace": Workload(5.0, ("torch",)),
     "lstm": Workload(3.0, ("torch", "torch:packed", "jax")),
-    "while": Workload(5.0, ("torch", "jax"), "while_"),
+    "while": Workload(10.0, ("torch", "jax"), "while_"),
     **{
         f"loop-{name}": Workload(1.5, ("jax",), "recurrence", {"name": name}, {"JAX_ENABLE_X64": "1"})
         for name in LOSSES
     },
     "reset": Workload(1.0, ("torch",)),
-    "topk": Workload(2.0, ("torch", "jax")),
+    "topk": Workload(5.0, ("torch", "jax")),
     "columns": Workload(1.0, ("torch", "jax", "numpy")),
     "reduce": Workload(1.0, ("torch", "jax", "numpy")),
-    "matmul": Workload(0.9, ("torch", "jax", "numpy")),
+    **{
+        "matmul-{}x{}x{}".format(*sizes): Workload(1.0, ("torch", "numpy"), "matmul", {"sizes": sizes})
+        for sizes in _PRODUCTS
+    },
+    **{f"attention-{n}": _gradients(1.5, "attention", length=n) for n in (256, 1024, 4096)},
+    "rows-softmax": _gradients(1.2, "softmax"),
+    "rows-layer-norm": _gradients(1.2, "layer_norm"),
+    "rows-batch-norm": _gradients(1.2, "batch_norm", images=True),
+    "rows-cross-entropy": _gradients(1.2, "cross_entropy"),
+    **{f"depthwise-{n}": _gradients(1.5, "depthwise", images=True, size=n) for n in (3, 5, 7)},
+    # Rounding decides which side of a kink an element falls on, and so moves its gradient.
+    "depthwise-mobilenet": _gradients(1.5, "mobilenet", images=True, tolerance=1e-2),
+    "depthwise-convnext": _gradients(1.5, "convnext", images=True),
+    "networks-vit": _gradients(1.3, "vit"),
+    "networks-efficientnet": _gradients(1.3, "efficientnet", images=True, tolerance=1e-3),
+    "networks-llama": _gradients(1.3, "llama"),
     "minilm": Workload(None, ("onnxruntime",)),
     "decoding": Workload(1.0, ("onnxruntime",)),
     "resnet": Workload(1.0, ("torch", "torch:channels-last", "jax")),

@@ -281,6 +281,11 @@ CASES = {
     ),
     "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
     "custom_vjp": (cube, lambda x: x**3, (real(19),)),
+    "softmax": like_torch("softmax", real(7, 19), dim=0),
+    "attention": like_torch("scaled_dot_product_attention", real(2, 9, 5), real(2, 11, 5), real(2, 11, 7)),
+    "attention gradient": gradient_like_torch(
+        "scaled_dot_product_attention", 1, real(2, 9, 5), real(2, 11, 5), real(2, 11, 7), is_causal=True
+    ),
     "matmul": like_numpy("matmul", real(13, 29), real(29, 37)),
     "matmul of transposes": same_code(lambda a, b: a.T @ b.T, real(29, 13), real(37, 29)),
     "matmul of stacks": like_numpy("matmul", real(2, 1, 7, 5), real(3, 5, 11)),
@@ -339,7 +344,7 @@ def test_every_primitive_has_a_case_and_all_its_rules():
     graphs = [graph for node in trace.nodes for graph in node.graphs]
     nodes = [*trace.nodes, *(node for graph in graphs for node in graph.nodes)]
     assert {node.primitive.name for node in nodes} | WITHOUT_ORACLE == set(gl.ops.registry)
-    assert all(p.shape and p.reference and p.derivative for p in gl.ops.registry.values())
+    assert all(p.shape and p.reference and (p.derivative or p.definition) for p in gl.ops.registry.values())
 
 
 def test_stop_gradient_keeps_the_value_and_drops_the_slope(mode):

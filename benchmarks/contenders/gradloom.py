@@ -1,7 +1,9 @@
 import functools
 import itertools
+from types import SimpleNamespace
 
 import gradloom as gl
+from benchmarks import layers as shared_layers
 from benchmarks.recurrences import LOSSES, recurrence_inputs
 from benchmarks.workloads import (
     CONTEXT,
@@ -187,9 +189,28 @@ def reduce():
     return lambda: total(x)
 
 
-def matmul():
-    a, b, product = gl.asarray(normal(1024, 1024)), gl.asarray(normal(1024, 1024, seed=1)), gl.jit(gl.matmul)
+def matmul(sizes):
+    a, b, product = gl.asarray(normal(*sizes[:2])), gl.asarray(normal(*sizes[1:], seed=1)), gl.jit(gl.matmul)
     return lambda: product(a, b)
+
+
+FUNCTIONS = SimpleNamespace(
+    **{name: getattr(nn, name) for name in dir(nn)}, flip=lambda x, a: gl.flip(x, axis=a)
+)
+
+
+def gradients(name, **options):
+    function, arrays = getattr(shared_layers, name)(**options)
+    floats = [gl.asarray(array) for array in arrays if array.dtype.kind == "f"]
+    others = [gl.asarray(array) for array in arrays[len(floats) :]]
+    cotangent = gl.asarray(shared_layers.cotangent_for(gl.jit(function)(FUNCTIONS, *floats, *others).shape))
+
+    @gl.jit
+    def both(floats, others, cotangent):
+        result, pullback = gl.vjp(lambda *floats: function(FUNCTIONS, *floats, *others), *floats)
+        return result, *pullback(cotangent)
+
+    return lambda: both(floats, others, cotangent)
 
 
 def minilm():

@@ -264,12 +264,3 @@ def columns():
 def reduce():
     x, total = jnp.asarray(normal(2048, 1024)), jax.jit(lambda x: x.sum(0))
     return lambda: total(x).block_until_ready()
-
-
-def matmul():
-    a, b, product = (
-        jnp.asarray(normal(1024, 1024)),
-        jnp.asarray(normal(1024, 1024, seed=1)),
-        jax.jit(jnp.matmul),
-    )
-    return lambda: product(a, b).block_until_ready()

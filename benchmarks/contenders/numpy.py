@@ -21,6 +21,6 @@ def reduce():
     return lambda: x.sum(0)
 
 
-def matmul():
-    a, b = normal(1024, 1024), normal(1024, 1024, seed=1)
+def matmul(sizes):
+    a, b = normal(*sizes[:2]), normal(*sizes[1:], seed=1)
     return lambda: a @ b

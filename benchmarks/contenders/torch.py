@@ -1,3 +1,4 @@
+import functools
 import itertools
 import warnings
 from collections import OrderedDict
@@ -7,6 +8,7 @@ import scipy.sparse
 import torch
 from torch import nn
 
+from benchmarks import layers as shared_layers
 from benchmarks.workloads import (
     CONTEXT,
     HEADS,
@@ -281,6 +283,33 @@ def reduce():
     return lambda: x.sum(0)
 
 
-def matmul():
-    a, b = torch.tensor(normal(1024, 1024)), torch.tensor(normal(1024, 1024, seed=1))
+def matmul(sizes):
+    a, b = torch.tensor(normal(*sizes[:2])), torch.tensor(normal(*sizes[1:], seed=1))
     return lambda: a @ b
+
+
+def gradients(name, variant="", **options):
+    def tensor(array):
+        is_image = array.ndim == 4 and "channels-last" in variant
+        return torch.from_numpy(array).to(
+            memory_format=torch.channels_last if is_image else torch.preserve_format
+        )
+
+    function, arrays = getattr(shared_layers, name)(**options)
+    inputs = [tensor(array).requires_grad_(array.dtype.kind == "f") for array in arrays]
+    forward = functools.partial(function, _Functions())
+    cotangent = tensor(shared_layers.cotangent_for(forward(*inputs).shape))
+    forward = torch.compile(forward) if "compiled" in variant else forward
+
+    def both():
+        result = forward(*inputs)
+        return result.detach(), *torch.autograd.grad(
+            result, [x for x in inputs if x.requires_grad], cotangent
+        )
+
+    return both
+
+
+class _Functions:
+    def __getattr__(self, name):
+        return getattr(nn.functional if hasattr(nn.functional, name) else torch, name)

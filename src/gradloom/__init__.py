@@ -22,7 +22,7 @@ from gradloom.ops.arithmetic import (
     negative, nextafter, positive, pow, reciprocal, remainder, round, sign, signbit, square, subtract, trunc,
 )
 from gradloom.ops.complex_parts import conj, imag, real
-from gradloom.ops.contract import matmul
+from gradloom.ops.products import matmul
 from gradloom.ops.creation import (
     arange, asarray, astype, copy, empty, empty_like, eye, from_dlpack, full, full_like, linspace, meshgrid,
     ones, ones_like, stop_gradient, zeros, zeros_like,

@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.polynomials import as_index
-from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, uint32, uint64
+from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import device_for, positions
 from gradloom.ops.elementary import cos, log, sqrt
@@ -28,7 +28,7 @@ from gradloom.ops.gather import take
 from gradloom.ops.manipulation import broadcast_to, stack
 from gradloom.ops.rules import zeros_of
 from gradloom.ops.sorting import argsort
-from gradloom.ops.threefry import threefry_p
+from gradloom.ops.threefry import threefry_p, unit_interval
 
 __all__ = [
     "bernoulli",
@@ -88,12 +88,18 @@ def set_state(state: TensorLike) -> None:
     write(_thread.state, state)
 
 
+def reserve(count: int) -> Tensor:
+    """The state as it is, for an op that makes the next `count` draws itself."""
+    state = get_state()
+    write(_thread.state, state + constant(np.array([0, 1], uint64)) * count)
+    return state
+
+
 def _bits(shape: Shape, device: str | None = None) -> Tensor:
     count = math.prod(shape)
-    counters = positions(count, device).reshape(shape).astype(uint64) + _thread.state[1]
-    bits = bind(threefry_p, broadcast_to(_thread.state[0], shape), counters)
-    write(_thread.state, _thread.state + constant(np.array([0, 1], uint64)) * count)
-    return bits
+    state = reserve(count)
+    counters = positions(count, device).reshape(shape).astype(uint64) + state[1]
+    return bind(threefry_p, broadcast_to(state[0], shape), counters)
 
 
 def is_state(storage: Storage) -> bool:
@@ -113,10 +119,7 @@ def numpy_generator() -> np.random.Generator:
 
 
 def _unit(shape: Shape, dtype: DType, device: str | None) -> Tensor:
-    """Uniform in [0, 1), from as many top bits as the dtype holds exactly."""
-    digits = np.finfo(dtype).nmant + 1
-    top = _bits(shape, device) >> (64 - digits)
-    return (top.astype(uint32) if dtype == float32 else top).astype(dtype) * 2.0**-digits
+    return cast(Tensor, unit_interval(_bits(shape, device), dtype))
 
 
 def _draw_shape(name: str, shape: ShapeLike, *parameters: TensorLike) -> Shape:

@@ -85,6 +85,13 @@ def exp(x: Expr) -> Expr:
     return (p + 1.0) * _power_of_two(half, x) * _power_of_two(n - half, x)
 
 
+def normal_exp(x: Expr) -> Expr:
+    """For x that cannot overflow. Results near the subnormals become 0, since those slow products down."""
+    n, p = _split_exponential(x)
+    scale = _power_of_two(n, x)
+    return (x < 0.75 * math.log(np.finfo(x.dtype).smallest_normal)).select(0.0, scale.multiply_add(p, scale))
+
+
 def _decay(x: Expr) -> Expr:
     """exp(-|x|). It cannot overflow, so a fixed factor can lift 2**n clear of the subnormals."""
     n, p = _split_exponential(-abs(x).at_most(1 - math.log(np.finfo(x.dtype).smallest_subnormal)))

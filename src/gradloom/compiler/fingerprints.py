@@ -18,7 +18,7 @@ from gradloom.ir.primitive import built_in, built_ins_are_intact
 from gradloom.ir.ranges import SymbolicRange
 from gradloom.ir.settings import Lineage, Token
 
-_PLAIN = frozenset({int, bool, str, range, type(None)})
+_PLAIN = frozenset({int, float, bool, str, range, type(None)})
 
 
 class _NotData(Exception):

@@ -204,6 +204,9 @@ class _Chooser:
     def _layout_of(self, result: Value, node: Node) -> Layout:
         if result in self._wanted and node.primitive.kind is not Kind.CONTROL:
             return self._wanted[result]
+        if node.primitive.orders is not None:
+            orders = node.primitive.orders(*(self.places[value].layout for value in node.inputs))
+            return Layout.dense(result.type.shape, orders[node.outputs.index(result)])
         return Layout.dense(result.type.shape, self._natural_order(node))
 
     def _is_arranged(self, value: Value, order: Sequence[int]) -> bool:

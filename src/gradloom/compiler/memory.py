@@ -87,7 +87,8 @@ class _Planner:
                 self._access(node.output)
                 return
             replaced = len(replacements(node))
-            in_registers = () if node.primitive.kind is Kind.CONTROL else elementwise_results(node)
+            stores_all = node.primitive.kind in (Kind.CONTROL, Kind.OPAQUE)
+            in_registers = () if stores_all else elementwise_results(node)
             for position, value in enumerate(node.outputs):
                 if position < replaced:
                     writes[value] = self._update(group, node, position)

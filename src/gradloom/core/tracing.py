@@ -157,6 +157,7 @@ class Trace:
         self._written: dict[Borrowed, int] = {}  # numbered by their first writes
         self._extents = memory.Extents[Borrowed]()
         self._differentiated: set[Value] = set()
+        self._variables: set[Value] = set()
         # While autodiff linearises, nodes that read a tangent go to a list of their own.
         self.tangents: set[Value] = set()
         self.linear_nodes: list[Node] = []
@@ -323,7 +324,12 @@ class Trace:
         """A fresh name for `value`, so that one `grad` call can tell its own input from other uses."""
         fresh = self.emit("copy", value)
         self._differentiated.add(fresh)
+        self._variables.add(fresh)
         return fresh
+
+    def starts_derivative(self, node: Node) -> bool:
+        """Whether it is the copy that `differentiate` made, which nothing may look through."""
+        return node.output in self._variables
 
     def is_differentiated(self, value: Value) -> bool:
         return value in self._differentiated

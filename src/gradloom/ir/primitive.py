@@ -87,6 +87,10 @@ class Primitive:
     # It only moves or converts elements, or holds a graph, so its rules take narrow floats as they are.
     # Any other op gets them widened, and its results are rounded.
     takes_narrow: bool = False
+    # (*operands) -> its results from other ops. That gives its derivative, if it has none, and its export.
+    definition: Rule | None = None
+    # (*operands' layouts) -> for each result, the order of its axes in memory, or None for row-major.
+    orders: Rule | None = None
 
     def __post_init__(self) -> None:
         if self.name in registry:

@@ -13,11 +13,13 @@ from gradloom.core.narrow import rounds_once
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
+from gradloom.ops.composite import compose
 from gradloom.ops.creation import full
 from gradloom.ops.elementary import erf, exp, expm1, log, log1p_exp, sigmoid, tanh
 from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import split
 from gradloom.ops.reduction import stable_shift
+from gradloom.ops.softmax import softmax_p
 
 
 def deliver(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
@@ -35,25 +37,24 @@ def relu(input: TensorLike, inplace: bool = False) -> Tensor:
     return deliver(where(x <= 0, 0, x), x, inplace)
 
 
-def _shifted(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[Tensor, int]:
+def _along(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[Tensor, int]:
     (x,) = promote(input, floating=True)
-    axis = as_axis(name, dim if axis is None else axis, x.ndim)
-    return x - stable_shift(x, axis), axis
+    return x, as_axis(name, dim if axis is None else axis, x.ndim)
 
 
 @per_frame
 @rounds_once
 def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
     """exp(x) / sum(exp(x)) along an axis, given as PyTorch's `dim` or as `axis`."""
-    shifted, axis = _shifted("softmax", input, dim, axis)
-    weights = exp(shifted)
-    return weights / weights.sum(axis, keepdims=True)
+    x, axis = _along("softmax", input, dim, axis)
+    return compose(softmax_p, x, axis=axis)[0]
 
 
 @per_frame
 @rounds_once
 def log_softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
-    shifted, axis = _shifted("log_softmax", input, dim, axis)
+    x, axis = _along("log_softmax", input, dim, axis)
+    shifted = x - stable_shift(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 

@@ -6,39 +6,59 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from gradloom import random
 from gradloom.core.checks import check_flag, check_probability
 from gradloom.core.convert import as_tensor, as_tensor_beside, promote
 from gradloom.core.module import Module
-from gradloom.core.narrow import rounds_once
+from gradloom.core.narrow import rounds_once, widened
 from gradloom.core.parameter import Parameter
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
+from gradloom.ir.types import float32
 from gradloom.nn.activations import gelu, relu
 from gradloom.nn.dense import Linear, linear
-from gradloom.nn.dropouts import Dropout, dropout
+from gradloom.nn.dropouts import Dropout
 from gradloom.nn.init import xavier_uniform_
 from gradloom.nn.normalization import LayerNorm
-from gradloom.ops.creation import iota, zeros
-from gradloom.ops.elementary import exp
-from gradloom.ops.elementwise import where
+from gradloom.ops.arguments import common_shape
+from gradloom.ops.attention import Attending, Extras, attend, attention_weights
+from gradloom.ops.composite import keeps_whole
+from gradloom.ops.creation import zeros
 from gradloom.ops.manipulation import broadcast_to
-from gradloom.ops.reduction import stable_shift
 
 
-def _masked(scores: Tensor, mask: TensorLike | None, hides: bool) -> Tensor:
-    """A float mask is added. A bool mask hides the scores where it equals `hides`."""
+def _with_mask(extras: Extras, mask: TensorLike | None, query: Tensor, shape: Shape, hides: bool) -> Extras:
+    """A float mask is added to the scores, of `shape`. A bool mask hides those where it equals `hides`."""
     if mask is None:
-        return scores
-    mask = as_tensor_beside(mask, scores)
+        return extras
+    mask = as_tensor_beside(mask, query)
     if mask.dtype.kind not in "bf":
         raise TypeError(
             f"attention: expected a bool or floating-point mask, got {mask.dtype}; convert it with astype()"
         )
-    mask = broadcast_to(mask, scores.shape)
+    broadcast_to(mask, shape)  # for its error
     if mask.dtype.kind == "b":
-        return where(mask == hides, -math.inf, scores)
-    return scores + as_tensor(mask, scores.dtype)
+        shown = ~mask if hides else mask
+        return extras._replace(mask=shown if extras.mask is None else extras.mask & shown)
+    bias = as_tensor(mask, query.dtype)
+    return extras._replace(bias=bias if extras.bias is None else extras.bias + bias)
+
+
+def _with_dropout(extras: Extras, p: float, shape: Shape) -> Extras:
+    """It draws what `dropout` would for the weights."""
+    return (
+        extras._replace(state=random.reserve(math.prod(shape)), rate=as_tensor(p, float32)) if p else extras
+    )
+
+
+def _rescaled(x: Tensor, p: float) -> Tensor:
+    """To make up for dropout."""
+    return x / (1 - p + (p == 1)) if p else x
+
+
+def _settings(scale: float, is_causal: bool) -> dict[str, Any]:
+    return {"scale": scale, "fill": -math.inf, "causal": bool(is_causal), "zeros": True}
 
 
 def _unflattened(what: str, mask: Tensor, axes: str, expected: Shape, shape: Shape) -> Tensor:
@@ -51,14 +71,23 @@ def _unflattened(what: str, mask: Tensor, axes: str, expected: Shape, shape: Sha
     return mask.reshape(shape)
 
 
-@rounds_once
-def _weights(scores: Tensor, is_causal: bool, dropout_p: float) -> Tensor:
-    """The softmax, but zeros for a query that may see no key."""
-    if is_causal:
-        scores = where(iota(scores.shape[-2])[:, None] < iota(scores.shape[-1]), -math.inf, scores)
-    weights = exp(scores - stable_shift(scores, -1))
-    totals = weights.sum(-1, keepdims=True)
-    return dropout(weights * (1 / where(totals == 0, 1, totals)), dropout_p, training=bool(dropout_p))
+def _in_groups(x: Tensor, groups: int) -> Tensor:
+    """With its heads as (group, head in that group)."""
+    if x.ndim < 3 or x.shape[-3] == 1:
+        return x[..., None, :, :] if x.ndim >= 3 else x
+    return x.reshape((*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:]))
+
+
+def _groups_of(query: Tensor, key: Tensor, value: Tensor) -> int:
+    if min(query.ndim, key.ndim, value.ndim) >= 3:
+        heads, groups = query.shape[-3], key.shape[-3]
+        if groups and value.shape[-3] == groups and heads % groups == 0:
+            return groups
+    raise ValueError(
+        "scaled_dot_product_attention: with enable_gqa, expected (..., heads, length, features), where key "
+        f"and value have one number of heads that divides the query's, got {query.shape}, {key.shape} "
+        f"and {value.shape}"
+    )
 
 
 @beside_operands
@@ -72,17 +101,63 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    """softmax(scale * query @ key.mT) @ value. A bool mask is true where a query may look."""
+    """softmax(scale * query @ key.mT) @ value. A bool mask is true where a query may look.
+
+    A query that may look nowhere gives zeros. With `enable_gqa`, groups of heads share a key and a value.
+    """
+    name = "scaled_dot_product_attention"
     query, key, value = promote(query, key, value, floating=True)
-    check_probability("scaled_dot_product_attention", "dropout_p", dropout_p)
+    check_probability(name, "dropout_p", dropout_p)
     if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1]:
         raise ValueError(
-            "scaled_dot_product_attention: expected a query and a key of shape (..., length, features), "
+            f"{name}: expected a query and a key of shape (..., length, features), "
             f"with the same features, got {query.shape} and {key.shape}"
         )
-    scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
-    return _weights(_masked(scores, attn_mask, hides=False), is_causal, dropout_p) @ value
+    if value.ndim == 1:  # as in any product with a vector
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return scaled_dot_product_attention(
+            query, key, value[:, None], attn_mask, dropout_p, is_causal, **options
+        )[..., 0]  # type: ignore[arg-type]
+    if value.shape[-2:-1] != key.shape[-2:-1]:
+        raise ValueError(
+            f"{name}: expected a key and a value of one length, got {key.shape} and {value.shape}"
+        )
+    groups = _groups_of(query, key, value) if enable_gqa else 0
+    if groups:
+        batch = (*common_shape(name, *(x.shape[:-3] for x in (query, key, value))), query.shape[-3])
+    else:
+        batch = common_shape(name, *(x.shape[:-2] for x in (query, key, value)))
+    shape = (*batch, query.shape[-2], key.shape[-2])
+    extras = _with_mask(Extras(), attn_mask, query, shape, hides=False)
+    if groups:
+        query, key, value = (_in_groups(x, groups) for x in (query, key, value))
+        extras = Extras(**{role: _in_groups(x, groups) for role, x in extras.present().items()})
+    depth, _ = int(query.shape[-1]), int(value.shape[-1])  # pinned, since a kernel's tiles depend on them
+    factor: Any = max(depth, 1) ** -0.5 if scale is None else scale
+    if type(factor) is not float:  # it may be a run-time value
+        query, factor = query * factor, 1.0
+    output = attend(
+        query, key, value, _with_dropout(extras, dropout_p, shape), **_settings(factor, is_causal)
+    )
+    return _rescaled(output.reshape((*shape[:-1], value.shape[-1])), dropout_p)
+
+
+@rounds_once
+def _attention_in_heads(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, p: float, is_causal: bool, need_weights: bool
+) -> list[Tensor]:
+    """The output and, if they are needed, the weights. Compiled, those cost nothing unless they are used."""
+    key, value, settings = widened(key), widened(value), _settings(query.shape[-1] ** -0.5, is_causal)
+    extras = extras._replace(bias=None if extras.bias is None else widened(extras.bias))
+    extras = _with_dropout(extras, p, (*query.shape[:-1], key.shape[-2]))
+    if not need_weights:
+        return [_rescaled(attend(query, key, value, extras, **settings), p)]
+    weights = attention_weights(query, key, extras, Attending(**settings, extras=()))[0]
+    is_compiled = keeps_whole([query, key, value])
+    output = attend(query, key, value, extras, **settings) if is_compiled else weights @ value
+    return [_rescaled(output, p), _rescaled(weights, p)]
 
 
 class MultiheadAttention(Module):
@@ -134,30 +209,33 @@ class MultiheadAttention(Module):
         heads = projected.reshape((*x.shape[:2], self.num_heads, self.embed_dim // self.num_heads))
         return heads.swapaxes(1, 2)
 
-    def _with_masks(self, scores: Tensor, attn_mask: TensorLike | None, padding: TensorLike | None) -> Tensor:
-        batch, heads, queries, keys = scores.shape
+    def _masks(
+        self, query: Tensor, keys: int, attn_mask: TensorLike | None, padding: TensorLike | None
+    ) -> Extras:
+        batch, heads, queries = query.shape[:3]
+        extras, scores = Extras(), (batch, heads, queries, keys)
         if attn_mask is not None:
-            mask = as_tensor_beside(attn_mask, scores)
+            mask = as_tensor_beside(attn_mask, query)
             if mask.ndim == 3:
                 axes, expected = "batch * heads, queries, keys", (batch * heads, queries, keys)
-                mask = _unflattened("an attn_mask", mask, axes, expected, scores.shape)
+                mask = _unflattened("an attn_mask", mask, axes, expected, scores)
             elif mask.ndim == 2 and (len(mask) not in (1, queries) or mask.shape[1] not in (1, keys)):
                 raise ValueError(
                     "MultiheadAttention: expected an attn_mask of shape (queries, keys), here "
                     f"{(queries, keys)}, got {mask.shape}; a mask for each sequence is a key_padding_mask"
                 )
-            scores = _masked(scores, mask, hides=True)
+            extras = _with_mask(extras, mask, query, scores, hides=True)
         if padding is not None:
             expected_padding, shape = (batch, keys), (batch, 1, 1, keys)
             mask = _unflattened(
                 "a key_padding_mask",
-                as_tensor_beside(padding, scores),
+                as_tensor_beside(padding, query),
                 "batch, keys",
                 expected_padding,
                 shape,
             )
-            scores = _masked(scores, mask, hides=True)
-        return scores
+            extras = _with_mask(extras, mask, query, scores, hides=True)
+        return extras
 
     def forward(
         self,
@@ -187,19 +265,17 @@ class MultiheadAttention(Module):
                 f"(batch, length) of {[x.shape[:2] for x in inputs]}; check batch_first"
             )
         queries, keys, values = (self._heads(x, role) for role, x in enumerate(inputs))
-        scores = queries @ keys.mT * queries.shape[-1] ** -0.5
-        scores = self._with_masks(scores, attn_mask, key_padding_mask)
-        weights = _weights(scores, is_causal, self.dropout if self.training else 0.0)
-        output = self.out_proj(
-            (weights @ values).swapaxes(1, 2).reshape((*inputs[0].shape[:2], self.embed_dim))
-        )
+        extras = self._masks(queries, keys.shape[2], attn_mask, key_padding_mask)
+        p = self.dropout if self.training else 0.0
+        found = _attention_in_heads(queries, keys, values, extras, p, is_causal, need_weights)
+        output = self.out_proj(found[0].swapaxes(1, 2).reshape((*inputs[0].shape[:2], self.embed_dim)))
         if not batched:
             output = output[0]
         elif not self.batch_first:
             output = output.swapaxes(0, 1)
         if not need_weights:
             return output, None
-        weights = weights.mean(1) if average_attn_weights else weights
+        weights = found[1].mean(1) if average_attn_weights else found[1]
         return output, weights if batched else weights[0]
 
 

@@ -66,7 +66,7 @@ class Translator(Emitter):
         primitive, name = node.primitive, node.primitive.name
         for value in (*node.inputs, *node.outputs):
             refuse_narrow("onnx.save", value.type.dtype)
-        rule = DECOMPOSITIONS.get(name, primitive.expand)
+        rule = DECOMPOSITIONS.get(name, primitive.definition or primitive.expand)
         if any(value.type.dtype.kind == "c" for value in node.outputs) or not (rule or name in rules):
             self.missing.add(
                 "complex numbers" if rule or name in (*rules, "real", "imag", "complex") else name

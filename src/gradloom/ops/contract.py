@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
-from gradloom.core.tensor import Tensor, TensorLike, behind_method
+from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Node, Primitive, Shape, Type
 from gradloom.ir.settings import Settings
 from gradloom.ir.sizes import estimate
@@ -155,19 +154,10 @@ def contract(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
     return bind(contract_p, a, b, labels=labels)
 
 
-@behind_method
-def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """The matrix product, with NumPy's rules for vectors and for stacks of matrices."""
-    a, b = promote(x1, x2)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ValueError(
-            f"matmul: expected shapes (..., n, k) and (..., k, m), got {a.shape} and {b.shape}; "
-            "transpose or reshape one operand so that the inner sizes agree"
-        )
-    if a.dtype.kind == "b":
-        raise TypeError("matmul: expected numeric operands, got bool; convert them with astype()")
+def as_stacks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Labels]:
+    """The operands and the labels of `a @ b`."""
     if a.ndim == b.ndim == 2:
-        return contract(a, b, _MATRICES)
+        return a, b, _MATRICES
     batch = common_shape("matmul", a.shape[:-2], b.shape[:-2])
     stack = ascii_uppercase[: len(batch)]
 
@@ -181,4 +171,9 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     rows = "m" if a.ndim > 1 else ""
     columns = "n" if b.ndim > 1 else ""
     (left, left_labels), (right, right_labels) = labelled(a, b, rows + "k"), labelled(b, a, "k" + columns)
-    return contract(left, right, Labels(left_labels, right_labels, stack + rows + columns))
+    return left, right, Labels(left_labels, right_labels, stack + rows + columns)
+
+
+def stacked_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for operands that are known to fit."""
+    return contract(*as_stacks(a, b))

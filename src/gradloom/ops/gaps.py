@@ -34,6 +34,10 @@ def skipping(gaps: Gaps) -> Iterator[None]:
         _active.gaps = outer
 
 
+def has_gaps() -> bool:
+    return _active.gaps is not None
+
+
 def real_places(x: Tensor, axes: Sequence[int]) -> Tensor | None:
     return None if _active.gaps is None else _active.gaps.real_places(x, axes)
 

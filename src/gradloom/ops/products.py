@@ -1,4 +1,4 @@
-"""Einstein summation and the other products that reduce to `contract`."""
+"""Matrix products, Einstein summation and the other products that reduce to `contract`."""
 
 import itertools
 import math
@@ -15,8 +15,9 @@ from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir.sizes import for_tuning
 from gradloom.ir.types import is_inexact
 from gradloom.ops.arguments import as_axes, as_axis, takes_axis
+from gradloom.ops.attention_patterns import product
 from gradloom.ops.complex_parts import conj
-from gradloom.ops.contract import Labels, contract, matmul
+from gradloom.ops.contract import Labels, as_stacks, contract
 from gradloom.ops.elementwise import apply, scale_p
 from gradloom.ops.gaps import without_gaps
 from gradloom.ops.indexing import write_result
@@ -113,7 +114,7 @@ def _contract_all(terms: list[_Term], output: str) -> Tensor:
         i, j = min(pairs, key=lambda pair: for_tuning(math.prod(extents[label] for label in result_of(pair))))
         result, second, first = result_of((i, j)), terms.pop(j), terms.pop(i)
         a, b = _summed(first, result + second.labels), _summed(second, result + first.labels)
-        terms.append(_Term(result, contract(a.tensor, b.tensor, Labels(a.labels, b.labels, result))))
+        terms.append(_Term(result, product(a.tensor, b.tensor, Labels(a.labels, b.labels, result))))
     labels, x = _summed(terms[0], output)
     return permute_dims(x, [labels.index(label) for label in output]).copy()
 
@@ -123,6 +124,20 @@ def _numeric(name: str, *operands: TensorLike) -> list[Tensor]:
     if tensors and tensors[0].dtype.kind == "b":
         raise TypeError(f"{name}: expected numeric operands, got bool; convert them with astype()")
     return tensors
+
+
+@behind_method
+def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The matrix product, with NumPy's rules for vectors and for stacks of matrices."""
+    a, b = promote(x1, x2)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(
+            f"matmul: expected shapes (..., n, k) and (..., k, m), got {a.shape} and {b.shape}; "
+            "transpose or reshape one operand so that the inner sizes agree"
+        )
+    if a.dtype.kind == "b":
+        raise TypeError("matmul: expected numeric operands, got bool; convert them with astype()")
+    return product(*as_stacks(a, b))
 
 
 def einsum(subscripts: str, /, *operands: TensorLike, optimize: Any = True) -> Tensor:
@@ -183,10 +198,10 @@ def gemm(
 
     With a `beta` of 0, even NaN in `out` is lost. Transposes are views, so pass `a.T` or `b.T` at no cost.
     """
-    target, product = as_tensor(out), matmul(a, b)
-    if product.shape != target.shape:
-        raise ValueError(f"gemm: expected out of the product's shape {product.shape}, got {target.shape}")
-    result = product * alpha
+    target, result = as_tensor(out), matmul(a, b)
+    if result.shape != target.shape:
+        raise ValueError(f"gemm: expected out of the product's shape {result.shape}, got {target.shape}")
+    result = result * alpha
     if isinstance(beta, Tensor) and is_inexact(target.dtype):
         result = result + apply(scale_p, beta, target)
     elif isinstance(beta, Tensor) or beta != 0:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.ir import Array
-from gradloom.ir.types import uint32, uint64
+from gradloom.ir import Array, DType
+from gradloom.ir.types import float32, uint32, uint64
 from gradloom.ops.elementwise import pointwise
 from gradloom.ops.rules import no_slope
 
@@ -14,7 +14,7 @@ _KEY_PARITY = 0x1BD11BDA
 _CACHED_ELEMENTS = 1 << 15
 
 
-def _threefry(key: Any, counter: Any) -> Any:
+def threefry(key: Any, counter: Any) -> Any:
     """Uses only operators that NumPy arrays and kernel expressions share, so both run this code."""
     keys = [(key >> 32).astype(uint32), key.astype(uint32)]
     keys.append(keys[0] ^ keys[1] ^ _KEY_PARITY)
@@ -31,14 +31,21 @@ def _threefry(key: Any, counter: Any) -> Any:
     return (high.astype(uint64) << 32) | low.astype(uint64)
 
 
+def unit_interval(bits: Any, dtype: DType) -> Any:
+    """Uniform in [0, 1), from as many top bits as the dtype holds exactly. For tensors or expressions."""
+    digits = np.finfo(dtype).nmant + 1
+    top = bits >> (64 - digits)
+    return (top.astype(uint32) if dtype == float32 else top).astype(dtype) * 2.0**-digits
+
+
 def _reference(key: Array, counter: Array) -> Array:
     counters, bits = counter.reshape(-1), np.empty(counter.size, uint64)
     keys, is_shared = key.reshape(-1), not any(key.strides)
     for start in range(0, counter.size, _CACHED_ELEMENTS):  # a hundred passes, so keep them in the cache
         piece = slice(start, start + _CACHED_ELEMENTS)
-        bits[piece] = _threefry(keys[:1] if is_shared else keys[piece], counters[piece])
+        bits[piece] = threefry(keys[:1] if is_shared else keys[piece], counters[piece])
     return bits.reshape(counter.shape)
 
 
 # 64 random bits from a uint64 key and a uint64 counter.
-threefry_p = pointwise("threefry", _reference, _threefry, no_slope, kinds="iu", result=uint64)
+threefry_p = pointwise("threefry", _reference, threefry, no_slope, kinds="iu", result=uint64)

@@ -1,12 +1,13 @@
 """Differentiating recorded nodes. Reverse mode linearises them as forward mode does, then transposes."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradloom.core.convert import as_tensor
 from gradloom.core.narrow import needs_widening, widened
-from gradloom.core.scope import inline
+from gradloom.core.scope import closure_of, inline
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, active_trace, differentiating
 from gradloom.ir import IRGraph, Node, Value
@@ -166,6 +167,12 @@ def _accumulate(adjoints: dict[Value, Value], value: Value, part: Tensor) -> Non
 def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
     """Add the tangents of the node's results to `tangents`."""
     if tangents.keys().isdisjoint(node.inputs):
+        return
+    if node.primitive.derivative is None and node.primitive.definition is not None:
+        definition = functools.partial(node.primitive.definition, **node.settings)
+        graph = closure_of(definition, [value.type for value in node.inputs]).graph
+        _, found = graph_jvp(graph, [*map(Tensor.of_value, node.inputs)], _looked_up(node.inputs, tangents))
+        tangents.update(_pairs(node.outputs, found))
         return
     if node.primitive.derivative is None:
         raise NotImplementedError(

@@ -11,13 +11,12 @@ from gradloom.onnx.operators.registry import Int, Ints, operator
 from gradloom.onnx.operators.shapes import flatten
 from gradloom.ops import cumulative, reduction
 from gradloom.ops.arguments import as_axes, as_axis
-from gradloom.ops.contract import matmul
 from gradloom.ops.creation import full, iota, ones
 from gradloom.ops.elementary import log
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_along_axis
 from gradloom.ops.manipulation import along, flip, moveaxis
-from gradloom.ops.products import einsum
+from gradloom.ops.products import einsum, matmul
 
 operator("MatMul")(matmul)
 

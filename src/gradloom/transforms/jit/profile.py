@@ -21,6 +21,7 @@ from gradloom.ir.sizes import minimum
 from gradloom.ir.substitution import at_sizes
 from gradloom.ir.symbols import Stage, at_stage
 from gradloom.ir.types import float32
+from gradloom.ops.attention import Attending, AttendingBackward
 from gradloom.ops.contract import multiply_adds
 from gradloom.transforms.jit.explain import Listing
 from gradloom.transforms.jit.function import Jitted, jit
@@ -110,6 +111,11 @@ def _flops(kernel: Kernel) -> int:
         return scan.length * sum(map(_flops, kernel.plans[0].kernels))
     if product := kernel.node_of(Kind.CONTRACT):
         return 2 * multiply_adds(product)
+    if isinstance(attending := kernel.nodes[0].settings, Attending):
+        query, key, value = (x.type for x in kernel.nodes[0].inputs[:3])
+        depth, width, scores = query.shape[-1], value.shape[-1], math.prod(query.shape[:-1]) * key.shape[-2]
+        each = 3 * depth + 2 * width if isinstance(attending, AttendingBackward) else depth + width
+        return scores * each * (1 if attending.causal else 2)
     if sparse := kernel.node_of(Kind.SPARSE):
         return 2 * len(sparse.outputs) * sparse.inputs[3].type.size * sparse.inputs[1].type.shape[1]
     return 0

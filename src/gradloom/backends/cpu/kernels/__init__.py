@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gradloom.backends.cpu.kernels.attention import emit_attention, emit_attention_gradient
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
@@ -16,6 +17,7 @@ from gradloom.compiler import Kernel
 from gradloom.compiler.layouts import has_elements
 from gradloom.ir import Kind, Node, Primitive
 from gradloom.ir.sizes import is_static
+from gradloom.ops.attention import attention_gradient_p, attention_p
 from gradloom.ops.cumulative import cumulative_prod_p, cumulative_sum_p
 from gradloom.ops.sorting import Sorting, argsort_p
 from gradloom.ops.sparse import product_and_sample_p, sparse_product_p, sparse_sample_p
@@ -25,6 +27,8 @@ __all__ = ["KernelCode", "emit", "generate", "is_native"]
 # Schedules that are tuned for a processor. They go before a primitive's own `kernel` rule.
 _TUNED: dict[Primitive, Callable[[KernelCode, Node], None]] = {
     argsort_p: emit_ranking,
+    attention_p: emit_attention,
+    attention_gradient_p: emit_attention_gradient,
     sparse_product_p: emit_sparse_product,
     product_and_sample_p: emit_sparse_product,
     sparse_sample_p: emit_sparse_sample,

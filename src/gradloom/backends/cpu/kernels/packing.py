@@ -42,11 +42,11 @@ def pack(
         cursor.value = builder.constant(0)
         for steps in vector_loops(builder, depth, UNROLL, panel):
             corner = source + steps.offset(strides)
-            store(panel, _transposed(corner, panel, panel.step(strides), steps.lanes), width)
+            store(panel, transposed(corner, panel, panel.step(strides), steps.lanes), width)
             cursor.value += steps.lanes * width
 
 
-def _transposed(source: Pointer, panel: Point, pitch: int, steps: int) -> list[Expr]:
+def transposed(source: Pointer, panel: Point, pitch: int, steps: int) -> list[Expr]:
     """For each of `steps` consecutive elements, the vector of the panel's columns, `pitch` apart."""
     columns = panel.lanes
     if steps != 4 or columns % 4:
