@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 
 OURS = "gradloom"
-OWN_SCRIPTS = ("crowding", "depth", "growth", "sizes", "tables", "workers")
+OWN_SCRIPTS = ("crowding", "depth", "few-rows", "growth", "sizes", "tables", "workers")
 ROUNDS = 7
 STARTS = 5
 HOPELESS = 3  # a peer that takes this many times as long as another gets no more rounds
@@ -130,6 +130,18 @@ def memory_row():
     return row("memory", peaks, 2**-20, "MiB", 1.5)
 
 
+def attention_memory_rows():
+    """Every length has as many tokens in all, so memory that is linear in the length stays the same."""
+    for name in (name for name in WORKLOADS if name.startswith("attention-")):
+        with tempfile.TemporaryDirectory() as cache:
+            peaks = {}
+            for who in (OURS, "torch"):
+                with contextlib.closing(Contender(who, name, cache)) as contender:
+                    contender.ask("round")
+                    peaks[who] = contender.ask("peak")
+        yield row(f"{name}, memory", peaks, 2**-20, "MiB", None)
+
+
 def import_row():
     def seconds(module):
         script = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
@@ -169,6 +181,7 @@ def main():
     rows += start_rows("start", "lenet", 1, 2) if "start" in chosen else []
     rows += start_rows("deep start", "deep", 1.2, 2) if "deep-start" in chosen else []
     rows += start_rows("lengths", "all-lengths", 1.2, 1.4, 1) if "lengths" in chosen else []
+    rows += attention_memory_rows() if "attention-4096" in chosen else []
     rows += [import_row()] if "import" in chosen else []
     rows += [memory_row()] if "memory" in chosen else []
     rows += [wiring_row()] if "wiring" in chosen else []
@@ -178,7 +191,10 @@ def main():
         )
     for name in OWN_SCRIPTS:
         if name in chosen:
-            subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment_for(1), check=True)
+            module, threads = name.replace("-", "_"), THREADS if name == "few-rows" else 1
+            subprocess.run(
+                [sys.executable, "-m", f"benchmarks.{module}"], env=environment_for(threads), check=True
+            )
 
 
 main()

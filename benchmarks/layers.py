@@ -47,7 +47,12 @@ def _depthwise(F, x, weight, stride=1):
 
 
 def depthwise(size):
-    return _depthwise, _arrays((16, 96, 56, 56), (96, 1, size, size))
+    """Its images are channels-last on both sides, as they are within a network."""
+
+    def layer(F, x, weight):
+        return _depthwise(F, x.swapaxes(2, 3).swapaxes(1, 2), weight).swapaxes(1, 2).swapaxes(2, 3)
+
+    return layer, _arrays((16, 56, 56, 96), (96, 1, size, size))
 
 
 def _inverted_shapes(inputs, outputs, size):
@@ -152,20 +157,6 @@ def llama():
     attending = (512,), (512, 512), (128, 512), (128, 512), (512, 512)
     arrays = _arrays((2, 1024, 512), *attending, (512,), (1408, 512), (1408, 512), (512, 1408))
     return block, [*arrays, *(table.astype(np.float32) for table in tables)]
-
-
-STACK_BYTES = 2**30  # in float32, and more than any cache holds
-
-
-def stack(rows):
-    """Wide linear layers, as a language model runs them to make a token."""
-
-    def layers(F, x, *weights):
-        for weight in weights:
-            x = F.linear(x, weight)
-        return x
-
-    return layers, _arrays((rows, 2048), *[(2048, 2048)] * (STACK_BYTES // 4 // 2048**2))
 
 
 def cotangent_for(shape):

@@ -36,6 +36,8 @@ _AVX2_ALONE = {
 
 _PRODUCTS = [(n, n, n) for n in (512, 1024, 2048)] + [(1024, 768, 3072), (1024, 3072, 768), (4096, 256, 256)]
 
+_WIDE = {"width": 512}
+
 
 def _gradients(target, name, images=False, tolerance=1e-4, **options):
     """All those of a function in `layers`."""
@@ -67,13 +69,22 @@ WORKLOADS = {
     "rows-layer-norm": _gradients(1.2, "layer_norm"),
     "rows-batch-norm": _gradients(1.2, "batch_norm", images=True),
     "rows-cross-entropy": _gradients(1.2, "cross_entropy"),
-    **{f"depthwise-{n}": _gradients(1.5, "depthwise", images=True, size=n) for n in (3, 5, 7)},
+    **{f"depthwise-{n}": _gradients(1.5, "depthwise", size=n) for n in (3, 5, 7)},
     # Rounding decides which side of a kink an element falls on, and so moves its gradient.
     "depthwise-mobilenet": _gradients(1.5, "mobilenet", images=True, tolerance=1e-2),
     "depthwise-convnext": _gradients(1.5, "convnext", images=True),
     "networks-vit": _gradients(1.3, "vit"),
     "networks-efficientnet": _gradients(1.3, "efficientnet", images=True, tolerance=1e-3),
     "networks-llama": _gradients(1.3, "llama"),
+    "bfloat16-gain": Workload(
+        1.4, ("gradloom:float32",), "transformer", {**_WIDE, "narrow": True}, tolerance=1e-2
+    ),
+    "bfloat16-transformer": Workload(
+        1.2, ("torch", "torch:compiled"), "transformer", {**_WIDE, "narrow": True}, tolerance=1e-2
+    ),
+    "bfloat16-resnet": Workload(
+        1.2, ("torch", "torch:channels-last"), "resnet", {"narrow": True}, tolerance=1e-2
+    ),
     "minilm": Workload(None, ("onnxruntime",)),
     "decoding": Workload(1.0, ("onnxruntime",)),
     "resnet": Workload(1.0, ("torch", "torch:channels-last", "jax")),
@@ -202,12 +213,12 @@ def resnet_inputs():
 LAYERS, WIDTH, HEADS, CONTEXT, VOCABULARY = 4, 128, 4, 64, 256
 
 
-def transformer_inputs(layers, context=CONTEXT):
+def transformer_inputs(layers, context=CONTEXT, width=WIDTH):
     """The matrices of a causal language model, 16 texts, and for each position labels to cycle through."""
     shapes = {
-        "tokens.weight": (VOCABULARY, WIDTH),
-        "places": (context, WIDTH),
-        "head.weight": (VOCABULARY, WIDTH),
+        "tokens.weight": (VOCABULARY, width),
+        "places": (context, width),
+        "head.weight": (VOCABULARY, width),
     }
     for layer in range(layers):
         sizes = {
@@ -216,9 +227,12 @@ def transformer_inputs(layers, context=CONTEXT):
             "linear1.": (4, 1),
             "linear2.": (1, 4),
         }
-        shapes |= {f"layers.{layer}.{name}weight": (m * WIDTH, n * WIDTH) for name, (m, n) in sizes.items()}
-        shapes |= {f"layers.{layer}.linear{n}.bias": (size * WIDTH,) for n, size in ((1, 4), (2, 1))}
-    weights = {name: normal(*shape, seed=seed) / 16 for seed, (name, shape) in enumerate(shapes.items())}
+        shapes |= {f"layers.{layer}.{name}weight": (m * width, n * width) for name, (m, n) in sizes.items()}
+        shapes |= {f"layers.{layer}.linear{n}.bias": (size * width,) for n, size in ((1, 4), (2, 1))}
+    weights = {
+        name: normal(*shape, seed=seed) / np.float32(math.sqrt(2 * width))
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
     texts, *labels = np.random.default_rng(0).integers(VOCABULARY, size=(17, 16, CONTEXT))
     return weights, texts, [own.ravel() for own in labels]
 

@@ -231,6 +231,9 @@ def window(choice, x, values):
     size, stride = choice.randint(2, 3), choice.randint(1, 2)
     if choice.random() < 0.4:
         return nn.max_pool2d(x, size, stride, padding=1)
+    if choice.random() < 0.5 and not choice.any_size:  # groups pin a size
+        weight = _partner(choice, (x.shape[-3], 1, size, size), values)
+        return nn.conv2d(x, weight, stride=stride, padding=1, groups=x.shape[-3]) / size
     weight = _partner(choice, (choice.choice(SIZES), x.shape[-3], size, size), values)
     return nn.conv2d(x, weight, stride=stride, padding=1) / x.shape[-3]
 
@@ -247,4 +250,29 @@ def draw(choice, x, values):
     return x + gl.random.uniform(x.shape, dtype=x.dtype)
 
 
+def normalise(choice, x, values):
+    """Along any axis, so rows of every layout pass through stages."""
+    if not x.ndim:
+        return None
+    axis, gain = choice.randrange(x.ndim), _partner(choice, x.shape[-1:], values)
+    if choice.random() < 0.5:
+        return choice.choice([nn.softmax, nn.log_softmax])(x, axis) * gain
+    centred = x - x.mean(axis, keepdims=True)
+    return centred * gl.rsqrt((centred**2).mean(axis, keepdims=True) + 0.1) * gain
+
+
+def attend(choice, x, values):
+    if x.ndim < 2 or not choice.is_within(x.size * x.shape[-2], 200_000):
+        return None
+    query, key, value = (gl.tanh(_partner(choice, (*x.shape[:-1], 6), [y, *values])) for y in (x, x, -x))
+    return nn.scaled_dot_product_attention(query, key, value, is_causal=choice.random() < 0.5)
+
+
+def few_rows(choice, x, values):
+    rows, depth, columns = choice.randint(2, 8), choice.choice([128, 141]), choice.choice(SIZES)
+    weight = _partner(choice, (columns, depth), values)
+    return gl.tanh(_partner(choice, (rows, depth), [x])) @ weight.T / depth
+
+
 STEPS = [unary, unary, binary, binary, reduce, view, view, write, write, product, window, join, draw]
+STEPS += [normalise, attend, few_rows]

@@ -36,7 +36,11 @@ def test_files_are_ordinary_safetensors_both_ways(tmp_path):
     safetensors.torch.save_file({"layer.weight": torch.ones(2, dtype=torch.float16)}, tmp_path / "theirs")
     assert plain(gl.load(tmp_path / "theirs")) == {"layer.weight": ("float32", (2,), [1, 1])}
     safetensors.torch.save_file({"w": torch.ones(2, dtype=torch.bfloat16)}, tmp_path / "theirs")
-    with pytest.raises(ValueError, match="'w' is BF16"):
+    assert plain(gl.load(tmp_path / "theirs")) == {"w": ("float32", (2,), [1, 1])}
+    gl.save(gl.load(tmp_path / "theirs", widen=False), tmp_path / "ours")
+    assert safetensors.torch.load_file(tmp_path / "ours")["w"].equal(torch.ones(2, dtype=torch.bfloat16))
+    safetensors.torch.save_file({"w": torch.ones(2).to(torch.float8_e4m3fn)}, tmp_path / "theirs")
+    with pytest.raises(ValueError, match="'w' is F8_E4M3"):
         gl.load(tmp_path / "theirs")
 
 

@@ -225,13 +225,12 @@ def test_a_model_converts_runs_and_is_saved(mode, rng, tmp_path):
     model.load_state_dict(loaded)
 
 
-def test_what_cannot_work_refuses_it_by_name(tmp_path):
+def test_what_cannot_work_refuses_it_by_name():
     model, x = nn.Linear(2, 2), gl.ones((1, 2), gl.float16)
     optimizer = gl.optim.Adam(model)
     gradients = gl.grad(lambda model: model(x).sum())(model.astype(gl.float16))
     refusals = {
         "Adam.step": lambda: optimizer.step(gradients),
-        "onnx.save": lambda: gl.onnx.save(gl.trace(model, x), tmp_path / "model.onnx"),
         "nextafter": lambda: gl.nextafter(x, 2),
     }
     for name, call in refusals.items():

@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+import scipy.special
 
 import gradloom as gl
 from gradloom import nn
@@ -158,7 +159,7 @@ ONE_OPERAND += [a + name + h for name in ("sin", "cos", "tan") for a in ("", "a"
 
 
 @pytest.mark.parametrize("dtype", [np.float32, *slow(np.float64)])
-@pytest.mark.parametrize("name", [*ONE_OPERAND, "hypot", "atan2"])
+@pytest.mark.parametrize("name", [*ONE_OPERAND, "hypot", "atan2", "pow"])
 def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
     info = np.finfo(dtype)
     anything = rng.integers(0, 256, 100_000 * info.bits // 8, dtype=np.uint8).view(dtype)
@@ -176,6 +177,38 @@ def test_elementary_functions_are_within_four_ulp(name, dtype, rng):
         assert (np.abs(ours - exact) / np.spacing(np.abs(rounded)))[finite].max() <= 4
     np.testing.assert_array_equal(ours[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(ours[finite]), np.signbit(rounded[finite]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_erfinv_is_within_four_ulp(dtype, rng):
+    near_one = 1 - 2.0 ** -rng.uniform(1, np.finfo(dtype).nmant + 1, 50_000)
+    x = np.concat([rng.uniform(-1, 1, 50_000), near_one, 10 ** rng.uniform(-30, 0, 1000)]).astype(dtype)
+    exact = scipy.special.erfinv(x.astype(np.float64))
+    allowed = 4 if dtype == np.float32 else 6  # where SciPy's own error counts too
+    found = np.asarray(gl.jit(gl.erfinv)(x))
+    assert (np.abs(found - exact) / np.spacing(np.abs(exact).astype(dtype))).max() <= allowed
+    edges = np.array([1, -1, 0, 1.5, -np.inf, np.nan], dtype)
+    np.testing.assert_array_equal(gl.jit(gl.erfinv)(edges), scipy.special.erfinv(edges))
+
+
+@pytest.mark.parametrize("name", ["pow", "atan2"])
+def test_functions_of_two_floats_at_their_edges(name, target, rng):
+    edges = np.float32([0, 1, 2, 3, 10, 0.5, 2.5, 1e-40, 2**24 - 1, 1e30, np.inf, np.nan])
+    a, b = (x.ravel() for x in np.meshgrid(*[np.concat([edges, -edges])] * 2))
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(a.astype(np.float64), b.astype(np.float64)).astype(np.float32)
+    found = np.asarray(gl.jit(getattr(gl, name))(a, b))
+    np.testing.assert_allclose(found, expected, rtol=0 if name == "pow" else 4e-7)
+    np.testing.assert_array_equal(*(np.signbit(x[~np.isnan(expected)]) for x in (found, expected)))
+
+
+def test_a_gathers_gradient_is_shared_by_threads_and_keeps_its_order(rng):
+    indices, rows = rng.integers(50, size=(40, 100)), rng.normal(size=(40, 100, 70)).astype(np.float32)
+    expected = np.zeros((50, 70), np.float32)
+    np.add.at(expected, indices, rows)
+    gradient = gl.jit(lambda indices, rows: gl.vjp(lambda x: x[indices], gl.zeros((50, 70)))[1](rows)[0])
+    assert "scatter_add  (2 chunks)" in str(gl.explain(gradient, indices, rows))
+    np.testing.assert_array_equal(gradient(indices, rows), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

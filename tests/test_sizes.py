@@ -304,6 +304,7 @@ def test_every_layer_with_all_axes_free(name, rng):
 
 
 def _attention(x):
+    x = x[..., :13]  # a head's width is part of the code
     return nn.scaled_dot_product_attention(x, gl.tanh(x), x, is_causal=True)
 
 

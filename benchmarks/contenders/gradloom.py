@@ -42,13 +42,14 @@ VERSION = gl.__version__
 gl.set_num_threads(THREADS)
 
 
-def _training(model, optimizer, weights, inputs, labels, device="cpu", eager=False):
+def _training(model, optimizer, weights, inputs, labels, device="cpu", eager=False, narrow=False):
     assert not model.load_state_dict(weights, strict=False).unexpected_keys
     x, *ys = (gl.asarray(array, device=device) for array in (inputs, *labels))
     ys = itertools.cycle(ys)
 
     def step(x, y):
-        value, grads = gl.value_and_grad(lambda model: nn.cross_entropy(model(x), y))(model)
+        with gl.autocast(gl.bfloat16, enabled=narrow):
+            value, grads = gl.value_and_grad(lambda model: nn.cross_entropy(model(x), y))(model)
         optimizer.step(grads)
         return value
 
@@ -66,19 +67,19 @@ def mlp(eager=False):
     return _training(model, optim.Adam(model), *mlp_inputs(), eager=eager)
 
 
-def resnet():
+def resnet(narrow=False):
     from examples.resnet18 import ResNet18
 
     model = ResNet18()
-    return _training(model, optim.SGD(model, **RESNET_SETTINGS), *resnet_inputs())
+    return _training(model, optim.SGD(model, **RESNET_SETTINGS), *resnet_inputs(), narrow=narrow)
 
 
 class _LanguageModel(nn.Module):
-    def __init__(self, layers, context=CONTEXT):
-        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(gl.zeros((context, WIDTH)))
+    def __init__(self, layers, context=CONTEXT, width=WIDTH):
+        self.tokens, self.places = nn.Embedding(VOCABULARY, width), nn.Parameter(gl.zeros((context, width)))
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.layers = [nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(layers)]
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.layers = [nn.TransformerEncoderLayer(width, HEADS, 4 * width, **options) for _ in range(layers)]
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
 
     def forward(self, texts):
         x = self.tokens(texts) + self.places[: texts.shape[1]]
@@ -87,9 +88,10 @@ class _LanguageModel(nn.Module):
         return self.head(x).reshape(-1, VOCABULARY)
 
 
-def transformer(layers=LAYERS, optimizer="Adam"):
-    model = _LanguageModel(layers)
-    return _training(model, getattr(optim, optimizer)(model, 1e-4), *transformer_inputs(layers))
+def transformer(variant="", layers=LAYERS, optimizer="Adam", width=WIDTH, narrow=False):
+    model, inputs = _LanguageModel(layers, width=width), transformer_inputs(layers, width=width)
+    narrow = narrow and variant != "float32"
+    return _training(model, getattr(optim, optimizer)(model, 1e-4), *inputs, narrow=narrow)
 
 
 def lengths():

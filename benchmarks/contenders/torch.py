@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import warnings
@@ -44,7 +45,7 @@ VERSION = torch.__version__
 torch.set_num_threads(THREADS)
 
 
-def _training(model, optimizer, weights, x, labels, compiled=False):
+def _training(model, optimizer, weights, x, labels, compiled=False, narrow=False):
     state = {name: torch.from_numpy(array) for name, array in weights.items()}
     assert not model.load_state_dict(state, strict=False).unexpected_keys
     ys = itertools.cycle(torch.from_numpy(own).to(x.device) for own in labels)
@@ -52,7 +53,8 @@ def _training(model, optimizer, weights, x, labels, compiled=False):
 
     def step():
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(forward(x), next(ys))
+        with torch.autocast("cpu", torch.bfloat16) if narrow else contextlib.nullcontext():
+            loss = nn.functional.cross_entropy(forward(x), next(ys))
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -105,7 +107,7 @@ class _Block(nn.Module):
         return self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).add_(self.downsample(x)).relu_()
 
 
-def resnet(variant=""):
+def resnet(variant="", narrow=False):
     layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
     layers["pool"] = nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
     for name, *sizes in RESNET_BLOCKS:
@@ -114,18 +116,19 @@ def resnet(variant=""):
     layout = torch.channels_last if variant else torch.contiguous_format
     model, (weights, images, labels) = nn.Sequential(layers).to(memory_format=layout), resnet_inputs()
     optimizer = torch.optim.SGD(model.parameters(), **RESNET_SETTINGS, fused=True)
-    return _training(model, optimizer, weights, torch.from_numpy(images).to(memory_format=layout), labels)
+    x = torch.from_numpy(images).to(memory_format=layout)
+    return _training(model, optimizer, weights, x, labels, narrow=narrow)
 
 
 class _LanguageModel(nn.Module):
-    def __init__(self, layers, context=CONTEXT):
+    def __init__(self, layers, context=CONTEXT, width=WIDTH):
         super().__init__()
-        self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.zeros(context, WIDTH))
+        self.tokens, self.places = nn.Embedding(VOCABULARY, width), nn.Parameter(torch.zeros(context, width))
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, **options) for _ in range(layers)
+            nn.TransformerEncoderLayer(width, HEADS, 4 * width, **options) for _ in range(layers)
         )
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
         self.mask = nn.Transformer.generate_square_subsequent_mask(context)
 
     def forward(self, texts):
@@ -135,10 +138,11 @@ class _LanguageModel(nn.Module):
         return self.head(x).reshape(-1, VOCABULARY)
 
 
-def transformer(variant="", layers=LAYERS, optimizer="Adam"):
-    model, (weights, texts, labels) = _LanguageModel(layers), transformer_inputs(layers)
+def transformer(variant="", layers=LAYERS, optimizer="Adam", width=WIDTH, narrow=False):
+    model = _LanguageModel(layers, width=width)
+    weights, texts, labels = transformer_inputs(layers, width=width)
     optimizer = getattr(torch.optim, optimizer)(model.parameters(), 1e-4, fused=True)
-    return _training(model, optimizer, weights, torch.from_numpy(texts), labels, compiled=bool(variant))
+    return _training(model, optimizer, weights, torch.from_numpy(texts), labels, bool(variant), narrow)
 
 
 def lengths():

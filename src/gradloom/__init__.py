@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
+from gradloom.core.narrow import autocast
 from gradloom.core.errors import TracingError, missing_in as _missing_in
 from gradloom.core.tensor import Tensor
 from gradloom.formats.weights import load, save
 from gradloom.ir.primitive import mark_built_ins as _mark_built_ins
 from gradloom.ir.types import (
-    bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16,
-    uint32, uint64,
+    bfloat16, bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
+    uint8, uint16, uint32, uint64,
 )
 from gradloom.ops.arithmetic import (
     abs, add, ceil, clip, copysign, divide, floor, floor_divide, maximum, minimum, multiply, nan_to_num,
@@ -101,6 +102,7 @@ __all__ = [
     "TracingError", "__array_api_version__",
     "__array_namespace_info__", "__version__", "abs", "accuracy", "acos", "acosh", "add", "all", "any",
     "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "autocast", "bfloat16",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "check_gradients",
     "checkpoint", "clip", "complex64", "complex128", "concat", "cond", "conj", "copy", "copysign", "cos",

@@ -20,7 +20,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import Storage
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.polynomials import as_index
-from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, uint64
+from gradloom.ir.types import as_dtype, computed_dtype, float32, int64, kind_of, uint64
 from gradloom.ops.arguments import ShapeLike, as_shape, common_shape
 from gradloom.ops.creation import device_for, positions
 from gradloom.ops.elementary import cos, log, sqrt
@@ -136,7 +136,7 @@ def _comparable(parameter: TensorLike) -> Any:
 
 def _float_dtype(name: str, dtype: Any) -> DType:
     found = as_dtype(float32 if dtype is None else dtype)
-    if found.kind != "f":
+    if kind_of(found) != "f":
         raise TypeError(f"{name}: expected a floating-point dtype, got {found}; randint draws integers")
     return found
 

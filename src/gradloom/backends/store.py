@@ -86,7 +86,7 @@ def write_program(
 ) -> None:
     """The graph's own constants may be large or private, so an entry only says which they are."""
     places = {id(array): place for place, array in enumerate(graph.constants)}
-    constants = [places.get(id(array), [array.dtype.str, array.shape]) for array in program.constants]
+    constants = [places.get(id(array), [array.dtype.name, array.shape]) for array in program.constants]
     payload = b"".join(array.tobytes() for array in program.constants if id(array) not in places)
     fields = vars(dataclasses.replace(program, constants=[]))
     _write("programs", key(machine, graph.digest), [fields, constants, kernels, guards], payload)

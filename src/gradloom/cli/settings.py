@@ -26,6 +26,11 @@ class Model(StrEnum):
     statespace = "statespace"
 
 
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
 @dataclass
 class RunSettings:
     """The options of `gradloom train` that decide a run's results. A file of them is held to these types."""
@@ -60,6 +65,7 @@ class RunSettings:
     address: str | None = None
     verbatim: list[str] = field(default_factory=list)
     header: bool | None = None
+    precision: Precision = Precision.float32
 
     def strategy(self) -> ParameterServer | None:
         names = [field.name for field in dataclasses.fields(ParameterServer)]

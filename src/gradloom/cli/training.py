@@ -20,7 +20,7 @@ from gradloom.cli.records import Saved
 from gradloom.cli.replacing import claimed, starting_afresh
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores, scoring
-from gradloom.cli.settings import Model, RunSettings, build
+from gradloom.cli.settings import Model, Precision, RunSettings, build
 from gradloom.cli.sources import Pair, Source, source_of, training_data
 from gradloom.cli.terminal import note, say
 from gradloom.data import Batches, Encoding, Rows
@@ -148,6 +148,9 @@ def train(
             rich_help_panel="Data",
         ),
     ] = None,
+    precision: Annotated[
+        Precision | None, _option("Training", "That of products. Weights stay float32.", "float32")
+    ] = None,
 ) -> None:
     """Train a network, and report how it does on held-out examples."""
     given = {
@@ -268,6 +271,7 @@ def _run(saved: Saved, training: Pair, test: Pair, out: Path | None, is_new: boo
             validation=test,
             callbacks=[_check_held_out_loss, stopping] if settings.patience else [_check_held_out_loss],
             strategy=strategy,
+            precision=settings.precision,
             checkpoint=out and Checkpoint(out),
         )
     scores, seconds = Scores(pipeline, saved.encoding, test), time.perf_counter() - started

@@ -1,6 +1,6 @@
 """Arithmetic with NumPy's results where the machine's instruction differs, traps or is undefined."""
 
-from gradloom.codegen.elementary import from_c
+from gradloom.codegen import elementary
 from gradloom.codegen.expr import Expr
 
 
@@ -23,7 +23,7 @@ def _integer_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    remainder = from_c("fmod")(a, b)
+    remainder = elementary.from_c("fmod")(a, b)
     quotient = (a - remainder) / b
     overshot = remainder.differs(0.0) & ((b < 0.0) ^ (remainder < 0.0))
     quotient = overshot.select(quotient - 1.0, quotient)
@@ -36,7 +36,7 @@ def _float_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 def power(base: Expr, exponent: Expr) -> Expr:
     if base.is_float:
-        return base.intrinsic("pow", exponent)
+        return elementary.power(base, exponent)
     builder = base.builder
     result, square = builder.variable(base.constant(1)), builder.variable(base)
     # Only 1 and -1 have negative powers that do not round to zero, and for them parity decides.

@@ -33,6 +33,7 @@ _OPERATIONS = {"//": _floor_quotient, "min": Expr.at_most, "max": Expr.at_least}
 class Builder:
     """One LLVM module, written a function at a time."""
 
+    converts_float16 = False  # whether the target has an instruction for that
     _convention = ""
     _attributes = 'nounwind "min-legal-vector-width"="512" "no-builtins"'
 
@@ -78,7 +79,7 @@ class Builder:
             "\n".join([head, *self._stack_slots, *self._prologue, *self._lines, "  ret void", "}"])
         )
 
-    def call(self, result: str, function: str | Pointer, *arguments: Expr | Pointer) -> str:
+    def call(self, result: str, function: str | Pointer, *arguments: Any) -> str:
         """Call an external function by name, or any function through a pointer."""
         if isinstance(function, str):
             types = ", ".join(argument.type for argument in arguments)

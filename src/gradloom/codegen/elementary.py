@@ -39,7 +39,7 @@ def from_c(name: str) -> Callable[..., Expr]:
     return call
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = x.constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.multiply_add(x, coefficient)
@@ -66,7 +66,7 @@ def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
     shifted = x.multiply_add(1 / math.log(2), _rounder(x))
     n = shifted - _rounder(x)
     r = n.multiply_add(-low, n.multiply_add(-high, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, _EXP_TERMS[x.dtype.itemsize] + 1)])
+    series = polynomial(r, [1 / math.factorial(k) for k in range(2, _EXP_TERMS[x.dtype.itemsize] + 1)])
     return shifted.bits() - _rounder(x).bits(), (r * r).multiply_add(series, r)
 
 
@@ -149,7 +149,7 @@ def _logarithm(x: Expr, combine: Callable[[Expr, Expr, Expr, Expr], Expr]) -> Ex
     n = subnormal.select(n - float(info.nmant), n)
     # log(1 + f) = 2 atanh(s) = 2s + s * tail, and 2s = f - s * f keeps the leading term exact.
     s = f / (f + 2.0)
-    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(_LOG_TERMS[x.dtype.itemsize])])
+    tail = s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(_LOG_TERMS[x.dtype.itemsize])])
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(combine(n, f, s, tail - f), special)
 
@@ -163,6 +163,19 @@ def log2(x: Expr) -> Expr:
     return _logarithm(x, lambda n, f, s, t: s.multiply_add(t, f).multiply_add(1 / math.log(2), n))
 
 
+def power(base: Expr, exponent: Expr) -> Expr:
+    """Float32 goes by way of float64. That has no wider type to make 10**2 exactly 100, so it calls C."""
+    if base.dtype == float64:
+        return base.intrinsic("pow", exponent)
+    size = exp(log(abs(base).astype(float64)) * exponent.astype(float64)).astype(base.dtype)
+    size = (exponent.equals(0.0) | base.equals(1.0)).select(1.0, size)
+    size = (base.equals(-1.0) & ~exponent.is_nan()).select(1.0, size)
+    is_whole = exponent.intrinsic("floor").equals(exponent)
+    is_odd = is_whole & (exponent * 0.5).intrinsic("floor").differs(exponent * 0.5)
+    has_no_root = (base < 0.0) & (base > -math.inf) & ~is_whole
+    return has_no_root.select(math.nan, is_odd.select(size.intrinsic("copysign", base), size))
+
+
 def log1p(x: Expr) -> Expr:
     rounded = x + 1.0
     lost = ((rounded > 0.0) & (rounded < math.inf)).select((x - (rounded - 1.0)) / rounded, 0.0)
@@ -173,7 +186,7 @@ def log1p_exp(x: Expr) -> Expr:
     """log(1 + exp(x)). With t = exp(-|x|) at most 1, log(1 + t) = 2 atanh(t / (2 + t)) needs no reduction."""
     small = _decay(x)
     s = small / (small + 2.0)
-    series = _polynomial(s * s, [1 / (2 * k + 3) for k in range(_WIDE_LOG_TERMS[x.dtype.itemsize])])
+    series = polynomial(s * s, [1 / (2 * k + 3) for k in range(_WIDE_LOG_TERMS[x.dtype.itemsize])])
     return x.at_least(0.0) + (s * s * series).multiply_add(2.0 * s, small - s * small)
 
 
@@ -214,8 +227,8 @@ def hypot(a: Expr, b: Expr) -> Expr:
     return (a.equals(math.inf) | b.equals(math.inf)).select(math.inf, length)
 
 
-def _sine(x: Expr, name: str, quarter_turns: int) -> Expr:
-    """sin(x + quarter_turns * π/2). Float32 is reduced in float64; large arguments go to the C library."""
+def _reduced(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """The sine and cosine of x less some quarter turns, and their count. Float32 is reduced in float64."""
     wide, size = x.astype(float64), x.dtype.itemsize
     shifted = wide.multiply_add(2 / math.pi, _rounder(wide))
     n = shifted - _rounder(wide)
@@ -227,28 +240,45 @@ def _sine(x: Expr, name: str, quarter_turns: int) -> Expr:
         _estrin(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]), r
     )
     even = square.multiply_add(_estrin(square, [(-1) ** k / math.factorial(2 * k) for k in terms]), 1.0)
-    quadrant = shifted.bits().astype(x.bits().dtype) + quarter_turns
-    value = (quadrant & 1).equals(0).select(odd, even)
-    value = (quadrant & 2).equals(0).select(value, -value)
+    return odd, even, shifted.bits().astype(x.bits().dtype)
+
+
+def _unless_far(x: Expr, value: Expr, name: str) -> Expr:
+    """Arguments too large to reduce go to the C library."""
     result, far = x.builder.variable(value), abs(x) > _MOST_REDUCED
     with x.builder.when(far.any().unlikely()):
         result.value = far.select(x.intrinsic(name), value)
     return result.value
 
 
+def _sine(x: Expr, quarter_turns: int) -> Expr:
+    """sin(x + quarter_turns * π/2)."""
+    odd, even, quadrant = _reduced(x)
+    quadrant += quarter_turns
+    value = (quadrant & 1).equals(0).select(odd, even)
+    return (quadrant & 2).equals(0).select(value, -value)
+
+
 def sin(x: Expr) -> Expr:
-    return x.equals(0.0).select(x, _sine(x, "sin", 0))
+    return x.equals(0.0).select(x, _unless_far(x, _sine(x, 0), "sin"))
 
 
 def cos(x: Expr) -> Expr:
-    return _sine(x, "cos", 1)
+    return _unless_far(x, _sine(x, 1), "cos")
+
+
+def tan(x: Expr) -> Expr:
+    odd, even, quadrant = _reduced(x)
+    is_even = (quadrant & 1).equals(0)
+    value = is_even.select(odd, -even) / is_even.select(even, odd)
+    return x.equals(0.0).select(x, _unless_far(x, value, "tan"))
 
 
 def _scaled_erfc(x: float) -> float:
     return math.erfc(x) * math.exp(x * x)
 
 
-def _approximate(function: Callable[[float], float], degree: int, points: int = 256) -> list[float]:
+def approximate(function: Callable[[float], float], degree: int, points: int = 256) -> list[float]:
     """The coefficients of the function's Chebyshev series on [-1, 1], as a polynomial.
 
     Many points and exact sums average out the rounding in each sample, which NumPy's own fit does not.
@@ -271,8 +301,8 @@ def erf(x: Expr) -> Expr:
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
     far = abs(x).at_most(last)
     middle, half = (1 + 1 / last) / 2, (1 - 1 / last) / 2
-    coefficients = _approximate(lambda t: _scaled_erfc(1 / (middle + half * t)), degree)
-    tail = _polynomial(x.constant(1 / half) / far - middle / half, coefficients)
+    coefficients = approximate(lambda t: _scaled_erfc(1 / (middle + half * t)), degree)
+    tail = polynomial(x.constant(1 / half) / far - middle / half, coefficients)
     return (far < 1.0).select(
-        x * _polynomial(x * x, series), (1.0 - exp(-far * far) * tail).intrinsic("copysign", x)
+        x * polynomial(x * x, series), (1.0 - exp(-far * far) * tail).intrinsic("copysign", x)
     )

@@ -6,13 +6,13 @@ import builtins
 import functools
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradloom.codegen.narrow import round_to, widen
 from gradloom.ir import DType
-from gradloom.ir.types import NARROW, bool_, computed_dtype, float32, float64, int64
+from gradloom.ir.types import NARROW, bool_, computed_dtype, float32, float64, int64, kind_of
 
 if TYPE_CHECKING:
     from gradloom.codegen.builder import Builder
@@ -24,7 +24,7 @@ _ORDERINGS = {"lt", "le", "gt", "ge"}
 
 @functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
-    if dtype.kind == "f" and dtype not in NARROW:
+    if kind_of(dtype) == "f" and dtype not in NARROW:
         element = "float" if dtype == float32 else "double"
     else:
         element = "i1" if dtype == bool_ else f"i{8 * dtype.itemsize}"
@@ -34,7 +34,7 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 def literal(value: float, dtype: DType) -> str:
     if dtype in NARROW:
         return str(np.array(value, dtype).view(f"i{dtype.itemsize}"))
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
     if dtype == bool_:
         return "true" if value else "false"
@@ -45,6 +45,16 @@ def literal(value: float, dtype: DType) -> str:
 @functools.lru_cache(maxsize=1024)
 def _shuffle_mask(picks: tuple[int, ...]) -> str:
     return f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+
+
+class _Typed(NamedTuple):
+    """An operand of a type that no dtype stands for."""
+
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
 
 
 class Expr:
@@ -67,7 +77,7 @@ class Expr:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return kind_of(self.dtype) == "f"
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -269,12 +279,25 @@ class Expr:
         """`self * factor + addend`, fused where the processor can."""
         return self.intrinsic("fmuladd", factor, addend) if self.is_float else self * factor + addend
 
+    def multiply_add_pairs(self, factor: Expr, addend: Expr) -> Expr:
+        """`addend` plus the dot products of the two bfloat16s in each lane. It needs AVX-512 BF16."""
+        pairs = f"<{2 * self.lanes} x bfloat>"
+        a, b = (_Typed(pairs, self.builder.assign(f"bitcast {x} to {pairs}")) for x in (self, factor))
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * self.lanes}"
+        return Expr(self.builder, self.builder.call(addend.type, name, addend, a, b), float32, self.lanes)
+
     def reinterpret(self, dtype: DType) -> Expr:
         return self._result(f"bitcast {self} to {llvm_type(dtype, self.lanes)}", dtype)
 
     def bits(self) -> Expr:
         """The signed integer with the same bit pattern."""
         return self.reinterpret(np.dtype(f"i{self.dtype.itemsize}"))
+
+    def extended(self) -> Expr:
+        """A float16 as float32, by the processor's own instruction."""
+        half = "half" if self.lanes == 1 else f"<{self.lanes} x half>"
+        name = self.builder.assign(f"bitcast {self} to {half}")
+        return self._result(f"fpext {half} {name} to {llvm_type(float32, self.lanes)}", float32)
 
     def astype(self, dtype: DType) -> Expr:
         """Convert. Floats saturate on the way to integers, and NaN becomes 0."""
@@ -290,13 +313,13 @@ class Expr:
         if dtype == bool_:
             return self.differs(0)
         wider = dtype.itemsize > self.dtype.itemsize or self.dtype == bool_
-        if self.is_float and dtype.kind != "f":
+        if self.is_float and kind_of(dtype) != "f":
             opcode = "fptosi" if dtype.kind == "i" else "fptoui"
             name = f"llvm.{opcode}.sat.{self._suffix(dtype)}.{self._suffix(self.dtype)}"
             return Expr(self.builder, self.builder.call(target, name, self), dtype, self.lanes)
         if self.is_float:
             opcode = "fpext" if wider else "fptrunc"
-        elif dtype.kind == "f":
+        elif kind_of(dtype) == "f":
             opcode = "sitofp" if signed else "uitofp"
         else:
             opcode = ("sext" if signed else "zext") if wider else "trunc"

@@ -95,9 +95,9 @@ class Pointer:
         name = f"llvm.masked.{access}.{like._suffix(like.dtype)}.p0"
         return self.builder.call(result, name, *before, alignment, first_lanes(count, like.lanes), *after)
 
-    def prefetch(self) -> None:
-        """A hint to start loading this cache line. Any address is safe."""
-        read, keep, data = (self.builder.constant(flag, int32) for flag in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """A hint to start loading this line into that level of the cache. Any address is safe."""
+        read, keep, data = (self.builder.constant(flag, int32) for flag in (0, 4 - level, 1))
         self.builder.call("void", "llvm.prefetch.p0", self, read, keep, data)
 
     def follow(self, dtype: DType = int64) -> Pointer:

@@ -59,6 +59,8 @@ def kernel_structure(kernel: Kernel) -> Hashable:
         if not all(isinstance(structure, tuple) for structure in inner):
             return kernel
         return tuple(program.words), tuple(inner), tuple(in_locals.items()), kernel.arity
+    if kernel.stages:
+        return _structure_of_stages(kernel)
     numbers: dict[Value, int] = {value: number for number, value in enumerate(kernel.reads)}
     nodes = []
     for node in kernel.nodes:
@@ -86,6 +88,19 @@ def kernel_structure(kernel: Kernel) -> Hashable:
         for value, (buffer, layout, dtype, number) in (*kernel.reads.items(), *kernel.writes.items())
     ]
     return kernel.domain, kernel.serial, len(kernel.reads), tuple(nodes), tuple(accesses), *kernel.symbols
+
+
+def _structure_of_stages(kernel: Kernel) -> Hashable:
+    in_memory = [value for value, access in (kernel.reads | kernel.writes).items() if access.buffer]
+    places: dict[object, int] = {thing: n for n, thing in enumerate([*in_memory, *kernel.private])}
+    stages = []
+    for inner, *split in kernel.stages:
+        if not isinstance(structure := kernel_structure(inner), tuple):
+            return kernel
+        accesses = (inner.reads | inner.writes).items()
+        wiring = tuple(places.get(access.buffer, places.get(value)) for value, access in accesses)
+        stages.append((structure, wiring, *split))
+    return kernel.serial, len(in_memory), tuple(buffer.nbytes for buffer in kernel.private), tuple(stages)
 
 
 def kernel_fingerprint(structure: Hashable) -> str | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,8 +37,14 @@ class PlacedGraph:
         for position, value in enumerate(node.inputs):
             yield value, self.places[value], reads_elementwise(node, position)
 
-    def bases_read(self, nodes: Iterable[Node]) -> set[Value | None]:
-        return {self.places[value].base for node in nodes for value in node.inputs}
+    def operands_from_outside(self, nodes: Sequence[Node]) -> Iterator[tuple[Value, Place, bool]]:
+        made = {value for node in nodes for value in node.outputs}
+        return (operand for node in nodes for operand in self.operands(node) if operand[0] not in made)
+
+    def bases_read(self, nodes: Sequence[Node]) -> set[Value | None]:
+        """From memory, so not those that the nodes pass to each other."""
+        made = {value for node in nodes for value in node.outputs}
+        return {self.places[value].base for node in nodes for value in node.inputs if value not in made}
 
     def replaced_inputs(self) -> dict[Value, Value]:
         """For each base that holds an input's final contents, that input."""

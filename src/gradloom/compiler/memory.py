@@ -1,21 +1,18 @@
-"""Giving values buffers: in place where that is safe, else in one arena that reuses dead space."""
+"""Giving values buffers, and updating them in place where that is safe."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from gradloom.compiler.arena import pack_arena
 from gradloom.compiler.fusion import FusionGroup
 from gradloom.compiler.layouts import PlacedGraph, elementwise_results, reads_elementwise, replacements
-from gradloom.compiler.plan import Access, Allocation, Kernel, Plan
+from gradloom.compiler.plan import Access, Allocation, Kernel
 from gradloom.ir import Array, Kind, Layout, Node, Value
 from gradloom.ir.settings import Arrangement, Slicing
 from gradloom.ops.views import arrange_p, unset_p
 
 
-def plan_memory(
-    graph: PlacedGraph, groups: Sequence[FusionGroup], plan_control: Callable[[Kernel], None]
-) -> Plan:
-    """`plan_control` fills in the plans of the graphs that a branch or a loop holds."""
+def assign_buffers(graph: PlacedGraph, groups: Sequence[FusionGroup]) -> tuple[list[Kernel], list[Array]]:
+    """A kernel for each group, with any copies between them, and the constants that they read."""
     planner = _Planner(graph, groups)
     for group in groups:
         planner.add(group)
@@ -28,11 +25,7 @@ def plan_memory(
     for slot, buffer in enumerate(planner.constants, len(graph.inputs) + len(fresh)):
         buffer.slot = slot
     kernels = [kernel for kernel in planner.kernels if 0 not in kernel.domain or kernel.node_of(Kind.OPAQUE)]
-    for kernel in kernels:
-        if kernel.node_of(Kind.CONTROL):
-            plan_control(kernel)
-            kernel.workspace = Allocation(kernel.parts * kernel.part_bytes)
-    return Plan(kernels, list(planner.constants.values()), pack_arena(kernels))
+    return kernels, list(planner.constants.values())
 
 
 class _Planner:
@@ -92,7 +85,7 @@ class _Planner:
             for position, value in enumerate(node.outputs):
                 if position < replaced:
                     writes[value] = self._update(group, node, position)
-                elif value not in in_registers or self._last_reader.get(value, group) is not group:
+                elif value not in in_registers or value in self._last_reader:
                     writes[value] = self._access(value)
         self._append(Kernel(group.domain, group.nodes, reads, writes))
 

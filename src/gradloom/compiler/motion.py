@@ -21,6 +21,7 @@ from gradloom.ir.graph import dependents
 from gradloom.ir.invariants import split_invariants
 from gradloom.ir.settings import Loop, Scan
 from gradloom.ir.sizes import estimate, is_at_most
+from gradloom.ir.types import kind_of
 from gradloom.ops.arithmetic import add_p
 from gradloom.ops.batching import as_batched, run_batched
 from gradloom.ops.contract import multiply_adds
@@ -157,7 +158,7 @@ class _Motion:
             return stacks and self._gains_from_batching(product)
 
         self._terms += self._take_terms("contract", can_stack)
-        stacked = {value for value in (*self._results, *self._factors) if value.type.dtype.kind == "f"}
+        stacked = {value for value in (*self._results, *self._factors) if kind_of(value.type.dtype) == "f"}
         self._terms += self._take_terms("sum", lambda node: node.inputs[0] in stacked)
 
     def sink_lookups(self) -> None:
@@ -189,7 +190,7 @@ class _Motion:
         later = dependents(nodes, narrow)
         for carry, addends in totals.items():
             leaving = [value for value in addends if value in later]
-            if leaving and carry.type.dtype.kind == "f" and self._fits(leaving):
+            if leaving and kind_of(carry.type.dtype) == "f" and self._fits(leaving):
                 self._nodes = nodes
                 self._next[carry] = add_up(nodes, [carry, *(x for x in addends if x not in later)])
                 self._terms += [TotalTerm(carry, Node.create(sum_p, [x], {"axes": ()}), []) for x in leaving]

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from gradloom.codegen.loops import Dim
 from gradloom.compiler.program import Program
 from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
 from gradloom.ir.formulas import SymbolValues
@@ -66,6 +67,15 @@ class Division(NamedTuple):
         return replaced(size, dict.fromkeys(atoms_in(self.in_part), count))
 
 
+class RowStage(NamedTuple):
+    """A kernel inside another, with its domain as rows and columns. A row's number unravels over `rows`."""
+
+    kernel: Kernel
+    rows: tuple[Dim, ...]
+    columns: tuple[Dim, ...]
+    sums_rows: bool  # whether it reduces across the rows, and so has its results only after the last
+
+
 @dataclass(eq=False)
 class Kernel:
     """Nodes computed together at each point of `domain`. An update's write is to its slice alone."""
@@ -83,6 +93,10 @@ class Kernel:
     # A scan may be several over fewer rows, each with an equal share of the workspace.
     parts: int = 1
     rows: Division | None = None
+    # Several kernels may be one, which takes a row at a time through them all. Each of its `private` buffers
+    # holds one row of what only passes between those.
+    stages: list[RowStage] = field(default_factory=list)
+    private: list[Allocation] = field(default_factory=list)
 
     @functools.cached_property
     def arguments(self) -> list[Access]:
@@ -101,6 +115,8 @@ class Kernel:
         """By number, those whose values its code takes after the pointers."""
         if self.inlined is not None:
             sizes = list(self.inlined.program.words)
+        elif self.stages:
+            sizes = [symbol for stage in self.stages for symbol in stage.kernel.symbols.values()]
         else:
             sizes = [*self.domain, *sizes_in([node.settings for node in self.nodes if node.settings])]
             for buffer, (shape, strides, offset), *_ in (*self.reads.values(), *self.writes.values()):

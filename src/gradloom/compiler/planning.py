@@ -1,19 +1,21 @@
 """The order of the passes, for a graph and for the graphs that its branches and loops hold."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
+from gradloom.compiler.arena import pack_arena
 from gradloom.compiler.fusion import fuse
 from gradloom.compiler.inlining import is_small
 from gradloom.compiler.layouts import choose_layouts
 from gradloom.compiler.lowering import MOST_LOCAL_BYTES, lower_alone
-from gradloom.compiler.memory import plan_memory
-from gradloom.compiler.plan import Kernel, Plan
+from gradloom.compiler.memory import assign_buffers
+from gradloom.compiler.plan import Allocation, Kernel, Plan
+from gradloom.compiler.rematerialise import rematerialise
 from gradloom.compiler.schedule import schedule
 from gradloom.compiler.simplify import simplify
 from gradloom.compiler.splitting import split_scan
-from gradloom.ir import IRGraph, Layout, Node
+from gradloom.compiler.staging import join_stages
+from gradloom.ir import IRGraph, Kind, Layout, Node
 from gradloom.ir.settings import Control, Loop, Scan
 from gradloom.ir.sizes import is_at_most
 
@@ -22,7 +24,7 @@ class Options(NamedTuple):
     """All that the passes know of the device."""
 
     threads: int = 1  # among which a scan may be split
-    # Whether the back end can write a node's code into that of a whole branch or loop.
+    # Whether the back end can write a node's code into that of a whole branch or loop, or of several stages.
     can_inline: Callable[[Node], bool] | None = None
 
 
@@ -35,7 +37,13 @@ def make_plan(
 
 def _plan(graph: IRGraph, layouts: Sequence[Layout], overwrites: Mapping[int, int], options: Options) -> Plan:
     placed = choose_layouts(graph, layouts, overwrites)
-    return plan_memory(placed, schedule(placed, fuse(placed)), partial(_plan_control, options))
+    kernels, constants = assign_buffers(placed, schedule(placed, rematerialise(placed, fuse(placed))))
+    for kernel in kernels:
+        if kernel.node_of(Kind.CONTROL):
+            _plan_control(options, kernel)
+    if options.can_inline is not None:
+        kernels = join_stages(kernels, options.threads, options.can_inline)
+    return Plan(kernels, constants, pack_arena(kernels))
 
 
 def _plan_control(options: Options, kernel: Kernel) -> None:
@@ -68,3 +76,4 @@ def _plan_control(options: Options, kernel: Kernel) -> None:
             inner.serial = inlines or kernel.parts > 1
     if inlines:
         kernel.inlined = lower_alone(kernel)
+    kernel.workspace = Allocation(kernel.parts * kernel.part_bytes)

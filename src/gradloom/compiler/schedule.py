@@ -57,7 +57,7 @@ def _dependencies(graph: PlacedGraph, groups: Sequence[FusionGroup]) -> tuple[li
     for index, group in enumerate(groups):
         for base in graph.bases_read(group.nodes):
             readers[base].add(index)
-            if base is not None and owners.get(base, index) != index:
+            if base in owners:
                 needs[index].add(owners[base])
     effects = [i for i, group in enumerate(groups) if group.has_effect]
     for earlier, later in itertools.pairwise(effects):

@@ -17,7 +17,7 @@ from gradloom.ir import DType, IRGraph, Kind, Node, Primitive, Type, Value, live
 from gradloom.ir.ranges import Range, are_apart, covering
 from gradloom.ir.settings import Cond, Control, Loop, Permutation, Scan, Shaping, Slicing
 from gradloom.ir.sizes import is_static
-from gradloom.ir.types import computed_dtype
+from gradloom.ir.types import computed_dtype, kind_of
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.contract import Contraction
 from gradloom.ops.views import broadcast_p
@@ -315,7 +315,7 @@ def _times_one(simplifier: _Simplifier, node: Node) -> Value | None:
 
 def _divided_by_one(simplifier: _Simplifier, node: Node) -> Value | None:
     a, b = node.inputs
-    return a if a.type.dtype.kind == "f" and simplifier.uniform(b) == 1 else None
+    return a if kind_of(a.type.dtype) == "f" and simplifier.uniform(b) == 1 else None
 
 
 _BY_KIND: dict[Kind, Sequence[Rewrite]] = {

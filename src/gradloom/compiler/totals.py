@@ -8,6 +8,7 @@ from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.ir import IRGraph, Kind, Node, Value
 from gradloom.ir.settings import Reduction
+from gradloom.ir.types import kind_of
 from gradloom.ops.arithmetic import add_p, negative_p, subtract_p
 from gradloom.ops.contract import Contraction, Labels, contract
 
@@ -68,7 +69,7 @@ def as_additions(nodes: Iterable[Node]) -> list[Node]:
     """With a + (-b) for each a - b of floats, which gives the same bits."""
     changed = []
     for node in nodes:
-        if node.primitive is subtract_p and node.output.type.dtype.kind == "f":
+        if node.primitive is subtract_p and kind_of(node.output.type.dtype) == "f":
             changed.append(Node.create(negative_p, node.inputs[1:], {}))
             node = Node(add_p, (node.inputs[0], changed[-1].output), {}, node.outputs)
         changed.append(node)

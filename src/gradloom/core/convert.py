@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.dispatch import bind, constant
+from gradloom.core.dlpack import borrowed, holds_bfloat16
 from gradloom.core.frames import Framed
 from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
@@ -23,6 +24,7 @@ from gradloom.ir.types import (
     float64,
     int64,
     is_inexact,
+    kind_of,
     promote_types,
 )
 
@@ -107,6 +109,8 @@ def _from_python(data: Any, dtype: DType | None) -> Tensor:
         )
     if isinstance(data, np.generic) and state.trace is not None:
         state.trace.notice_scalar(data)
+    if holds_bfloat16(data):  # which PyTorch cannot hand to NumPy
+        data = borrowed(data)
     with np.errstate(over="ignore"):
         try:
             array = np.array(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
@@ -153,7 +157,7 @@ def is_number_list(x: Any) -> bool:
 def as_tensor_beside(data: TensorLike, partner: Tensor) -> Tensor:
     """Python's floats take the partner's precision. Masks and labels keep their own dtypes."""
     tensor = as_tensor(data)
-    if tensor.dtype.kind == partner.dtype.kind == "f" and (is_scalar(data) or is_number_list(data)):
+    if kind_of(tensor.dtype) == kind_of(partner.dtype) == "f" and (is_scalar(data) or is_number_list(data)):
         return as_tensor(data, partner.dtype)
     return tensor
 
@@ -166,7 +170,7 @@ def _one_float_dtype(operands: Sequence[TensorLike]) -> DType | None:
             dtype = x.dtype
         elif type(x) is not float and type(x) is not int:
             return None
-    return dtype if dtype is not None and dtype.kind == "f" else None
+    return dtype if dtype is not None and kind_of(dtype) == "f" else None
 
 
 def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.checks import require
+from gradloom.core.dlpack import borrowed, holds_bfloat16
 from gradloom.core.parameter import fitted
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Type
+from gradloom.ir.types import kind_of
 
 
 def converted(name: str, target: Type, value: Any) -> Tensor:
     """`value` in the target's type. The conversion may round a float, and change nothing else."""
     if not isinstance(value, Tensor):
-        value = np.asanyarray(value)
-        if value.dtype.name in ("float16", "bfloat16"):
-            value = value.astype(np.float32)
-    if value.dtype.kind not in "biufc":
+        value = borrowed(value) if holds_bfloat16(value) else np.asanyarray(value)
+    if kind_of(value.dtype) not in "biufc":
         raise TypeError(f"{name}: expected numbers, got {value.dtype}")
     if value.dtype.kind == "c" and target.dtype.kind != "c":
         raise ValueError(f"{name}: expected {target.dtype}, got {value.dtype}; take its real part first")
@@ -25,7 +25,7 @@ def converted(name: str, target: Type, value: Any) -> Tensor:
     if value.dtype == target.dtype:
         return result
     source = fitted(name, Type(target.shape, value.dtype.newbyteorder("=")), value)
-    if target.dtype.kind in "fc":
+    if kind_of(target.dtype) in "fc":
         kept = (abs(result) != np.inf) | (result.astype(source.dtype) == source)
     else:
         kept = (result.astype(source.dtype) == source) & ((result > 0) == (source > 0))

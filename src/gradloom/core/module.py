@@ -21,7 +21,7 @@ from gradloom.core.tracing import making_on, state
 from gradloom.core.watched import Watched, clock
 from gradloom.ir import Shape, Type
 from gradloom.ir.devices import CUDA, as_device, gpu_is_in_use
-from gradloom.ir.types import as_dtype
+from gradloom.ir.types import as_dtype, kind_of
 
 
 class Reshaping(NamedTuple):
@@ -220,10 +220,10 @@ class Module(Watched):
     def astype(self, dtype: Any) -> Self:
         """Convert the floating-point parameters and buffers, which stay the same objects."""
         dtype = as_dtype(dtype)
-        if dtype.kind != "f":
+        if kind_of(dtype) != "f":
             raise TypeError(f"Module.astype: expected a floating-point dtype, got {dtype}")
         for tensor in state_of(self).values():
-            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
+            if kind_of(tensor.dtype) == "f" and tensor.dtype != dtype:
                 tensor._become(tensor.astype(dtype))
         clock.tick()
         return self

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from gradloom.core.dlpack import capsule_of
 from gradloom.core.errors import TracingError, missing_name, user_line
 from gradloom.core.tracing import Storage, escaped, native, state
 from gradloom.ir import Array, DType, Layout, Primitive, Shape, Type, Value
@@ -254,7 +255,7 @@ class Tensor:
                     "got copy=False; leave that out, or export the tensor before reversing it"
                 )
             array = array.copy()
-        return array.__dlpack__(**options)
+        return capsule_of(array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if state.trace is None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradloom.core import memory
 from gradloom.core.errors import TracingError, user_line
-from gradloom.ir import Array, IRGraph, Layout, Node, Primitive, Shape, Type, Value, live_nodes
+from gradloom.ir import Array, DType, IRGraph, Layout, Node, Primitive, Shape, Type, Value, live_nodes
 from gradloom.ir.devices import CPU, CUDA, address_proxy, mixed, moved, on_gpu
 from gradloom.ir.primitive import registry
 from gradloom.ir.substitution import pinned
@@ -91,6 +91,7 @@ _NO_MEMORY = np.empty(0)  # for the storage of an outer trace, which overlaps no
 class _ThreadState(threading.local):
     trace: Trace | None = None
     device: str | None = None  # see `making_on`
+    autocast: DType | None = None  # that of products, in a block of `autocast`
     any_size = False  # see `for_any_size`
     order = 0  # how many derivatives will be taken of the code that is running
 

@@ -15,6 +15,7 @@ from gradloom.data import prefetching
 from gradloom.data.rows import Rows, as_columns, count_rows, subset
 from gradloom.data.shuffling import Shuffle
 from gradloom.ir import DType
+from gradloom.ir.types import kind_of
 from gradloom.sequence import Packed
 
 
@@ -122,12 +123,12 @@ class Batches:
             return tree.map(self._converted, leaf[:])
         if not isinstance(leaf, Tensor):
             leaf = np.asanyarray(leaf)
-            if leaf.dtype.kind not in "biufc":
+            if kind_of(leaf.dtype) not in "biufc":
                 raise TypeError(
                     f"expected numbers in the data, got {leaf.dtype}; "
                     "number the labels with np.unique(labels, return_inverse=True)"
                 )
-        dtype = self.dtype if self.dtype is not None and leaf.dtype.kind == "f" else leaf.dtype
+        dtype = self.dtype if self.dtype is not None and kind_of(leaf.dtype) == "f" else leaf.dtype
         return (
             leaf.astype(dtype, copy=False)
             if isinstance(leaf, Tensor)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.tensor import Tensor
+from gradloom.ir.types import kind_of
 
 
 def copy_like(original: Any, value: Any) -> Any:
@@ -35,7 +36,7 @@ def blended(nestings: Sequence[Any], weights: Sequence[float]) -> Any:
         if all(np.array_equal(arrays[0], other) for other in arrays[1:]):
             return first
         found = functools.reduce(np.maximum, arrays)
-        if found.dtype.kind == "f":
+        if kind_of(found.dtype) == "f":
             alike = found == functools.reduce(np.minimum, arrays)
             found = np.where(alike, found, weighted_sum(arrays, weights))
         return copy_like(first, np.asarray(found)) if hasattr(first, "shape") else found.item()

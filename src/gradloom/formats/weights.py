@@ -19,10 +19,18 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
 from gradloom.ir import Array
+from gradloom.ir.types import computed_dtype
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "gradloom"
-_READABLE = {"BOOL", "F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64))}
+_READABLE = {
+    "BOOL",
+    "BF16",
+    "F16",
+    "F32",
+    "F64",
+    *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)),
+}
 
 
 def save(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
@@ -60,12 +68,15 @@ def _encode(node: Any, keys: tuple[Any, ...], arrays: dict[str, Array]) -> dict[
     )
 
 
-def load(path: str | os.PathLike[str]) -> dict[Any, Any]:
-    """Read what `save` wrote. Any other safetensors file gives a flat dict, with float16 as float32."""
+def load(path: str | os.PathLike[str], *, widen: bool = True) -> dict[Any, Any]:
+    """Read what `save` wrote. Any other safetensors file gives a flat dict.
+
+    Float16 and bfloat16 become float32, unless `widen` is false.
+    """
     Path(path).open("rb").close()  # for the usual errors, with the path in them
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            tensors = {name: _read(file, name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: _read(file, name, widen) for name in file.keys()}  # noqa: SIM118
             metadata = (file.metadata() or {}).get(_METADATA_KEY)
         if metadata is None:
             return tensors
@@ -90,11 +101,11 @@ class _Unsupported(Exception):
     """The file is sound, but holds something that this release cannot read."""
 
 
-def _read(file: Any, name: str) -> Tensor:
+def _read(file: Any, name: str, widen: bool) -> Tensor:
     if (dtype := file.get_slice(name).get_dtype()) not in _READABLE:
         raise _Unsupported(f"{name!r} is {dtype}; convert it to float32 first")
     array = file.get_tensor(name)
-    return as_tensor(np.require(array, np.float32 if dtype == "F16" else None, ["W", "A"]))
+    return as_tensor(np.require(array, computed_dtype(array.dtype) if widen else None, ["W", "A"]))
 
 
 def _decode(node: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:

@@ -22,6 +22,7 @@ from gradloom.core.tracing import Trace, state
 from gradloom.graphs.program import ABSENT, Dataflow, Step, UnsupportedError
 from gradloom.graphs.shape_arithmetic import Sizes, SizesTensor, folded
 from gradloom.ir.sizes import is_static
+from gradloom.ir.types import kind_of
 from gradloom.ops.creation import size_p
 from gradloom.transforms.control.nesting import runs_in_python
 
@@ -51,7 +52,7 @@ def whole_numbers(x: Any) -> list[int]:
     if isinstance(x, SizesTensor):
         return list(x.sizes.elements.flat)
     array = needed(x).reshape(-1)
-    if array.dtype.kind == "f" and not np.all(np.isfinite(array) & (array == np.round(array))):
+    if kind_of(array.dtype) == "f" and not np.all(np.isfinite(array) & (array == np.round(array))):
         raise ValueError(f"expected whole numbers, got {array}")
     return [int(number) for number in array.tolist()]
 

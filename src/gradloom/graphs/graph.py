@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradloom.core.convert import as_tensor
+from gradloom.core.dlpack import borrowed, holds_bfloat16
 from gradloom.core.errors import TracingError
 from gradloom.core.module import Module
 from gradloom.core.parameter import Buffer, Parameter, assign
@@ -21,6 +22,7 @@ from gradloom.graphs.evaluation import MOST_FOLDED, Body, needed
 from gradloom.graphs.listing import listing, printable
 from gradloom.graphs.program import Dataflow, Declared
 from gradloom.ir import Array, DType, Type
+from gradloom.ir.types import NARROW, kind_of
 from gradloom.transforms.control.nesting import runs_in_python
 
 _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}  # a feed may be converted to its own kind or a higher one
@@ -148,7 +150,7 @@ class Graph(Module):
         if runs_in_python() or variable.size > MOST_FOLDED:
             return variable
         active_trace().specialise(variable._storage)
-        if variable.dtype.kind != "f":
+        if kind_of(variable.dtype) != "f":
             with contextlib.suppress(TracingError):  # it was given traced contents
                 return needed(variable).copy()
         return variable
@@ -188,7 +190,7 @@ def as_variables(
     """A file's stored values, of which the floating-point weights are parameters."""
     weights = program.differentiable.difference(buffers)
     return {
-        name: (Parameter if array.dtype.kind == "f" and array.ndim and name in weights else Buffer)(array)
+        name: (Parameter if kind_of(array.dtype) == "f" and array.ndim and name in weights else Buffer)(array)
         for name, array in arrays.items()
     }
 
@@ -213,12 +215,12 @@ def _detached(result: Any) -> Any:
 
 def _converted(name: str, feed: Any, dtype: DType | None) -> Tensor:
     if not isinstance(feed, Tensor) and hasattr(feed, "__array__"):
-        feed = feed if isinstance(feed, np.ndarray) else np.asarray(feed)
-        feed = feed.astype(np.float32) if feed.dtype.name in ("float16", "bfloat16") else feed
+        feed = borrowed(feed) if holds_bfloat16(feed) else np.asanyarray(feed)
+        feed = feed.astype(np.float32) if dtype is None and feed.dtype in NARROW else feed
     tensor = feed if isinstance(feed, Tensor) else as_tensor(feed)
     if not runs_in_python() and tensor.ndim <= 1:
         active_trace().specialise(tensor._storage)  # it may be a shape, an axis or a count
-    if dtype is not None and _KINDS[tensor.dtype.kind] > _KINDS[dtype.kind]:
+    if dtype is not None and _KINDS[kind_of(tensor.dtype)] > _KINDS[kind_of(dtype)]:
         raise TypeError(f"Graph: expected {name!r} as {dtype}, got {tensor.dtype}; convert it with astype()")
     return as_tensor(tensor if isinstance(feed, np.ndarray) else feed, dtype)
 

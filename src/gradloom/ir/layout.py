@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -53,6 +54,15 @@ class Layout(NamedTuple):
         """Whether some axis is a broadcast."""
         return 0 in self.strides and any(
             n != 1 and stride == 0 for n, stride in zip(self.shape, self.strides, strict=True)
+        )
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether neighbours along some axis share a part of their elements."""
+        axes = [axis for axis in self.order if self.shape[axis] != 1 and self.strides[axis] != 0]
+        return any(
+            magnitude(self.strides[outer]) <= magnitude(self.strides[inner] * (self.shape[inner] - 1))
+            for outer, inner in itertools.pairwise(axes)
         )
 
     def offsets(self) -> Array:

@@ -84,7 +84,7 @@ class Primitive:
     indexed: Rule | None = None
     # OPAQUE: (grid, *operands, *results) -> None. Loops of its own, for any device: see `codegen/refs.py`.
     kernel: Rule | None = None
-    # It only moves or converts elements, or holds a graph, so its rules take narrow floats as they are.
+    # It only moves or converts elements, holds a graph or is a product, so its rules take narrow floats.
     # Any other op gets them widened, and its results are rounded.
     takes_narrow: bool = False
     # (*operands) -> its results from other ops. That gives its derivative, if it has none, and its export.

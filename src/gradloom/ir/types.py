@@ -5,8 +5,10 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from gradloom.ir import cgroups
@@ -25,6 +27,7 @@ uint8: DType = np.dtype("uint8")
 uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
@@ -41,6 +44,7 @@ class _Facts(NamedTuple):
 _EXACT = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 _FACTS = {
     **{dtype: _Facts(real=dtype, accumulator=dtype, computed=dtype) for dtype in _EXACT},
+    bfloat16: _Facts(real=bfloat16, accumulator=float64, computed=float32),
     float16: _Facts(real=float16, accumulator=float64, computed=float32),
     float32: _Facts(real=float32, accumulator=float64, computed=float32),
     float64: _Facts(real=float64, accumulator=float64, computed=float64),
@@ -85,9 +89,19 @@ def as_dtype(spec: Any) -> DType:
     return found
 
 
+def kind_of(dtype: DType) -> str:
+    """NumPy's letter for it, but "f" for bfloat16 too, which NumPy does not know as a float."""
+    kind = dtype.kind
+    return "f" if kind == "V" and dtype == bfloat16 else kind
+
+
+# As `np.finfo`, which does not know bfloat16.
+float_limits: Callable[[DType], Any] = ml_dtypes.finfo
+
+
 def is_inexact(dtype: DType) -> bool:
     """Whether it is floating-point, real or complex, and so can carry a derivative."""
-    return dtype.kind in "fc"
+    return kind_of(dtype) in "fc"
 
 
 def real_dtype(dtype: DType) -> DType:
@@ -125,7 +139,7 @@ def promote_types(first: DType, second: DType) -> DType:
         return first
     if is_inexact(first) != is_inexact(second):
         return first if is_inexact(first) else second
-    common = np.promote_types(first, second)
+    common = np.promote_types(computed_dtype(first), computed_dtype(second))
     if is_inexact(common) and not is_inexact(first):
         raise TypeError(f"no integer dtype holds both {first} and {second}; convert one with astype()")
     return common

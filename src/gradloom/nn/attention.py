@@ -8,14 +8,14 @@ from typing import Any
 
 from gradloom import random
 from gradloom.core.checks import check_flag, check_probability
-from gradloom.core.convert import as_tensor, as_tensor_beside, promote
+from gradloom.core.convert import as_tensor, as_tensor_beside
 from gradloom.core.module import Module
-from gradloom.core.narrow import rounds_once, widened
+from gradloom.core.narrow import promote_factors, rounds_once, widened
 from gradloom.core.parameter import Parameter
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
-from gradloom.ir.types import float32
+from gradloom.ir.types import float32, kind_of
 from gradloom.nn.activations import gelu, relu
 from gradloom.nn.dense import Linear, linear
 from gradloom.nn.dropouts import Dropout
@@ -33,7 +33,7 @@ def _with_mask(extras: Extras, mask: TensorLike | None, query: Tensor, shape: Sh
     if mask is None:
         return extras
     mask = as_tensor_beside(mask, query)
-    if mask.dtype.kind not in "bf":
+    if kind_of(mask.dtype) not in "bf":
         raise TypeError(
             f"attention: expected a bool or floating-point mask, got {mask.dtype}; convert it with astype()"
         )
@@ -91,7 +91,6 @@ def _groups_of(query: Tensor, key: Tensor, value: Tensor) -> int:
 
 
 @beside_operands
-@rounds_once
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,
@@ -107,8 +106,22 @@ def scaled_dot_product_attention(
 
     A query that may look nowhere gives zeros. With `enable_gqa`, groups of heads share a key and a value.
     """
-    name = "scaled_dot_product_attention"
-    query, key, value = promote(query, key, value, floating=True)
+    query, key, value = promote_factors(query, key, value, floating=True)
+    return _scaled_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@rounds_once
+def _scaled_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: TensorLike | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    name, key, value = "scaled_dot_product_attention", widened(key), widened(value)
     check_probability(name, "dropout_p", dropout_p)
     if min(query.ndim, key.ndim) < 2 or query.shape[-1] != key.shape[-1]:
         raise ValueError(
@@ -116,10 +129,8 @@ def scaled_dot_product_attention(
             f"with the same features, got {query.shape} and {key.shape}"
         )
     if value.ndim == 1:  # as in any product with a vector
-        options = {"scale": scale, "enable_gqa": enable_gqa}
-        return scaled_dot_product_attention(
-            query, key, value[:, None], attn_mask, dropout_p, is_causal, **options
-        )[..., 0]  # type: ignore[arg-type]
+        options = attn_mask, dropout_p, is_causal, scale, enable_gqa
+        return _scaled_attention(query, key, value[:, None], *options)[..., 0]
     if value.shape[-2:-1] != key.shape[-2:-1]:
         raise ValueError(
             f"{name}: expected a key and a value of one length, got {key.shape} and {value.shape}"

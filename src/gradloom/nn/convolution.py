@@ -9,6 +9,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
+from gradloom.core.narrow import narrowed, promote_factors
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.nn.dense import Affine
 from gradloom.nn.features import pad
@@ -80,7 +81,7 @@ def conv_transpose2d(
     dilation: Pair = 1,
 ) -> Tensor:
     """The transpose of `conv2d`, for a weight of shape (channels, filters / groups, rows, columns)."""
-    name, (x, weight) = "conv_transpose2d", promote(input, weight, floating=True)
+    name, (x, weight) = "conv_transpose2d", promote_factors(input, weight, floating=True)
     if (
         x.ndim not in (3, 4)
         or weight.ndim != 4
@@ -108,7 +109,7 @@ def conv_transpose2d(
     y = bind(input_gradient_p, x, weight, size=size, window=window, groups=groups)
     if bias is None:
         return y
-    bias, filters = as_tensor(bias), y.shape[1]
+    bias, filters = as_tensor(narrowed(bias)), y.shape[1]
     if bias.size != filters or max(bias.shape, default=1) < filters:
         raise ValueError(f"{name}: expected a bias of shape ({filters},), got {bias.shape}")
     return y + bias.reshape(filters, 1, 1)

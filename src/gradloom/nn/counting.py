@@ -16,16 +16,16 @@ class _Collector(threading.local):
 _collector = _Collector()
 
 
-def counted_mean(total: Tensor, count: Tensor) -> Tensor:
+def divisor_of_mean(count: Tensor) -> Tensor:
     # A count from inside a branch, a loop or `vmap` has no value outside it.
     if _collector.counts is not None and _collector.trace is state.trace:
         _collector.counts.append(count)
-    return total / count
+    return count
 
 
 @contextmanager
 def collecting_counts() -> Iterator[list[Tensor]]:
-    """A list that gets the count of each `counted_mean` which this thread takes in the block."""
+    """A list that gets each `divisor_of_mean` which this thread takes in the block."""
     outer = _collector.counts, _collector.trace
     counts: list[Tensor] = []
     _collector.counts, _collector.trace = counts, state.trace

@@ -7,10 +7,11 @@ import operator
 from typing import Any
 
 from gradloom import random
-from gradloom.core.convert import as_tensor, promote
+from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
+from gradloom.core.narrow import narrowed, promote_factors
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
@@ -23,7 +24,7 @@ from gradloom.ops.gather import as_indices, check_range_p, take_p
 @per_frame
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
-    x, weight = promote(input, weight)
+    x, weight = promote_factors(input, weight)
     if weight.ndim not in (1, 2):
         raise ValueError(f"linear: expected a weight of shape (outputs, inputs), got {weight.shape}")
     if x.shape[-1:] != weight.shape[-1:]:
@@ -31,7 +32,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
             f"linear: a weight of shape {weight.shape} expects an input whose last size is "
             f"{weight.shape[-1]}, got shape {x.shape}; flatten the input or change in_features"
         )
-    return x @ weight.T if bias is None else x @ weight.T + bias
+    return x @ weight.T if bias is None else x @ weight.T + narrowed(bias)
 
 
 class Affine(Module):

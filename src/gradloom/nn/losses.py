@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any, cast
 
+from gradloom.core import tree
 from gradloom.core.checks import check_not_negative, check_positive, check_probability
 from gradloom.core.convert import as_tensor, as_tensor_beside, promote
-from gradloom.core.narrow import rounds_once
+from gradloom.core.narrow import rounds_once, widened
 from gradloom.core.tensor import Function, Tensor, TensorLike
+from gradloom.core.tracing import state
+from gradloom.ir.types import NARROW, kind_of
 from gradloom.nn.activations import log_softmax, logsigmoid
-from gradloom.nn.counting import counted_mean
+from gradloom.nn.counting import divisor_of_mean
 from gradloom.nn.features import class_mask
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.elementary import exp, log, log1p, sqrt
@@ -46,7 +49,7 @@ def _over_frames(loss: Function) -> Function:
         call = signature.bind(input.rows, target.rows, *args, **kwargs)
         call.apply_defaults()
         given, reduction = call.arguments, call.arguments["reduction"]
-        if "ignore_index" in given and target.dtype.kind != "f":  # only the loss knows how labels weigh
+        if "ignore_index" in given and kind_of(target.dtype) != "f":  # only the loss knows how labels weigh
             real = by_frame(input.mask.reshape(-1), given["target"])
             given["target"] = where(real, given["target"].astype(int), given["ignore_index"])
             return input.map_frames(lambda _: loss(**given)) if reduction == "none" else loss(**given)
@@ -58,7 +61,15 @@ def _over_frames(loss: Function) -> Function:
             return losses.data.sum() / frames
         return _reduce(loss.__name__, losses.data, reduction, frames * math.prod(losses.data.shape[2:]))
 
-    return cast(Function, rounds_once(either))
+    rounding = rounds_once(either)
+
+    @functools.wraps(loss)
+    def at_precision(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if state.autocast is not None and getattr(input, "dtype", None) in NARROW:
+            input = tree.map(lambda x: widened(as_tensor(x)), input)
+        return rounding(input, *args, **kwargs)
+
+    return cast(Function, at_precision)
 
 
 def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
@@ -222,7 +233,7 @@ def _class_loss(
     target = as_tensor_beside(target, logits)
     class_axis = 1 if logits.ndim > 1 else 0
     without_classes = logits.shape[:class_axis] + logits.shape[class_axis + 1 :]
-    if not logits.ndim or target.shape != (logits.shape if target.dtype.kind == "f" else without_classes):
+    if not logits.ndim or target.shape != (logits.shape if kind_of(target.dtype) == "f" else without_classes):
         raise ValueError(
             f"{name}: for logits of shape {logits.shape}, expected integer classes of shape "
             f"{without_classes} or probabilities of shape {logits.shape}, got {target.type}; "
@@ -234,7 +245,7 @@ def _class_loss(
     if isinstance(scale, Tensor) and scale.shape != (classes,):
         raise ValueError(f"{name}: expected a weight for each of {classes} classes, got shape {scale.shape}")
 
-    if target.dtype.kind == "f":
+    if kind_of(target.dtype) == "f":
         if ignore_index >= 0:
             raise ValueError(
                 f"{name}: expected integer classes with ignore_index={ignore_index}, got probabilities, "
@@ -255,7 +266,9 @@ def _class_loss(
         uniform = uniform if counted is None else where(counted, uniform, 0)
         losses = _portion(1 - label_smoothing, losses) + _portion(label_smoothing, uniform)
     if reduction == "mean" and count is not None:
-        return counted_mean(losses.sum(), count)
+        count = divisor_of_mean(count)
+        # Dividing first has the count taken beforehand, so each row's gradient can follow its loss.
+        return losses.sum() / count if losses.size == 0 else (losses / count).sum()
     return _reduce(name, losses, reduction)
 
 

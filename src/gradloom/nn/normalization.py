@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,25 +20,48 @@ from gradloom.ir import Shape
 from gradloom.ops.arguments import integers
 from gradloom.ops.creation import ones, zeros
 from gradloom.ops.elementary import sqrt
+from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse
 from gradloom.ops.reduction import mean as mean_of
 from gradloom.sequence.packed import Packed, masked
 
 
-def moments(
-    x: Tensor, axes: Sequence[int], average: Callable[[Tensor], Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
-    """The mean and the variance, with the axes kept."""
-    average = average or partial(mean_of, axis=axes, keepdims=True)
-    # Normalising magnifies the mean's rounding error, which is all that is left of equal numbers. So the
-    # mean of the remainders corrects it. That is zero but for rounding, and needs no gradient.
-    rough = average(x)
-    mean = rough + average(x - rough).detach()
-    return mean, average((x - mean) ** 2)
+class Moments(NamedTuple):
+    """Of a tensor, about an `origin` near its mean. All have its axes.
+
+    Normalising magnifies the mean's rounding error, which is all that is left of equal numbers. So the mean
+    stays in two parts, and `excess` is that of the `offsets`.
+    """
+
+    origin: Tensor
+    offsets: Tensor
+    excess: Tensor
+    variance: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return self.origin + self.excess
+
+    def standardised(self, eps: float) -> Tensor:
+        return (self.offsets - self.excess) * (1 / sqrt(self.variance + eps))
 
 
-def _standardised(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
-    return (x - mean) * (1 / sqrt(variance + eps))
+def _moments_about(origin: Tensor, x: Tensor, average: Callable[[Tensor], Tensor]) -> Moments:
+    """Both sums share one pass. Any origin gives the same function, so it needs no gradient."""
+    offsets = x - origin
+    excess, square = average(offsets), average(offsets**2)
+    return Moments(origin, offsets, excess, where(square <= excess**2, 0, square - excess**2))
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> Moments:
+    average = partial(mean_of, axis=axes, keepdims=True)
+    return _moments_about(average(x.detach()), x, average)
+
+
+def _channel_moments(x: Tensor, average: Callable[[Tensor], Tensor], sample: Tensor) -> Moments:
+    """The origin is the mean of a sample, corrected so that equal numbers leave no offset."""
+    rough = average(sample.detach())
+    return _moments_about(rough + average(sample.detach() - rough), x, average)
 
 
 def _shaped(name: str, x: Tensor, tensor: TensorLike, shape: Shape, trailing: int) -> Tensor:
@@ -95,13 +118,21 @@ def batch_norm(
         real = packed.mask.reshape(-1)
         count = (real.sum() * math.prod(x.shape[2:])).astype(x.dtype)
         refuse(count < 2, f"{name}: expected several frames in training; use a larger batch, or call eval()")
-        mean, variance = moments(x, axes, lambda terms: masked(real, terms).sum(axes, keepdims=True) / count)
-    else:
-        mean, variance = moments(x, axes) if training else running
+        found = _channel_moments(x, lambda terms: masked(real, terms).sum(axes, keepdims=True) / count, x)
+    elif training:  # the first image alone is near enough, which spares a pass over the others
+        found = _channel_moments(x, partial(mean_of, axis=axes, keepdims=True), x[:1] if trailing else x)
     if training:
-        for statistic, sample in zip(running, (mean, variance * (count / (count - 1))), strict=False):
+        for statistic, sample in zip(
+            running, (found.mean, found.variance * (count / (count - 1))), strict=False
+        ):
             statistic += momentum * (sample[0].detach() - statistic)
-    result = _affine(name, _standardised(x, mean, variance, eps), weight, bias, channels, trailing)
+    offsets, variance = (found.offsets, found.variance) if training else (x - running[0], running[1])
+    # With one factor and one term for each channel, the gradient needs only two sums.
+    factor = _affine(name, 1 / sqrt(variance + eps), weight, None, channels, trailing)
+    if training:
+        result = offsets * factor + _affine(name, -found.excess * factor, None, bias, channels, trailing)
+    else:
+        result = _affine(name, offsets * factor, None, bias, channels, trailing)
     return result if packed is None else packed.map_frames(lambda _: result)
 
 
@@ -118,7 +149,7 @@ def layer_norm(
     check_not_negative("layer_norm", "eps", eps)
     (x,) = promote(input, floating=True)
     axes = _last_axes("layer_norm", x, normalized_shape)
-    return _affine("layer_norm", _standardised(x, *moments(x, axes), eps), weight, bias, x.shape[axes[0] :])
+    return _affine("layer_norm", moments(x, axes).standardised(eps), weight, bias, x.shape[axes[0] :])
 
 
 @per_frame
@@ -155,7 +186,7 @@ def group_norm(
             f"group_norm: expected (batch, channels, ...) in {num_groups} equal groups, got {x.shape}"
         )
     grouped = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    standard = _standardised(grouped, *moments(grouped, range(2, grouped.ndim)), eps)
+    standard = moments(grouped, range(2, grouped.ndim)).standardised(eps)
     return _affine("group_norm", standard.reshape(x.shape), weight, bias, x.shape[1:2], x.ndim - 2)
 
 

@@ -98,7 +98,9 @@ class _Recurrent(Module):
         )
         hidden, *rest = self._update(from_input, from_hidden, state)
         hidden = linear(hidden, getattr(self, f"weight_hr{suffix}")) if self.proj_size else hidden
-        return (hidden, *rest), hidden
+        # Under autocast, products are narrower than the state.
+        new = tuple(as_tensor(x, old.dtype) for x, old in zip((hidden, *rest), state, strict=True))
+        return new, new[0]
 
     def _checked_input(self, x: TensorLike, ranks: tuple[int, ...]) -> Tensor:
         x = promote(x, next(iter(self._state().values())))[0]

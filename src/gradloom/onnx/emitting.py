@@ -16,7 +16,7 @@ from gradloom.ir import Array, DType, Type
 from gradloom.ir.polynomials import Atom, Size
 from gradloom.ir.sizes import is_static
 from gradloom.ir.substitution import pinned, sizes_in
-from gradloom.ir.types import int64
+from gradloom.ir.types import int64, kind_of
 from gradloom.onnx.tensors import NOT_TRAINED, code_of
 
 OPSET, IR_VERSION = 18, 8
@@ -213,7 +213,7 @@ def _node_of(op: EmittedNode) -> NodeProto:
     node = helper.make_node(
         op.type, op.inputs, op.outputs, f"{op.label} {op.outputs[0]}".strip(), **attributes
     )
-    if op.type == "Constant" and (value := op.attributes["value"]).ndim and value.dtype.kind == "f":
+    if op.type == "Constant" and (value := op.attributes["value"]).ndim and kind_of(value.dtype) == "f":
         node.doc_string = NOT_TRAINED  # else loading could take it for a weight
     return node
 

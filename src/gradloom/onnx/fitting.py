@@ -17,7 +17,7 @@ import numpy as np
 from gradloom.graphs.evaluation import MISUSE
 from gradloom.graphs.program import Declared
 from gradloom.ir import Array
-from gradloom.ir.types import float64, int64
+from gradloom.ir.types import float64, int64, kind_of
 from gradloom.onnx.emitting import Block, EmittedNode, Emitter, comparable
 
 MOST_SYMBOLS = 4  # each doubles the number of traces
@@ -112,7 +112,7 @@ class _Fit:
     def _formula(self, values: Array) -> str:
         if (found := self._polynomial(values)) is not None:
             return found
-        if values.dtype.kind == "f" and values.all():  # a mean's slope is the reciprocal of a count
+        if kind_of(values.dtype) == "f" and values.all():  # a mean's slope is the reciprocal of a count
             with np.errstate(all="ignore"):
                 counts = np.round(1 / values.astype(float64))
             if np.allclose(counts * values, 1, rtol=1e-6) and (found := self._polynomial(counts)):
@@ -121,7 +121,7 @@ class _Fit:
         raise _misfit(f"a constant does not grow in step with {list(self._symbols)}, being {seen[:300]}")
 
     def _polynomial(self, values: Array) -> str | None:
-        emitter, exact = self._emitter, values.dtype.kind != "f"
+        emitter, exact = self._emitter, kind_of(values.dtype) != "f"
         wide = values.astype(int64 if exact else float64).reshape(len(values), -1)
         if not np.isfinite(wide).all():
             return None

@@ -24,7 +24,7 @@ from gradloom.ir import Array
 from gradloom.onnx.building import Context, DataflowBuilder, declared, opsets_of
 from gradloom.onnx.constants import promote_constant_weights
 from gradloom.onnx.modes import for_evaluation, nested_graphs
-from gradloom.onnx.tensors import NOT_TRAINED, array_of, take_in
+from gradloom.onnx.tensors import NOT_TRAINED, array_of, take_in, widening
 
 LARGEST_MESSAGE = 2**31 - 1  # bytes, in a protocol buffer
 TRACED_IN_TRAINING = "traced in training mode"  # the doc string of such a graph
@@ -71,8 +71,16 @@ class OnnxGraph(Graph):
         return self._source.promoted  # earlier releases kept them out of the state dict
 
 
-def load(path: str | os.PathLike[str] | ModelProto) -> Graph:
-    """The graph in an ONNX file, or in a `ModelProto`. Its initializers and weights become its variables."""
+def load(path: str | os.PathLike[str] | ModelProto, *, widen: bool = True) -> Graph:
+    """The graph in an ONNX file, or in a `ModelProto`. Its initializers and weights become its variables.
+
+    Float16 and bfloat16 become float32, unless `widen` is false.
+    """
+    with widening(widen):
+        return _load(path)
+
+
+def _load(path: str | os.PathLike[str] | ModelProto) -> Graph:
     model = ModelProto()
     if isinstance(path, ModelProto):
         model.CopyFrom(path)

@@ -19,6 +19,7 @@ from gradloom.graphs.program import Declared, UnsupportedError
 from gradloom.graphs.tracing import Recording, TracedGraph
 from gradloom.ir import Array, Type, Value
 from gradloom.ir.sizes import is_static
+from gradloom.ir.types import kind_of
 from gradloom.onnx import loading
 from gradloom.onnx.emitting import IR_VERSION, OPSET, Block, EmittedNode, message_of, prune, tidy
 from gradloom.onnx.fitting import are_equal, generalised
@@ -61,7 +62,9 @@ def save(
     else:
         model, arrays = _translated(graph, own, wanted)
     buffers = {
-        name for name, x in graph.variables.items() if not isinstance(x, Parameter) and x.dtype.kind == "f"
+        name
+        for name, x in graph.variables.items()
+        if not isinstance(x, Parameter) and kind_of(x.dtype) == "f"
     }
     if metadata:
         helper.set_model_props(model, {**{x.key: x.value for x in model.metadata_props}, **metadata})

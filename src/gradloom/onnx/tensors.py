@@ -2,6 +2,9 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +12,25 @@ from onnx import TensorProto, helper, numpy_helper
 
 from gradloom.graphs.program import UnsupportedError
 from gradloom.ir import Array, DType
-from gradloom.ir.types import DTYPES, check_fits, float32
+from gradloom.ir.types import DTYPES, check_fits, computed_dtype
 
 NOT_TRAINED = "not trained"  # the doc string of a saved buffer, such as a running mean, or of a constant
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
-# Half precision is a way of storing here: it is computed with as float32.
 _DTYPES: dict[int, DType] = {
-    **{helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES if dtype.kind != "c"},
-    TensorProto.FLOAT16: float32,
-    TensorProto.BFLOAT16: float32,
+    helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES if dtype.kind != "c"
 }
+_widens = ContextVar("widens", default=True)
+
+
+@contextmanager
+def widening(widen: bool) -> Iterator[None]:
+    """Whether the half precision of what is read in the block becomes float32."""
+    token = _widens.set(widen)
+    try:
+        yield
+    finally:
+        _widens.reset(token)
 
 
 def dtype_of(code: int) -> DType:
@@ -27,7 +38,7 @@ def dtype_of(code: int) -> DType:
         if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
             raise ValueError(f"expected one of ONNX's element types, got the code {code}")
         raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()}")
-    return _DTYPES[code]
+    return computed_dtype(_DTYPES[code]) if _widens.get() else _DTYPES[code]
 
 
 def code_of(dtype: DType) -> int:

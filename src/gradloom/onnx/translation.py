@@ -8,12 +8,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradloom.core.dispatch import bind_all
+from gradloom.core.narrow import widened
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
 from gradloom.ir import DType, IRGraph, Node, Type, Value, live_nodes
 from gradloom.ir.ranges import Range, covering, last
 from gradloom.ir.sizes import is_static
-from gradloom.ir.types import bool_, float32, int64, refuse_narrow, uint64
+from gradloom.ir.types import NARROW, bool_, float32, int64, kind_of, uint64
 from gradloom.onnx import integers
 from gradloom.onnx.decompositions import DECOMPOSITIONS, max_pool_by_taps, shift, update_by_scatter
 from gradloom.onnx.emitting import Block, Emitter
@@ -64,8 +66,11 @@ class Translator(Emitter):
 
     def _node(self, node: Node, inputs: list[str]) -> Any:
         primitive, name = node.primitive, node.primitive.name
-        for value in (*node.inputs, *node.outputs):
-            refuse_narrow("onnx.save", value.type.dtype)
+        if name != "cast" and not node.graphs and any(x.type.dtype in NARROW for x in node.inputs):
+            # Runtimes have few kernels for half precision, but all convert it.
+            return self.decomposed(
+                lambda *xs, **settings: bind_all(primitive, *map(widened, xs), **settings), node, inputs
+            )
         rule = DECOMPOSITIONS.get(name, primitive.definition or primitive.expand)
         if any(value.type.dtype.kind == "c" for value in node.outputs) or not (rule or name in rules):
             self.missing.add(
@@ -151,7 +156,7 @@ def _update_slice(t: Translator, node: Node, x: str, update: str, *, ranges: Seq
     fill, source = t.unexpanded.get(x, (x, whole))
     if not part.size or not whole.shape:
         return update if part.size else x
-    if source.shape or whole.dtype.kind != "f" or any(span.step != 1 for span in ranges):
+    if source.shape or kind_of(whole.dtype) != "f" or any(span.step != 1 for span in ranges):
         return t.decomposed(update_by_scatter, node, [x, update])
     afters = [size - last(span) - 1 for size, span in zip(whole.shape, ranges, strict=True)]
     return t.op("Pad", update, t.number([span.start for span in ranges] + afters), fill)
@@ -175,7 +180,7 @@ def _shift(t: Translator, node: Node, *inputs: str) -> Any:
 def _divide_down(t: Translator, node: Node, a: str, b: str) -> str:
     dtype = node.output.type.dtype
     zero, wants_rest = t.number(0, dtype), node.primitive.name == "remainder"
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         rest = t.op("Mod", a, b, fmod=1)
         opposed = t.op("Less", t.op("Mul", t.op("Sign", rest), t.op("Sign", b)), zero)
         if wants_rest:
@@ -302,7 +307,7 @@ def _convolve_transposed(
 def _max_pool(t: Translator, node: Node, x: str, *, window: Window) -> list[str]:
     best, winner = t.decomposed(max_pool_by_taps, node, [x])
     (shape, dtype), pooled = node.inputs[0].type, node.output.type.shape
-    if dtype.kind == "f" and all(max(slide.before, slide.after) < slide.size for slide in window):
+    if kind_of(dtype) == "f" and all(max(slide.before, slide.after) < slide.size for slide in window):
         images = x if len(shape) == 4 else t.reshape(x, (math.prod(shape[:-2]), 1, *shape[-2:]))
         best = t.op("MaxPool", images, **_geometry(window))
         best = best if len(shape) == 4 else t.reshape(best, pooled)

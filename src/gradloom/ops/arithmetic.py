@@ -15,7 +15,7 @@ from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Primitive
 from gradloom.ir.polynomials import as_index
-from gradloom.ir.types import bool_, float64, is_inexact, refuse_narrow
+from gradloom.ir.types import bool_, float64, float_limits, is_inexact, kind_of, refuse_narrow
 from gradloom.ops.arguments import as_integer
 from gradloom.ops.complex_parts import from_parts
 from gradloom.ops.elementary import hypot, log
@@ -208,7 +208,8 @@ def sign(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
     if x.dtype.kind != "c":
         return apply(sign_p, x)
-    x = where(abs(x) < float(np.finfo(x.dtype).smallest_normal), x * 2.0**64, x)  # 1 / abs(x) would overflow
+    tiny = float(float_limits(x.dtype).smallest_normal)
+    x = where(abs(x) < tiny, x * 2.0**64, x)  # 1 / abs(x) would overflow
     return where(x == 0, 0, x / abs(x))
 
 
@@ -241,11 +242,11 @@ def round(x: TensorLike, /, decimals: int = 0) -> Tensor:
     scale = 10.0 ** builtins.min(builtins.abs(decimals), sys.float_info.max_10_exp)
     if decimals < 0:
         return (round(as_tensor(x, float64) / scale) * scale).astype(x.dtype)
-    if x.dtype.kind != "f":
+    if kind_of(x.dtype) != "f":
         return x.copy()
     if not decimals:
         return apply(round_p, x)
-    scaled = (x if scale <= float(np.finfo(x.dtype).max) else as_tensor(x, float64)) * scale
+    scaled = (x if scale <= float(float_limits(x.dtype).max) else as_tensor(x, float64)) * scale
     # What overflows when scaled has no digits that far behind the point.
     return where(isfinite(scaled), as_tensor(round(scaled) / scale, x.dtype), x.detach())
 
@@ -283,6 +284,6 @@ def nan_to_num(
             nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)
         )
         return from_parts(real, imaginary)
-    largest = float(np.finfo(x.dtype).max)
+    largest = float(float_limits(x.dtype).max)
     above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
     return where(isnan(x), nan, where(x > largest, above, where(x < -largest, below, x)))

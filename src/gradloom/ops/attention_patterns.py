@@ -12,7 +12,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import active_trace
 from gradloom.ir import Node, Value
 from gradloom.ir.settings import AlongAxis, Permutation
-from gradloom.ir.types import NARROW
+from gradloom.ir.types import NARROW, kind_of
 from gradloom.ops.attention import Extras, attend
 from gradloom.ops.composite import keeps_whole
 from gradloom.ops.contract import Contraction, Labels, contract
@@ -23,7 +23,7 @@ _MOST_NODES_SEARCHED = 64  # from the last, so that tracing stays linear
 
 def product(a: Tensor, b: Tensor, labels: Labels) -> Tensor:
     """`contract`, or attention if that is what it completes."""
-    if a.dtype.kind == "f" and a.dtype not in NARROW and keeps_whole([a, b]):
+    if kind_of(a.dtype) == "f" and a.dtype not in NARROW and keeps_whole([a, b]):
         found = _as_attention(a._value(), b, labels)
         if found is not None:
             return found
@@ -59,7 +59,7 @@ def _number(value: Value) -> float | None:
     return float(source.array.item())
 
 
-class _Scores:
+class _ScoreMatcher:
     """Works back from softmax's operand. Each step gives the product at the end, or None."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ def _aligned(x: Tensor, own: str, order: str) -> Tensor:
 
 
 def _as_attention(weights: Value, value: Tensor, labels: Labels) -> Tensor | None:
-    softmax, scores = _made_by(weights, "softmax"), _Scores()
+    softmax, scores = _made_by(weights, "softmax"), _ScoreMatcher()
     if softmax is None or len(labels.a) < 2 or AlongAxis.of(softmax).axis != len(labels.a) - 1:
         return None
     if labels.summed != labels.a[-1] or len(labels.columns) != 1 or labels.a[-2] in labels.b:
@@ -114,7 +114,7 @@ def _as_attention(weights: Value, value: Tensor, labels: Labels) -> Tensor | Non
     if (first := scores.biased(softmax.inputs[0])) is None:
         return None
     own = Contraction.of(first).labels
-    batch, (rows, columns) = own.result[:-2], own.result[-2:]
+    batch, rows, columns = own.result[:-2], own.result[-2], own.result[-1]
     if len(own.summed) != 1 or rows not in own.rows or columns not in own.columns:
         return None
     query = _aligned(Tensor.of_value(first.inputs[0]), own.a, batch + rows + own.summed)

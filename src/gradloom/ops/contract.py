@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
+from gradloom.core.narrow import sums_wide, widened
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Node, Primitive, Shape, Type
 from gradloom.ir.settings import Settings
-from gradloom.ir.sizes import estimate
+from gradloom.ir.sizes import estimate, is_static
+from gradloom.ir.types import kind_of
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.gaps import without_gaps
 from gradloom.ops.manipulation import permute_dims, reshape
@@ -59,6 +62,8 @@ class Labels(NamedTuple):
         return math.prod(self.extents(a, b).values())
 
 
+# A matrix of this size is a product even with a vector: its schedule reads memory faster than a sum's.
+_LEAST_STREAMED, _LEAST_SIDE = 2**18, 128
 _MATRICES = Labels("mk", "kn", "mn")
 
 
@@ -111,8 +116,18 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
     sizes = [
         math.prod(map(extents.__getitem__, group)) for group in (labels.rows, labels.columns, labels.summed)
     ]
-    if 1 not in sizes and a.dtype.kind == "f":
+    _, longer = sorted(map(estimate, sizes[:2]))
+    is_large = (
+        min(longer, estimate(sizes[2])) >= _LEAST_SIDE and longer * estimate(sizes[2]) >= _LEAST_STREAMED
+    )
+    if kind_of(a.dtype) == "f" and (1 not in sizes or (is_large and is_static(*sizes))):
         return None
+    return multiply_and_sum(a, b, labels, arranges=True)
+
+
+def multiply_and_sum(a: Tensor, b: Tensor, labels: Labels, arranges: bool = False) -> Tensor:
+    """With `arranges`, an operand that is read many times is first copied into the order of the loops."""
+    extents = labels.extents(a.shape, b.shape)
     order = labels.result + "".join(label for label in labels.summed if extents[label] != 1)
 
     def aligned(x: Tensor, own: str) -> Tensor:
@@ -120,12 +135,12 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
             x, [own.index(label) for label in labels.result + labels.summed if label in own]
         )
         is_reread = 1 < estimate(x.size) < max(estimate(a.size), estimate(b.size))
-        if order != labels.result and len(own) < len(order) and is_reread:
+        if arranges and order != labels.result and len(own) < len(order) and is_reread:
             ordered = bind(arrange_p, ordered, order=tuple(range(x.ndim)))
         return reshape(ordered, [extents[label] if label in own else 1 for label in order])
 
-    product = aligned(a, labels.a) * aligned(b, labels.b)
-    return bind(sum_p, product, axes=tuple(range(len(labels.result), len(order))))
+    product = widened(aligned(a, labels.a)) * widened(aligned(b, labels.b))
+    return as_tensor(bind(sum_p, product, axes=tuple(range(len(labels.result), len(order)))), a.dtype)
 
 
 def _batch_contract(batched: Sequence[bool], a: Tensor, b: Tensor, *, labels: Labels) -> Tensor:
@@ -140,7 +155,8 @@ contract_p = Primitive(
     Kind.CONTRACT,
     settings=Contraction,
     shape=_contract_type,
-    reference=contract_arrays,
+    reference=sums_wide(contract_arrays),
+    takes_narrow=True,
     derivative=bilinear("contract"),
     transpose=_transpose_contract,
     expand=_expand_thin,

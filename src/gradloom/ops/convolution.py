@@ -17,12 +17,13 @@ import numpy as np
 from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
+from gradloom.core.narrow import narrowed, promote_factors, sums_wide
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule, registry
 from gradloom.ir.ranges import Range, covering, length, sliced, span
-from gradloom.ir.sizes import maximum
-from gradloom.ops.contract import Labels, contract, contract_arrays
+from gradloom.ir.sizes import estimate, maximum
+from gradloom.ops.contract import Labels, contract, contract_arrays, multiply_and_sum
 from gradloom.ops.manipulation import moveaxis, reshape
 from gradloom.ops.rules import all_batched, batch_size, bilinear, zeros_of
 from gradloom.ops.views import arrange_p, slice_p, update_slice_p, zero_pad
@@ -44,6 +45,7 @@ _INPUT_GRADIENT = Labels("ngohwpq", "goipq", "ngihw")
 _WEIGHT_GRADIENT = Labels("ngihwpq", "ngohw", "goipq")
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_LEAST_UNCLEARED_BYTES = 2**21
 
 
 def _split(x: Any, axis: int, groups: int) -> Any:
@@ -63,7 +65,10 @@ def _contract(a: Tensor, b: Tensor, labels: Labels, groups: int) -> Tensor:
     if groups == 1:  # without the reshapes, the product fuses with what follows it
         return contract(a, b, Labels(*(own.replace("g", "") for own in labels)))
     a, b = _split(a, labels.a.index("g"), groups), _split(b, labels.b.index("g"), groups)
-    result: Tensor = _merge(contract(a, b, labels), labels.result.index("g"))
+    extents = labels.extents(a.shape, b.shape)
+    is_depthwise = extents["i"] == 1 and extents["o"] == 1  # so vectors run along the groups
+    product = multiply_and_sum(a, b, labels) if is_depthwise else contract(a, b, labels)
+    result: Tensor = _merge(product, labels.result.index("g"))
     return result
 
 
@@ -71,8 +76,27 @@ def _channels_last(x: Tensor) -> Tensor:
     return bind(arrange_p, x, order=CHANNELS_LAST)
 
 
+def _padded(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    """Channels-last. A large image has its borders written apart, which spares clearing the rest."""
+    padded = zero_pad(_channels_last(x), widths)
+    if estimate(x.type.nbytes) < _LEAST_UNCLEARED_BYTES:
+        return padded
+    ((top, bottom), (left, right)), (height, width) = widths, x.shape[2:]
+    rows, columns = span(top, height), span(0, padded.shape[3])
+    for border in (
+        (span(0, top), columns),
+        (span(top + height, bottom), columns),
+        (rows, span(0, left)),
+        (rows, span(left + width, right)),
+    ):
+        zeros = zeros_of(Type((*x.shape[:2], *map(length, border)), x.dtype))
+        if zeros.size != 0:
+            padded = bind(update_slice_p, padded, zeros, ranges=(*covering(x.shape[:2]), *border))
+    return padded
+
+
 def _patches(x: Tensor, window: Window) -> Tensor:
-    padded = zero_pad(_channels_last(x), [(slide.before, slide.after) for slide in window])
+    padded = _padded(x, [(slide.before, slide.after) for slide in window])
     return bind(windows_p, padded, window=tuple(slide._replace(before=0, after=0) for slide in window))
 
 
@@ -130,7 +154,8 @@ conv_p = Primitive(
     Kind.OPAQUE,
     settings=Convolution,
     shape=_conv_type,
-    reference=_conv,
+    reference=sums_wide(_conv),
+    takes_narrow=True,
     derivative=bilinear("conv2d"),
     transpose=_transpose_conv,
     expand=_expand_conv,
@@ -185,7 +210,7 @@ def _expand_input_gradient(
         )
         for own, n in zip(phases, y.shape[2:], strict=True)
     ]
-    padded, weight = zero_pad(_channels_last(y), overhangs), bind(arrange_p, weight, order=(2, 3, 0, 1))
+    padded, weight = _padded(y, overhangs), bind(arrange_p, weight, order=(2, 3, 0, 1))
 
     def leading(x: Tensor) -> Sequence[Range]:
         return covering(x.shape[:2])
@@ -222,7 +247,8 @@ input_gradient_p = Primitive(
     Kind.OPAQUE,
     settings=TransposedConvolution,
     shape=_input_gradient_type,
-    reference=_input_gradient,
+    reference=sums_wide(_input_gradient),
+    takes_narrow=True,
     derivative=bilinear("conv2d_input_gradient"),
     transpose=_transpose_input_gradient,
     expand=_expand_input_gradient,
@@ -254,7 +280,8 @@ weight_gradient_p = Primitive(
     Kind.OPAQUE,
     settings=Convolution,
     shape=_weight_gradient_type,
-    reference=_weight_gradient,
+    reference=sums_wide(_weight_gradient),
+    takes_narrow=True,
     derivative=bilinear("conv2d_weight_gradient"),
     transpose=_transpose_weight_gradient,
     expand=_expand_weight_gradient,
@@ -298,12 +325,14 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """Cross-correlate (batch, channels, height, width) with (filters, channels / groups, rows, columns)."""
-    x, weight = promote(input, weight, floating=True)
+    x, weight = promote_factors(input, weight, floating=True)
     if x.ndim not in (3, 4) or weight.ndim != 4 or groups < 1:
         raise ValueError(
             "conv2d: expected an input of shape (batch, channels, height, width), a 4-d weight and at "
             f"least one group, got {x.shape}, {weight.shape} and {groups}"
         )
+    if groups > 1:  # a group's channels choose the schedule, so they are pinned
+        int(weight.shape[0]), int(weight.shape[1])
     if x.ndim == 3:
         return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
     y = bind(
@@ -313,5 +342,5 @@ def conv2d(
         return y
     if np.shape(bias) != weight.shape[:1]:
         raise ValueError(f"conv2d: expected a bias of shape {weight.shape[:1]}, got {np.shape(bias)}")
-    y, bias = promote(y, bias)
+    y, bias = promote(y, narrowed(bias))
     return y + reshape(bias, (weight.shape[0], 1, 1))

@@ -9,6 +9,7 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor, common_dtype, is_number_list, is_scalar
 from gradloom.core.dispatch import bind
+from gradloom.core.dlpack import borrowed
 from gradloom.core.tensor import DLPACK_CPU, Tensor, TensorLike, behind_method
 from gradloom.core.tracing import making_on, state
 from gradloom.ir import Array, DType, Kind, Primitive, Type
@@ -25,6 +26,7 @@ from gradloom.ir.types import (
     float64,
     int64,
     is_inexact,
+    kind_of,
     promote_types,
     uint64,
 )
@@ -57,7 +59,7 @@ stop_gradient_p = Primitive(
 
 
 def _cast(x: Array, *, dtype: DType) -> Array:
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if kind_of(x.dtype) != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     # NumPy leaves floats out of range to the processor. Here they saturate, and NaN gives 0.
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -166,7 +168,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     """A tensor over the memory of another library's array."""
     if not isinstance(x, Tensor):
         on_host = not hasattr(x, "__dlpack_device__") or x.__dlpack_device__()[0] in _DLPACK_HOST
-        x = np.from_dlpack(x) if on_host else Tensor.of_array(gpu().borrow(x))
+        x = borrowed(x) if on_host else Tensor.of_array(gpu().borrow(x))
     return asarray(x, device=device, copy=copy)
 
 

@@ -13,9 +13,13 @@ from gradloom.ir.types import (
     NARROW,
     as_dtype,
     complex64,
+    computed_dtype,
     float32,
+    float_limits,
     int64,
     is_inexact,
+    kind_of,
+    promote_types,
     real_dtype,
 )
 
@@ -34,12 +38,17 @@ def result_type(*operands: Any) -> DType:
 def can_cast(from_: Any, to: Any, /) -> bool:
     """Whether promotion alone leads from one dtype to the other."""
     source, target = _dtype_of(from_), as_dtype(to)
-    return np.can_cast(source, target) or (is_inexact(target) and not is_inexact(source))
+    if is_inexact(source) or is_inexact(target):
+        return promote_types(source, target) == target
+    return np.can_cast(source, target)
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of a kind such as "real floating", is a given dtype, or fits a tuple of these."""
-    return np.isdtype(as_dtype(dtype), kind)
+    dtype = as_dtype(dtype)
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, own) for own in kind)
+    return np.isdtype(computed_dtype(dtype), kind) if isinstance(kind, str) else dtype == as_dtype(kind)
 
 
 class FloatInfo(NamedTuple):
@@ -64,10 +73,12 @@ class IntegerInfo(NamedTuple):
 
 def finfo(type: Any, /) -> FloatInfo:
     dtype = real_dtype(_dtype_of(type))
-    if dtype.kind != "f":
+    if kind_of(dtype) != "f":
         raise TypeError(f"finfo: expected a floating-point dtype, got {dtype}; for integers, use iinfo")
-    info = np.finfo(dtype)
-    return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.tiny), dtype)
+    info = float_limits(dtype)
+    return FloatInfo(
+        info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype
+    )
 
 
 def iinfo(type: Any, /) -> IntegerInfo:

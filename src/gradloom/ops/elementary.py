@@ -6,19 +6,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradloom.codegen import elementary
+from gradloom.codegen import elementary, inverses
 from gradloom.codegen.elementary import from_c
 from gradloom.core.frames import per_frame
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Array, Primitive
 from gradloom.ir.primitive import Rule
+from gradloom.ir.types import float_limits
 from gradloom.ops.elementwise import apply, pointwise, where
 from gradloom.ops.rules import slopes
 
 Unary: TypeAlias = Callable[[TensorLike], Tensor]
 
 
-def _unary(name: str, reference: Rule, scalar: Rule | None, slope: Rule, kinds: str = "fc") -> Unary:
+def _unary(name: str, reference: Rule, scalar: Rule, slope: Rule, kinds: str = "fc") -> Unary:
     """Declare the op, and give its function. `slope` maps the result and the operand to the derivative."""
     primitive = pointwise(name, reference, scalar, slopes(slope), kinds=kinds)
 
@@ -75,10 +76,10 @@ log10: Unary = _unary("log10", np.log10, from_c("log10"), lambda _, x: 1 / math.
 
 sin: Unary = _unary("sin", np.sin, elementary.sin, lambda _, x: cos(x))
 cos: Unary = _unary("cos", np.cos, elementary.cos, lambda _, x: -sin(x))
-tan: Unary = _unary("tan", np.tan, from_c("tan"), lambda y, x: 1 + y * y)
-asin: Unary = _unary("asin", np.asin, from_c("asin"), lambda _, x: 1 / _root_of_one_less_square(x))
-acos: Unary = _unary("acos", np.acos, from_c("acos"), lambda _, x: -1 / _root_of_one_less_square(x))
-atan: Unary = _unary("atan", np.atan, from_c("atan"), lambda _, x: _atan_slope(x))
+tan: Unary = _unary("tan", np.tan, elementary.tan, lambda y, x: 1 + y * y)
+asin: Unary = _unary("asin", np.asin, inverses.asin, lambda _, x: 1 / _root_of_one_less_square(x))
+acos: Unary = _unary("acos", np.acos, inverses.acos, lambda _, x: -1 / _root_of_one_less_square(x))
+atan: Unary = _unary("atan", np.atan, inverses.atan, lambda _, x: _atan_slope(x))
 
 sinh: Unary = _unary("sinh", np.sinh, elementary.sinh, lambda _, x: cosh(x))
 cosh: Unary = _unary("cosh", np.cosh, elementary.cosh, lambda _, x: sinh(x))
@@ -93,7 +94,7 @@ log1p_exp: Unary = _unary(
 )
 erf: Unary = _unary("erf", _from_scipy("erf"), elementary.erf, lambda _, x: _erf_slope(x), "f")
 erfc: Unary = _unary("erfc", _from_scipy("erfc"), from_c("erfc"), lambda _, x: -_erf_slope(x), "f")
-erfinv: Unary = _unary("erfinv", _from_scipy("erfinv"), None, lambda y, x: 1 / _erf_slope(y), "f")
+erfinv: Unary = _unary("erfinv", _from_scipy("erfinv"), inverses.erfinv, lambda y, x: 1 / _erf_slope(y), "f")
 
 
 def rsqrt(x: TensorLike, /) -> Tensor:
@@ -108,7 +109,7 @@ def _over_length(part: Tensor, length: Tensor) -> Tensor:
 
 def _direction(part: Tensor, other: Tensor, length: Tensor) -> Tensor:
     """part / length. A length that overflows or is subnormal is taken again, of scaled parts."""
-    subnormal = length < float(np.finfo(length.dtype).smallest_normal)
+    subnormal = length < float(float_limits(length.dtype).smallest_normal)
     scale = where(length == math.inf, 0.5, where(subnormal & (length > 0), 2.0**64, 1.0))
     return _over_length(part * scale, hypot(part * scale, other * scale))
 
@@ -130,7 +131,7 @@ def _over_square(part: Tensor, a: Tensor, b: Tensor) -> Tensor:
 atan2_p = pointwise(
     "atan2",
     np.atan2,
-    from_c("atan2"),
+    inverses.atan2,
     slopes(lambda _, a, b: _over_square(b, a, b), lambda _, a, b: _over_square(-a, a, b)),
     kinds="f",
 )

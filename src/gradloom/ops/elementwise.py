@@ -13,7 +13,7 @@ from gradloom.core.tracing import state
 from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
 from gradloom.ir.devices import gpu_is_in_use
 from gradloom.ir.primitive import Rule, without_warnings
-from gradloom.ir.types import bool_, check_fits
+from gradloom.ir.types import bool_, check_fits, kind_of
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.manipulation import broadcast_together
 from gradloom.ops.rules import bilinear, linear
@@ -38,7 +38,7 @@ def pointwise(
     def shape(*operands: Type) -> Type:
         if operands.count(operands[0]) != len(operands):
             raise TypeError(f"{name}: expected operands of one type, got {', '.join(map(str, operands))}")
-        if operands[0].dtype.kind not in kinds:
+        if kind_of(operands[0].dtype) not in kinds:
             expected = " or ".join(dict.fromkeys(word for kind, word in _KINDS.items() if kind in kinds))
             raise TypeError(
                 f"{name}: expected {expected} operands, got {operands[0].dtype}; convert them with astype()"

@@ -17,6 +17,7 @@ from gradloom.ir.formulas import field
 from gradloom.ir.polynomials import Size, as_index
 from gradloom.ir.ranges import Range, length, sliced, span
 from gradloom.ir.sizes import example
+from gradloom.ir.types import computed_dtype
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.creation import operand
 from gradloom.ops.cumulative import cumsum
@@ -239,7 +240,7 @@ def write_result(target: Tensor, result: Tensor, name: str) -> None:
             f"in-place {name}: expected a result of shape {target.shape}, got {result.shape}; "
             "use the plain operator to make a new tensor"
         )
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+    if not np.can_cast(computed_dtype(result.dtype), computed_dtype(target.dtype), "same_kind"):
         raise TypeError(
             f"in-place {name}: cannot store a {result.dtype} result in a {target.dtype} tensor; "
             "use the plain operator, or convert with astype() first"

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
+from gradloom.core.narrow import promote_factors, widened
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir.sizes import for_tuning
 from gradloom.ir.types import is_inexact
@@ -120,7 +121,7 @@ def _contract_all(terms: list[_Term], output: str) -> Tensor:
 
 
 def _numeric(name: str, *operands: TensorLike) -> list[Tensor]:
-    tensors = promote(*operands)
+    tensors = promote_factors(*operands) if operands[1:] else promote(*operands)
     if tensors and tensors[0].dtype.kind == "b":
         raise TypeError(f"{name}: expected numeric operands, got bool; convert them with astype()")
     return tensors
@@ -129,7 +130,7 @@ def _numeric(name: str, *operands: TensorLike) -> list[Tensor]:
 @behind_method
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The matrix product, with NumPy's rules for vectors and for stacks of matrices."""
-    a, b = promote(x1, x2)
+    a, b = promote_factors(x1, x2)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(
             f"matmul: expected shapes (..., n, k) and (..., k, m), got {a.shape} and {b.shape}; "
@@ -186,9 +187,9 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     a, b = (moveaxis(x, as_axis("vecdot", axis, x.ndim), -1) for x in _numeric("vecdot", x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: expected vectors of one length, got {a.shape[-1]} and {b.shape[-1]}")
-    a, b = broadcast_together("vecdot", [conj(a), b])
-    last = (a.ndim - 1,)
-    return bind(sum_p, without_gaps(a * b, last, 0), axes=last)
+    dtype, last = a.dtype, (max(a.ndim, b.ndim) - 1,)
+    a, b = broadcast_together("vecdot", [conj(widened(a)), widened(b)])
+    return as_tensor(bind(sum_p, without_gaps(a * b, last, 0), axes=last), dtype)
 
 
 def gemm(

@@ -14,7 +14,7 @@ from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, DType, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule
-from gradloom.ir.types import accumulator_dtype, bool_, int64, real_dtype
+from gradloom.ir.types import accumulator_dtype, bool_, int64, kind_of, real_dtype
 from gradloom.ops.arguments import Axes, as_axes, as_axis, require_real, takes_axis
 from gradloom.ops.creation import iota, ones_like
 from gradloom.ops.cumulative import as_summand, cumulative_prod
@@ -98,7 +98,7 @@ def _extreme(
     def neutral(dtype: DType) -> float:
         if dtype.kind in "iu":
             return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
-        if dtype.kind == "f":
+        if kind_of(dtype) == "f":
             return -math.inf if largest else math.inf
         return not largest
 

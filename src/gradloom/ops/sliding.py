@@ -7,8 +7,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind, bind_all
+from gradloom.core.narrow import promote_factors
 from gradloom.core.tensor import Tensor
 from gradloom.ir.ranges import Range, covering, last
 from gradloom.ops.convolution import conv_p
@@ -102,7 +102,7 @@ def average_pool(x: Tensor, slides: Sequence[Slide], counted: Sequence[Slide] = 
 
 
 def convolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: int = 1) -> Tensor:
-    counts, (x, weight) = checked(x, slides), promote(x, weight)
+    counts, (x, weight) = checked(x, slides), promote_factors(x, weight)
     if weight.shape[2:] != tuple(slide.size for slide in slides) or groups < 1:
         raise ValueError(
             f"expected a weight for a kernel of {[slide.size for slide in slides]} and at least one group, "

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.ir import Array, DType
-from gradloom.ir.types import float32, uint32, uint64
+from gradloom.ir.types import float32, float_limits, uint32, uint64
 from gradloom.ops.elementwise import pointwise
 from gradloom.ops.rules import no_slope
 
@@ -33,7 +33,7 @@ def threefry(key: Any, counter: Any) -> Any:
 
 def unit_interval(bits: Any, dtype: DType) -> Any:
     """Uniform in [0, 1), from as many top bits as the dtype holds exactly. For tensors or expressions."""
-    digits = np.finfo(dtype).nmant + 1
+    digits = float_limits(dtype).nmant + 1
     top = bits >> (64 - digits)
     return (top.astype(uint32) if dtype == float32 else top).astype(dtype) * 2.0**-digits
 

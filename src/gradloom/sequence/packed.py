@@ -13,6 +13,7 @@ from gradloom.core.frames import Framed
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.formulas import field
+from gradloom.ir.types import kind_of
 from gradloom.ops.creation import iota, zeros
 from gradloom.ops.cumulative import cumsum
 from gradloom.ops.elementwise import where
@@ -158,7 +159,7 @@ class Packed(Framed):
 
     def map_frames(self, function: Callable[..., Any], *others: Packed) -> Packed:
         """A cheaper `map`, for one op or layer that keeps rows apart. It may find zeros in the gaps."""
-        if self.data.ndim == 2 and self.dtype.kind == "f":  # the last axis of scalar frames is that of rows
+        if self.data.ndim == 2 and kind_of(self.dtype) == "f":  # scalar frames end with the rows' axis
             return self.map(function, *others)
         for other in others:
             self.check_alike("Packed.map", other)

@@ -4,7 +4,7 @@ from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ir.types import accumulator_dtype, is_inexact, total_dtype
+from gradloom.ir.types import accumulator_dtype, is_inexact, kind_of, total_dtype
 from gradloom.ops.arithmetic import maximum
 from gradloom.ops.creation import device_for, stop_gradient, zeros
 from gradloom.ops.elementary import exp
@@ -68,7 +68,7 @@ def _largest(packed: Packed) -> Tensor:
 def max(packed: Packed) -> Tensor:
     """Ties share the gradient."""
     largest = _largest(as_packed("max", packed))
-    if packed.dtype.kind != "f":
+    if kind_of(packed.dtype) != "f":
         return largest
     winners = packed.map_frames(lambda x, best: (x == best) | isnan(x), spread(packed, largest))
     # The winners' mean carries the gradient. Taken from the largest, it neither rounds nor overflows.

@@ -47,6 +47,7 @@ def fit(
     drop_last: bool = False,
     progress: bool = True,
     debug: bool = False,
+    precision: str = "float32",
 ) -> History:
     """Train `model` in place, to minimise `loss(prediction, target)` or else `objective(model, batch)`.
 
@@ -54,7 +55,8 @@ def fit(
     A tuple of inputs calls `model(*inputs)`, lists of sequences are packed, and floats take the model's
     dtype. With a `checkpoint`, the same call goes on from where an earlier one was stopped. With `debug`,
     a NaN or an infinity is traced to the op that made it. `batch_size`, `shuffle` and `drop_last` apply to a
-    tuple only: `Batches` and other iterables keep their own.
+    tuple only: `Batches` and other iterables keep their own. With the `precision` "bfloat16", the model
+    runs under `autocast`.
     """
     if operator.index(epochs) < 0:
         raise ValueError(f"fit: expected zero or more epochs, got {epochs}")
@@ -63,7 +65,7 @@ def fit(
             f"fit: expected a strategy such as a ParameterServer, and no debug with it, got {strategy!r}"
         )
     check_optimizer(model, optimizer)
-    learner = Learner(model, optimizer, scorer(loss, objective, metrics))
+    learner = Learner(model, optimizer, scorer(loss, objective, metrics, precision))
     batches = batches_for(model, data, batch_size, shuffle, drop_last)
     held_out = None if validation is None else batches_for(model, validation, batch_size)
 

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.module import Module
+from gradloom.core.narrow import autocast, widened
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.tracing import state
 from gradloom.data.batching import weight_of
 from gradloom.data.rows import count_rows
-from gradloom.ir.types import float64
-from gradloom.nn.counting import collecting_counts, counted_mean
+from gradloom.ir.types import bfloat16, float64, kind_of
+from gradloom.nn.counting import collecting_counts, divisor_of_mean
 from gradloom.ops.arithmetic import minimum
 from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import stack
@@ -45,10 +48,11 @@ def accuracy(logits: TensorLike | Packed, target: Any, *, ignore_index: int = -1
     classes = target.argmax(1) if target.shape == np.shape(logits) else target
     if classes.shape != predicted.shape:
         raise ValueError(f"accuracy: expected classes of shape {predicted.shape}, got {target.shape}")
-    if classes.dtype.kind != "f":
+    if kind_of(classes.dtype) != "f":
         classes = classes.astype(int, copy=False)  # a narrow dtype may not hold `ignore_index`
     counted = (classes >= 0) & (classes != ignore_index)
-    return counted_mean(((predicted == classes) & counted).sum(), counted.sum())
+    hits: Tensor = ((predicted == classes) & counted).sum()
+    return hits / divisor_of_mean(counted.sum())
 
 
 class Counted(NamedTuple):
@@ -98,7 +102,9 @@ def forward(model: Module, inputs: Any) -> Any:
     return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
 
 
-def scorer(loss: Score | None, objective: Score | None, metrics: Metrics) -> Callable[..., Any]:
+def scorer(
+    loss: Score | None, objective: Score | None, metrics: Metrics, precision: str = "float32"
+) -> Callable[..., Any]:
     """A function from a model and a batch to its loss, and all its scores by name."""
     named = _named(metrics)
     if callable(loss) == callable(objective) or (objective and named):
@@ -106,6 +112,15 @@ def scorer(loss: Score | None, objective: Score | None, metrics: Metrics) -> Cal
             "expected either a function loss(prediction, target), such as nn.cross_entropy, with any "
             f"metrics, or None and a function objective(model, batch); got the loss {loss!r}"
         )
+    if str(precision) not in ("float32", "bfloat16"):
+        raise ValueError(
+            f"fit: expected the precision 'float32' or 'bfloat16', got {precision!r}"
+            + ("; in float16, small gradients would vanish" if str(precision) == "float16" else "")
+        )
+
+    def narrow_score(model: Module, batch: Any) -> tuple[Tensor, dict[str, Tensor | Counted]]:
+        with autocast(bfloat16):
+            return score(model, batch)
 
     def score(model: Module, batch: Any) -> tuple[Tensor, dict[str, Tensor | Counted]]:
         if objective is not None:
@@ -115,13 +130,15 @@ def scorer(loss: Score | None, objective: Score | None, metrics: Metrics) -> Cal
             raise ValueError("expected data as (inputs, targets); put several inputs in a tuple of their own")
         assert loss is not None
         prediction, target = forward(model, batch[0]), batch[1]
+        if state.autocast is not None:  # so that no loss or metric of the user's is rounded
+            prediction = tree.map(lambda x: widened(x) if isinstance(x, Tensor) else x, prediction)
         value, counted = _counted(loss, prediction, target)
         scores = {"loss": counted}
         for name, metric in named.items():
             scores[name] = _counted(metric, prediction, target)[1]
         return value, scores
 
-    return score
+    return narrow_score if str(precision) == "bfloat16" else score
 
 
 @dataclass

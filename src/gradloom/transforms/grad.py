@@ -12,6 +12,7 @@ from gradloom.core.tape import Tape, recording
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, escaped, state
 from gradloom.ir.devices import CUDA
+from gradloom.ir.types import kind_of
 from gradloom.ops.arguments import integers
 from gradloom.transforms.autodiff import pull_back, push_forward
 from gradloom.transforms.recorded import RecordedCall, derivatives_like
@@ -23,7 +24,7 @@ def _check_scalar(result: Any) -> None:
             f"grad: expected the function to return a scalar tensor, got {type(result).__name__}; "
             "to return more beside it, pass has_aux=True"
         )
-    if result.shape != () or result.dtype.kind != "f":
+    if result.shape != () or kind_of(result.dtype) != "f":
         raise TypeError(
             f"grad: expected the function to return a floating-point scalar, got {result.type}; "
             "reduce it with sum() or mean()"

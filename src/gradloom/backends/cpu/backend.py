@@ -1,5 +1,6 @@
 """The CPU's side of `interface.Backend`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,12 @@ from gradloom.backends.cpu.executable import CpuExecutable
 from gradloom.backends.cpu.target import Target
 from gradloom.backends.interface import Callee, Code
 from gradloom.compiler import Kernel, Options, Program
+from gradloom.compiler.arena import ALIGNMENT
 from gradloom.core.errors import counted
+from gradloom.core.memory import address
 from gradloom.ir import Array, DType, Shape
+
+_LEAST_ALIGNED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,11 @@ class CpuBackend:
         return linker.Library(code.binary, [name for name, _ in code.steps])
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        return np.empty(shape, dtype)
+        if (nbytes := math.prod(shape) * dtype.itemsize) < _LEAST_ALIGNED_BYTES:
+            return np.empty(shape, dtype)
+        # NumPy's large arrays start 16 bytes into a cache line, so every vector would be stored across two.
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT)
 
     def link(self, program: Program, callees: Sequence[Callee]) -> CpuExecutable:
         return CpuExecutable(program, callees, self.threads)

@@ -25,6 +25,9 @@ class Target:
     registers: int
     level2_bytes: int = 512 * 1024
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

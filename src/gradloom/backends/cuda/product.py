@@ -1,7 +1,7 @@
 """Products as calls of cuBLAS.
 
 An operand that is no stack of matrices is first copied into one; for a convolution's windows, that is im2col.
-The fused nodes run in a launch of their own.
+So is a narrow one, which the copy widens. The fused nodes run in a launch of their own.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ from gradloom.codegen.loops import Dim, Strides, coalesce, dense_strides, unrave
 from gradloom.ir import Node, Value
 from gradloom.ir.polynomials import exact_quotient
 from gradloom.ir.sizes import estimate, is_at_most, is_static, magnitude
+from gradloom.ir.types import computed_dtype
 from gradloom.ops.contract import Contraction
 
 Groups = tuple[Sequence[Dim], Sequence[Dim], Sequence[Dim]]  # the axes of the stack, the rows and the columns
 
 
 def emit_product(code: GpuCode, node: Node) -> None:
-    labels, dtype = Contraction.of(node).labels, node.output.type.dtype
+    labels, dtype = Contraction.of(node).labels, computed_dtype(node.output.type.dtype)
     dims, (a, b) = product_axes(code.kernel, node)
 
     def group(own: str, leader: Strides) -> list[Dim]:
@@ -35,7 +36,7 @@ def emit_product(code: GpuCode, node: Node) -> None:
     groups, written = (stack, rows, columns), code.kernel.writes.get(node.output)
     result = (
         _as_matrices(code.locate(node.output), strides_of(written), groups)
-        if written and len(code.kernel.nodes) == 1
+        if written and len(code.kernel.nodes) == 1 and written.dtype == dtype
         else None
     )
     if result is None:
@@ -54,17 +55,18 @@ def emit_product(code: GpuCode, node: Node) -> None:
         everywhere = {axis: strides.get(axis, 0) for axis in range(len(code.kernel.domain))}
         with code.threads(node.output.type.size) as thread:
             point = unravel(thread, code.dims([everywhere]))
-            code.compute(point, {node.output: (code.reserved(room, dtype) + point.offset(strides)).load()})
+            total = (code.reserved(room, dtype) + point.offset(strides)).load()
+            code.compute(point, {node.output: total.astype(node.output.type.dtype)})
 
 
 def _operand(code: GpuCode, value: Value, strides: Strides, groups: Groups) -> Matrices:
-    if found := _as_matrices(code.locate(value), strides, groups):
+    dims, dtype = _like(strides, groups), computed_dtype(value.type.dtype)
+    if dtype == value.type.dtype and (found := _as_matrices(code.locate(value), strides, groups)):
         return found
-    dims, dtype = _like(strides, groups), value.type.dtype
     room = code.reserve(volume(dims), dtype)
     with code.threads(volume(dims)) as thread:
         source = code.memory(value)[0] + unravel(thread, coalesce(dims, [strides])).offset(strides)
-        (code.reserved(room, dtype) + thread).store(source.load())
+        (code.reserved(room, dtype) + thread).store(source.load().astype(dtype))
     copy = _as_matrices(code.locate(room), dense_strides(dims), groups, is_dense=True)
     assert copy is not None
     return copy

@@ -10,7 +10,7 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Tensor
 from gradloom.graphs.control import holds
 from gradloom.graphs.evaluation import known, unvarying
-from gradloom.ir.types import bool_, float32, float64, int32
+from gradloom.ir.types import bool_, float32, float64, int32, kind_of
 from gradloom.onnx.operators.registry import ElementType, Ints, Untrained, chosen, operator
 from gradloom.ops import arithmetic, elementary, logic
 from gradloom.ops.creation import ones
@@ -63,7 +63,7 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
         return a % b
     return (
         arithmetic.copysign(abs(a) % abs(b), a)
-        if a.dtype.kind == "f"
+        if kind_of(a.dtype) == "f"
         else a - arithmetic.divide_as_in_c(a, b) * b
     )
 
@@ -74,7 +74,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     number = None if exponent.ndim else unvarying(exponent)
     if number is not None and number in (2, 3):
         return base ** int(number)
-    if base.dtype.kind != "f" and exponent.dtype.kind == "f":
+    if kind_of(base.dtype) != "f" and kind_of(exponent.dtype) == "f":
         return (base.astype(float64) ** exponent).astype(base.dtype)
     return base ** as_tensor(exponent, base.dtype)
 

@@ -7,7 +7,7 @@ import numpy as np
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.tensor import Tensor
 from gradloom.graphs.evaluation import needed
-from gradloom.ir.types import int64
+from gradloom.ir.types import int64, kind_of
 from gradloom.onnx.operators.registry import Int, Numbers, chosen, operator
 from gradloom.ops import arithmetic, sorting
 from gradloom.ops.arguments import as_axis
@@ -61,7 +61,7 @@ def _scattered(x: Tensor, places: Sequence[Tensor], updates: Tensor, reduction: 
             _scattered(x, places, updates, "add"),
             _scattered(ones_like(x), places, ones_like(updates), "add"),
         )
-        return sums / counts if x.dtype.kind == "f" else sums // counts
+        return sums / counts if kind_of(x.dtype) == "f" else sums // counts
     ways = {"mul": arithmetic.multiply, "max": arithmetic.maximum, "min": arithmetic.minimum}
     combine = chosen("a reduction", reduction, ways)
 

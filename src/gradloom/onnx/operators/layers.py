@@ -32,7 +32,8 @@ def batch_norm(
 ) -> tuple[Tensor, ...]:
     running = [mean, variance]
     if training_mode or outputs > 1:
-        mean, variance = (moment.ravel() for moment in moments(x, (0, *range(2, x.ndim))))
+        found = moments(x, (0, *range(2, x.ndim)))
+        mean, variance = found.mean.ravel(), found.variance.ravel()
         running = [
             old * momentum + new * (1 - momentum) for old, new in zip(running, (mean, variance), strict=True)
         ]
@@ -42,8 +43,7 @@ def batch_norm(
 
 @operator("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    mean, variance = moments(x, range(2, x.ndim))
-    return (x - mean) * (rsqrt(variance + epsilon) * by_channel(scale, x)) + by_channel(bias, x)
+    return moments(x, range(2, x.ndim)).standardised(epsilon) * by_channel(scale, x) + by_channel(bias, x)
 
 
 @operator("LayerNormalization")
@@ -57,10 +57,9 @@ def layer_norm(
     stash_type: int = 1,
 ) -> tuple[Tensor, ...]:
     """ONNX's own body subtracts the squared mean from the mean square, which cancels badly."""
-    mean, variance = moments(x, range(as_axis("LayerNormalization", axis, x.ndim), x.ndim))
-    inverse = rsqrt(variance + epsilon)
-    y = (x - mean) * inverse * scale
-    return y if bias is None else y + bias, mean, inverse
+    found = moments(x, range(as_axis("LayerNormalization", axis, x.ndim), x.ndim))
+    y = found.standardised(epsilon) * scale
+    return y if bias is None else y + bias, found.mean, rsqrt(found.variance + epsilon)
 
 
 @operator("GroupNormalization")
@@ -69,9 +68,9 @@ def group_norm(
 ) -> Tensor:
     """Before opset 21, the scale and the bias were each group's, and not each channel's."""
     groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    mean, variance = moments(groups, range(2, groups.ndim))
+    standard = moments(groups, range(2, groups.ndim)).standardised(epsilon)
     scale, bias = (vector.reshape(num_groups, -1, *[1] * (x.ndim - 2)) for vector in (scale, bias))
-    return ((groups - mean) * rsqrt(variance + epsilon) * scale + bias).reshape(x.shape)
+    return (standard * scale + bias).reshape(x.shape)
 
 
 @operator("LpNormalization")

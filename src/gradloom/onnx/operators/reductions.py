@@ -6,7 +6,7 @@ from typing import Any
 
 from gradloom import linalg, nn
 from gradloom.core.tensor import Tensor
-from gradloom.ir.types import float64
+from gradloom.ir.types import float64, kind_of
 from gradloom.onnx.operators.registry import Int, Ints, operator
 from gradloom.onnx.operators.shapes import flatten
 from gradloom.ops import cumulative, reduction
@@ -30,7 +30,7 @@ def _extreme(largest: bool, x: Tensor, axes: Any, keepdims: bool) -> Tensor:
 
 
 def _widened(x: Tensor) -> Tensor:
-    return x if x.dtype.kind == "f" else x.astype(float64)
+    return x if kind_of(x.dtype) == "f" else x.astype(float64)
 
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {

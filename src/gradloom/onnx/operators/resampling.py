@@ -11,7 +11,7 @@ import numpy as np
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir.sizes import maximum
-from gradloom.ir.types import check_fits, float64, int64
+from gradloom.ir.types import check_fits, float64, int64, kind_of
 from gradloom.onnx.operators.registry import Ints, Numbers, chosen, operator
 from gradloom.ops.arguments import as_axes
 from gradloom.ops.arithmetic import add, ceil, floor, multiply
@@ -111,7 +111,7 @@ def resize(
             weights = _cubic(distances, cubic_coeff_a) if radius == 2 else 1 - distances
             if exclude_outside:
                 weights = where((places >= 0) & (places < old), weights, 0)
-            weights = (weights / weights.sum(0)).astype(dtype if dtype.kind == "f" else float64)
+            weights = (weights / weights.sum(0)).astype(dtype if kind_of(dtype) == "f" else float64)
             pairs = zip(places, weights, strict=True)
             rows = _total([_rows_at(rows, tap) * share.reshape(column) for tap, share in pairs])
         else:

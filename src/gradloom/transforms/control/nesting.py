@@ -15,6 +15,7 @@ from gradloom.core.scope import Scope
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Trace, state
 from gradloom.ir import Array, Type, Value
+from gradloom.ir.types import kind_of
 from gradloom.ops.dtypes import result_type
 
 UNKNOWN = "which a compiled branch or loop does not know until it runs"
@@ -43,7 +44,7 @@ def scalar_flag(name: str, what: str, value: Any, kinds: str = "biuf") -> Tensor
     if value is None or callable(value):
         raise TypeError(f"{name}: expected {what}, got {value}")
     flag = as_tensor(value)
-    if flag.size != 1 or flag.dtype.kind not in kinds:
+    if flag.size != 1 or kind_of(flag.dtype) not in kinds:
         remedy = (
             "convert it with astype()" if flag.size == 1 else "reduce it first, with any(), all() or sum()"
         )

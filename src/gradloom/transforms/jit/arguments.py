@@ -10,7 +10,7 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Number, Tensor
-from gradloom.core.tracing import SizedStorage, Storage, Trace
+from gradloom.core.tracing import SizedStorage, Storage, Trace, state
 from gradloom.ir import Array, Type
 from gradloom.ir.devices import CPU, CUDA
 from gradloom.ir.sizes import is_static
@@ -74,7 +74,7 @@ class Arguments:
                 kinds.append(float)
             else:
                 kinds.append(leaf if type(leaf) is Static else Static(leaf))
-        self.key, self._leaves = ((tuple, None, (by_place, by_name)), tuple(kinds)), leaves
+        self.key, self._leaves = ((tuple, None, (by_place, by_name)), tuple(kinds), state.autocast), leaves
 
     @property
     def need_cpu(self) -> bool:
@@ -87,8 +87,8 @@ class Arguments:
     @property
     def family(self) -> Hashable:
         """The key without sizes and strides."""
-        structure, kinds = self.key
-        return structure, *[(len(x[0]), x[1], x[3]) if type(x) is tuple else x for x in kinds]
+        structure, kinds, autocast = self.key
+        return structure, autocast, *[(len(x[0]), x[1], x[3]) if type(x) is tuple else x for x in kinds]
 
     def axis_names(self) -> list[str]:
         """For each of the extents."""
@@ -136,7 +136,9 @@ class Arguments:
 
     def difference(self, other_key: Any) -> str:
         """What sets these arguments apart from others, in words."""
-        structure, kinds = self.key
+        structure, kinds, autocast = self.key
+        if str(autocast) != str(other_key[2]):
+            return "the dtype of autocast"
         if structure != other_key[0]:
             return "the number or nesting of the arguments"
         position = next((i for i, kind in enumerate(kinds) if kind != other_key[1][i]), 0)

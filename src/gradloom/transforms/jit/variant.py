@@ -246,7 +246,7 @@ class Variant:
             inputs[slot] = np.array(
                 inputs[slot], self._staged.get(slot), order="C" if slot in self._staged else "K"
             )
-        return (*inputs, *(np.empty(*type) for type in types)), sizes
+        return (*inputs, *(self.backend.empty(*type) for type in types)), sizes
 
     def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: tuple[int, ...]) -> None:
         copies = {slot: dense_copy(inputs[slot], dtype, self.device) for slot, dtype in self._staged.items()}

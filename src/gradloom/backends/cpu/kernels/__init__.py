@@ -6,17 +6,22 @@ from gradloom.backends.cpu.kernels.attention import emit_attention, emit_attenti
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
+from gradloom.backends.cpu.kernels.narrow_product import NarrowProduct
 from gradloom.backends.cpu.kernels.product import TiledProduct
 from gradloom.backends.cpu.kernels.ranking import MOST_RANKED, emit_ranking
-from gradloom.backends.cpu.kernels.reduction import emit_reduction
+from gradloom.backends.cpu.kernels.reduction import ReductionSchedule
 from gradloom.backends.cpu.kernels.sparse import emit_sparse_product, emit_sparse_sample
+from gradloom.backends.cpu.kernels.stages import emit_stages
+from gradloom.backends.cpu.kernels.streaming import StreamedProduct, find_streamed
 from gradloom.backends.cpu.kernels.tiling import choose_tiling
+from gradloom.backends.cpu.kernels.windows import WindowReduction
 from gradloom.backends.cpu.kernels.winograd import WinogradProduct, find_sliding
 from gradloom.backends.cpu.target import Target
 from gradloom.compiler import Kernel
 from gradloom.compiler.layouts import has_elements
 from gradloom.ir import Kind, Node, Primitive
 from gradloom.ir.sizes import is_static
+from gradloom.ir.types import NARROW
 from gradloom.ops.attention import attention_gradient_p, attention_p
 from gradloom.ops.cumulative import cumulative_prod_p, cumulative_sum_p
 from gradloom.ops.sorting import Sorting, argsort_p
@@ -58,13 +63,20 @@ def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
 
 def emit(code: KernelCode) -> None:
     kernel = code.kernel
-    if product := kernel.node_of(Kind.CONTRACT):
-        if sliding := find_sliding(code, product):
+    if kernel.stages:
+        emit_stages(code)
+    elif product := kernel.node_of(Kind.CONTRACT):
+        if roles := find_streamed(code, product):
+            StreamedProduct(code, product, roles).emit()
+        elif product.output.type.dtype in NARROW:
+            NarrowProduct(code, product).emit()
+        elif sliding := find_sliding(code, product):
             WinogradProduct(code, product, sliding).emit()
         else:
             TiledProduct(code, product, choose_tiling(code, product)).emit()
     elif reduction := kernel.node_of(Kind.REDUCE):
-        emit_reduction(code, reduction)
+        over_windows = WindowReduction(code, reduction)
+        (over_windows if over_windows.applies else ReductionSchedule(code, reduction)).emit()
     elif scatter := kernel.node_of(Kind.SCATTER):
         emit_scatter(code, scatter)
     elif special := kernel.node_of(Kind.OPAQUE) or kernel.node_of(Kind.SPARSE):

@@ -116,15 +116,16 @@ class _Schedule:
             for point in vector_loops(self.builder, whole([Dim(self.columns, width)]), self.lanes, start):
                 yield point, row, point.coordinates[self.columns]
 
-    def _fetch(self, value: Value, first: Point, count: Index, copy: Matrix, multiple: int) -> None:
+    def _fetch(
+        self, value: Value, first: Point, count: Index, copy: Matrix, multiple: int, factor: float = 1
+    ) -> None:
         """Copy rows, and pad them with zeros to whole tiles: leftovers might be subnormal, and so slow."""
         width, zeros = value.type.shape[-1], self.builder.constant(0, self.dtype, copy.row_step)
         padded = (count + (multiple - 1)) // multiple * multiple
         for row in self.builder.range(count if width == copy.row_step else 0, padded):
             copy.at(row).store(zeros)
         for point, row, column in self._elements(first, count, width):
-            x = self.code.load(value, point)
-            copy.at(row, column).store(x * self.settings.scale if value is self.query else x)
+            copy.at(row, column).store(self.code.load(value, point) * factor)
 
     def _transpose(self, source: Matrix, target: Matrix, rows: int, columns: int) -> None:
         for row in vector_loops(self.builder, whole([Dim(0, rows)]), self.lanes // 2):
@@ -275,9 +276,8 @@ class _Forward(_Schedule):
             )
             for point, place in self._along_queries(group, count):
                 rows = staging._replace(row_step=keys.row_step)
-                self._fetch(
-                    self.query, Point(point.coordinates), builder.minimum(lanes, count - place), rows, lanes
-                )
+                present = builder.minimum(lanes, count - place)
+                self._fetch(self.query, Point(point.coordinates), present, rows, lanes, self.settings.scale)
                 self._transpose(rows, queries(place), lanes, self.depth)
                 self._clear(sums(place), self.width)
                 for row, start in enumerate((float(np.finfo(self.dtype).min), 0)):
@@ -294,8 +294,8 @@ class _Forward(_Schedule):
                 point.store(*self.code.memory(shift), summed.equals(0.0).select(0.0, largest))
                 point.store(*self.code.memory(total), summed)
                 inverse = self._inverse(summed)
-                for row in builder.range(0, self.width):
-                    sums(place).at(row).store(sums(place).at(row).load(lanes) * inverse)
+                for column in builder.range(0, self.width):
+                    sums(place).at(column).store(sums(place).at(column).load(lanes) * inverse)
                 self._deliver(sums(place), output, point, staging)
 
     def _weigh(self, panel: Panel, scores: Matrix, statistics: Matrix) -> Expr:
@@ -371,8 +371,8 @@ class _Backward(_Schedule):
         blocks = [allocate(self.block, self._pitch(width)) for width in widths]  # of keys and values
         # With a pitch of a power of two, a panel's rows would evict each other.
         weights, by_product = (allocate(self.block, self.group + lanes // 2) for _ in range(2))
-        for value, copy in zip((self.query, self.node.inputs[3]), rows, strict=True):
-            self._fetch(value, group, count, copy, lanes)
+        self._fetch(self.query, group, count, rows[0], lanes, self.settings.scale)
+        self._fetch(self.node.inputs[3], group, count, rows[1], lanes)
         for point, place in self._along_queries(group, count):
             for copy, panel_at, width in zip(rows, panels, widths, strict=True):
                 self._transpose(copy._replace(start=copy.at(place)), panel_at(place), lanes, width)

@@ -47,6 +47,7 @@ class KernelCode(KernelBody):
     def __init__(self, kernel: Kernel, target: Target, threads: int, builder: Builder | None = None) -> None:
         super().__init__(kernel, builder or Builder())
         self.target, self.threads = target, threads
+        self.builder.converts_float16 = target.has("f16c")
         self.masks = kernel.node_of(Kind.INDEXED) is None
 
     def __str__(self) -> str:

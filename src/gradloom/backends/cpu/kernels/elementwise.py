@@ -8,7 +8,7 @@ from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
 from gradloom.codegen import Builder
 from gradloom.codegen.loops import Blocks, Dim, Span, Strides, loops, vector_loops, volume, whole
 from gradloom.ir import Kind, Node
-from gradloom.ir.sizes import ceil_div, estimate, is_at_most, magnitude
+from gradloom.ir.sizes import ceil_div, estimate, is_at_most, magnitude, minimum
 from gradloom.ir.types import float32
 from gradloom.ops.gather import rows_at
 
@@ -79,14 +79,22 @@ def _strips(builder: Builder, spans: Sequence[Span]) -> Iterator[list[Span]]:
 
 
 def emit_scatter(code: KernelCode, node: Node) -> None:
-    """Rows are written in order on one thread, so that repeated indices give the same bits every time."""
-    table, indices, rows = node.inputs
+    """Each row of the table belongs to one chunk, which writes it in order. So the bits never vary."""
+    (table, indices, rows), builder = node.inputs, code.builder
     assert node.primitive.scalar is not None
     dims = [Dim(axis, extent) for axis, extent in enumerate(rows.type.shape) if extent != 1]
-    along_row = bool(dims) and dims[-1].axis >= len(indices.type.shape)
-    with code.phase(1):
-        for point in vector_loops(code.builder, whole(dims), code.target.lanes(float32) if along_row else 1):
-            (place,), step = rows_at(
-                point, code.memory(indices), code.memory(node.output), table.type.shape[0]
-            )
-            place.store(node.primitive.scalar(place.load(point.lanes, step), code.load(rows, point)), step)
+    outer = [dim for dim in dims if dim.axis < len(indices.type.shape)]
+    within = dims[len(outer) :]
+    # Every chunk reads all the indices, which pays only if each stands for a line or more.
+    is_wide = estimate(volume(within)) * rows.type.dtype.itemsize >= LINE_BYTES
+    chunks = minimum(code.chunks_for(4 * volume(dims)), code.threads) if is_wide else 1
+    with code.phase(chunks) as (chunk, _):
+        for start in loops(builder, whole(outer)):
+            row = start.load(*code.memory(indices)).at_least(0).at_most(table.type.shape[0] - 1)
+            with builder.when(chunks == 1 or (row % chunks).equals(chunk)):
+                for point in vector_loops(builder, whole(within), code.target.lanes(float32), start):
+                    (place,), step = rows_at(
+                        point, code.memory(indices), code.memory(node.output), table.type.shape[0]
+                    )
+                    old, new = place.load(point.lanes, step), code.load(rows, point)
+                    place.store(node.primitive.scalar(old, new), step)

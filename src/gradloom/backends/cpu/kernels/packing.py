@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.tiling import UNROLL, Tiling
-from gradloom.codegen import Expr, Pointer
+from gradloom.codegen import Builder, Expr, Pointer
 from gradloom.codegen.loops import Point, Span, Strides, loops, vector_loops
+from gradloom.ir.types import computed_dtype
 
 
 def pack(
-    code: KernelCode,
+    builder: Builder,
     tiling: Tiling,
+    source: Pointer,
     origin: Point,
     depth: Sequence[Span],
     columns: Span,
@@ -19,8 +20,7 @@ def pack(
     terms: Callable[[Point, Pointer, Strides], list[Expr]] = lambda point, *memory: [point.load(*memory)],
 ) -> None:
     """Lay the block out as (term, panel, depth, column), with zeros or copies past the last column."""
-    builder, width, strides = code.builder, tiling.panel_width, tiling.roles.right.strides
-    source, _ = code.memory(tiling.roles.right.value)
+    width, strides = tiling.panel_width, tiling.roles.right.strides
     cursor = builder.variable(0)
 
     def store(point: Point, vectors: Sequence[Expr], apart: int) -> None:
@@ -28,8 +28,8 @@ def pack(
         for step, vector in enumerate(vectors):
             place = panels + column * tiling.depth_blocks.size + cursor.value + step * apart
             if vector.lanes < width:
-                place.store(builder.constant(0, vector.dtype, width))
-            place.store(vector)
+                place.store(builder.constant(0, panels.dtype, width))
+            place.store(vector.astype(panels.dtype))
 
     if not tiling.roles.transposes:
         for outer in loops(builder, depth, origin):
@@ -56,7 +56,7 @@ def transposed(source: Pointer, panel: Point, pitch: int, steps: int) -> list[Ex
         functools.reduce(
             Expr.followed_by,
             [source.lane(column, pitch, panel.count).load(4) for column in range(j, columns, 4)],
-        )
+        ).astype(computed_dtype(source.dtype))
         for j in range(4)
     )
 

@@ -12,13 +12,14 @@ from typing import NamedTuple, TypeAlias
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
-from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Tiling
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Operand, Tiling
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import Dim, Point, Span, loops, unravel, vector_loops, volume
 from gradloom.ir import Node
 from gradloom.ir.formulas import shown
 from gradloom.ir.sizes import bounds, ceil_div, estimate, is_at_most, round_up
+from gradloom.ir.types import computed_dtype
 
 # Pseudo-axes that number a chunk's place in the grid of blocks.
 _SPLIT, _BATCH, _ROW_BLOCK, _COLUMN_BLOCK = range(-5, -1)
@@ -46,7 +47,8 @@ def _load(sums: Pointer, point: Point) -> Expr:
 
 class TiledProduct:
     def __init__(self, code: KernelCode, node: Node, tiling: Tiling) -> None:
-        self.code, self.node, self.builder, self.dtype = code, node, code.builder, node.output.type.dtype
+        self.code, self.node, self.builder = code, node, code.builder
+        self.dtype = computed_dtype(node.output.type.dtype)
         self.tiling, self.roles = tiling, tiling.roles
         self.rows, self.lanes = volume(self.roles.rows), code.target.lanes(self.dtype)
         self.panel_width, self.line = tiling.panel_width, LINE_BYTES // self.dtype.itemsize
@@ -101,9 +103,7 @@ class TiledProduct:
         block_stop = builder.minimum(first_block + tiling.blocks_per_split, tiling.depth_blocks.count)
         panels, left_copy, sums = scratch, scratch + self.left_copy_offset, scratch + self.sums_offset
         if not tiling.packs:
-            panels = (
-                self.code.memory(roles.right.value)[0] + origin.offset(roles.right.strides) + first_column
-            )
+            panels = self._start(roles.right) + origin.offset(roles.right.strides) + first_column
 
         for block in builder.range(first_block, block_stop):
             depth, last = tiling.depth_blocks.spans(builder, block), block + 1 >= block_stop
@@ -134,7 +134,13 @@ class TiledProduct:
                         self._finish_tile(origin, row, row_stop, columns, results)
 
     def _pack(self, origin: Point, depth: Sequence[Span], columns: Span, panels: Pointer) -> None:
-        pack(self.code, self.tiling, origin, depth, columns, panels)
+        pack(self.builder, self.tiling, self._start(self.roles.right), origin, depth, columns, panels)
+
+    def _start(self, operand: Operand) -> Pointer:
+        return self.code.memory(operand.value)[0]
+
+    def _multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
+        return left.multiply_add(right, total)
 
     def _multiply(self, tile: Tile, scratch: Pointer) -> None:
         self._save(self._sums(tile.starts, tile.depth, tile.panel), tile.results, tile.adds)
@@ -178,7 +184,7 @@ class TiledProduct:
     ) -> Iterator[tuple[Index, list[Pointer]]]:
         """Each tile's first row, and where its rows start in the left operand or in a copy of them."""
         builder, height, width = self.builder, self.tiling.tile_rows, self.tiling.copied_rows
-        left, strides = self.code.memory(self.roles.left.value)[0], self.roles.left.strides
+        left, strides = self._start(self.roles.left), self.roles.left.strides
         if not width:
             for row in builder.range(first, stop, height):
                 rows = self._clamped(row, height, self.rows)
@@ -214,7 +220,7 @@ class TiledProduct:
                 for start, row_sums in zip(starts, sums, strict=True):
                     left = (start + offset + step * stride).load(lanes, 0)
                     for right, total in zip(rights, row_sums, strict=True):
-                        total.value = left.multiply_add(right, total.value)
+                        total.value = self._multiply_add(left, right, total.value)
             cursor.value += steps.lanes
         return [[total.value for total in row_sums] for row_sums in sums]
 
@@ -242,7 +248,8 @@ class TiledProduct:
         """Run the fused nodes, and the stores, on one row of results."""
         for point in self.code.vector_loops([columns], self.lanes, self._point(row, origin)):
             column = point.coordinates[columns.dim.axis] - columns.start
-            self.code.compute(point, {self.node.output: read(results + column, point)})
+            total = read(results + column, point).astype(self.node.output.type.dtype)
+            self.code.compute(point, {self.node.output: total})
 
     def _combine_splits(self) -> None:
         code, builder, count = self.code, self.builder, volume(self.roles.batch) * self.rows

@@ -2,13 +2,24 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from gradloom.backends.body import MOST_FLOAT32_TERMS, Reductions
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.elementwise import loop_order
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
-from gradloom.codegen import Expr, Index, Pointer
-from gradloom.codegen.loops import Blocks, Point, Span, dense_strides, loops, vector_loops, volume, whole
+from gradloom.codegen import Builder, Expr, Index, Pointer, Variable
+from gradloom.codegen.loops import (
+    ORIGIN,
+    Blocks,
+    Point,
+    Span,
+    dense_strides,
+    loops,
+    vector_loops,
+    volume,
+    whole,
+)
 from gradloom.codegen.pointer import first_lanes
 from gradloom.ir import Node
 from gradloom.ir.settings import Reduction
@@ -21,11 +32,7 @@ _MOST_STREAMS = 6
 _MOST_LIGHT_WORK = 8
 
 
-def emit_reduction(code: KernelCode, node: Node) -> None:
-    _ReductionSchedule(code, node).emit()
-
-
-class _ReductionSchedule(Reductions):
+class ReductionSchedule(Reductions):
     """A chunk is a block of results and a block of their terms.
 
     Where there are too few results to occupy the threads, the terms are split as well, and a second phase
@@ -71,14 +78,6 @@ class _ReductionSchedule(Reductions):
         terms = Blocks(
             self.reduced, ceil_div(volume(self.reduced), splits), 1 if self.along_results else self.lanes
         )
-        partial_strides = dense_strides(self.kept)
-
-        def partials(point: Point, part: Index) -> list[Pointer]:
-            first = (
-                code.shared.of(self.dtype) + part * count * len(self.outputs) + point.offset(partial_strides)
-            )
-            return [first + which * count for which in range(len(self.outputs))]
-
         with code.phase(results.count * terms.count) as (chunk, scratch):
             part = chunk % terms.count
             spans = results.spans(builder, chunk // terms.count), terms.spans(builder, part)
@@ -88,30 +87,33 @@ class _ReductionSchedule(Reductions):
                 else self._vectors_along_terms(*spans)
             )
             for point, totals in found:
-                if terms.count == 1:
-                    self.store(point, totals)
-                    continue
-                for place, total in zip(partials(point, part), totals, strict=True):
-                    place.store(total)
-        if terms.count != 1:
-            code.shared_bytes = terms.count * count * len(self.outputs) * self.dtype.itemsize
-            with code.phase(1):
-                for point in vector_loops(builder, whole(self.kept), self.lanes):
-                    running = self.accumulators(point.lanes, self.dtype)
-                    for part in builder.range(0, terms.count):
-                        self.add(running, [place.load(point.lanes) for place in partials(point, part)])
-                    self.store(point, [total.value for total in running])
+                self._deliver(point, totals, part, terms.count)
+        self._combine_parts(terms.count)
 
-    def _runs(self, span: Span, length: int) -> Iterator[Span]:
-        for start in self.builder.range(span.start, span.stop, length):
-            even = (
-                isinstance(span.start, int)
-                and isinstance(span.stop, int)
-                and not (span.stop - span.start) % length
-            )
-            yield Span(
-                span.dim, start, start + length if even else self.builder.minimum(start + length, span.stop)
-            )
+    def _partials(self, point: Point, part: Index) -> list[Pointer]:
+        count, outputs = volume(self.kept), len(self.outputs)
+        first = (
+            self.code.shared.of(self.dtype) + part * count * outputs + point.offset(dense_strides(self.kept))
+        )
+        return [first + which * count for which in range(outputs)]
+
+    def _deliver(self, point: Point, totals: Sequence[Expr], part: Index, parts: int) -> None:
+        if parts == 1:
+            self.store(point, totals)
+            return
+        for place, total in zip(self._partials(point, part), totals, strict=True):
+            place.store(total.astype(self.dtype))
+
+    def _combine_parts(self, parts: int) -> None:
+        if parts == 1:
+            return
+        self.code.shared_bytes = parts * volume(self.kept) * len(self.outputs) * self.dtype.itemsize
+        with self.code.phase(1):
+            for point in vector_loops(self.builder, whole(self.kept), self.lanes):
+                running = self.accumulators(point.lanes, self.dtype)
+                for part in self.builder.range(0, parts):
+                    self.add(running, [place.load(point.lanes) for place in self._partials(point, part)])
+                self.store(point, [total.value for total in running])
 
     def _vectors_along_results(
         self, kept: Sequence[Span], terms: Sequence[Span], scratch: Pointer
@@ -129,7 +131,7 @@ class _ReductionSchedule(Reductions):
                 for place in places:
                     place.store(builder.constant(self.neutral, self.dtype, point.lanes))
             for term in loops(builder, terms[:-1], outer):
-                for rows in self._runs(terms[-1], self.rows_together):
+                for rows in _runs(builder, terms[-1], self.rows_together):
                     for point, places in segments(term):
                         partials = self.accumulators(point.lanes)
                         for inner in loops(builder, [rows], point):
@@ -153,38 +155,62 @@ class _ReductionSchedule(Reductions):
                 for lane in range(0, lanes, LINE_BYTES // access.dtype.itemsize):
                     (start + ahead.offset(strides) + lane).prefetch()
 
-    def _in_domain(self, point: Point, terms: list[Expr]) -> list[Expr]:
-        if point.count is None:
-            return terms
-        return [first_lanes(point.count, point.lanes).select(term, self.neutral) for term in terms]
-
     def _vectors_along_terms(
         self, kept: Sequence[Span], terms: Sequence[Span]
     ) -> Iterator[tuple[Point, list[Expr]]]:
-        """Vectors run along the terms of a few results at a time, and their lanes are combined at the end."""
-        builder, extent = self.builder, terms[-1].dim.extent
-        rest = extent % self.lanes
-        if is_static(rest):
-            widths = sorted({self.lanes if extent != rest else 0, rest} - {0})
-        else:
-            widths = sorted({self.lanes, self.lanes if self.code.masks else 1})
-        for outer in vector_loops(builder, kept, self.results_together):
-            rows, axis = range(outer.lanes), outer.vector_axis
-            running = {(row, n): self.accumulators(n, self.dtype) for row in rows for n in widths}
-            for term in loops(builder, terms[:-1], outer):
-                for run in self._runs(terms[-1], MOST_FLOAT32_TERMS // 2 * self.lanes):
-                    partials = {(row, n): self.accumulators(n) for row, n in running}
-                    for point in self.code.vector_loops([run], self.lanes, term):
-                        for row in rows:
-                            moved = point.at(axis, point.coordinates[axis] + row) if row else point
-                            self.add(partials[row, point.lanes], self._in_domain(point, self.terms(moved)))
-                    for key, totals in running.items():
-                        self.add(totals, [partial.value for partial in partials[key]])
-            folded = [
-                [fold([running[row, n][which].value for n in widths], self.combine) for row in rows]
-                for which in range(len(self.outputs))
-            ]
-            yield outer, [builder.vector(column) for column in folded]
+        for outer in vector_loops(self.builder, kept, self.results_together):
+            axis = outer.vector_axis
+            rows = [outer.at(axis, outer.coordinates[axis] + row) for row in range(1, outer.lanes)]
+            totals = totals_along_terms(self.code, self, [outer, *rows], terms, self.lanes)
+            yield outer, [self.builder.vector(column) for column in zip(*totals, strict=True)]
+
+
+def _runs(builder: Builder, span: Span, length: int) -> Iterator[Span]:
+    is_even = type(span.start) is int and type(span.stop) is int and not (span.stop - span.start) % length
+    for start in builder.range(span.start, span.stop, length):
+        yield Span(span.dim, start, start + length if is_even else builder.minimum(start + length, span.stop))
+
+
+def totals_along_terms(
+    code: KernelCode, reductions: Reductions, rows: Sequence[Point], terms: Sequence[Span], lanes: int
+) -> list[list[Expr]]:
+    """Each row's results. Vectors run along the terms of them all, and their lanes are combined last."""
+    builder, extent, longest = code.builder, terms[-1].dim.extent, MOST_FLOAT32_TERMS // 2 * lanes
+    rest = extent % lanes
+    if is_static(rest):
+        widths = sorted({lanes if extent != rest else 0, rest} - {0})
+    else:
+        widths = sorted({lanes, lanes if code.masks else 1})
+    keys = [(row, width) for row in range(len(rows)) for width in widths]
+
+    def sums_of(run: Span, outer: Point) -> dict[tuple[int, int], list[Variable]]:
+        sums = {(row, width): reductions.accumulators(width) for row, width in keys}
+        for point in code.vector_loops([run], lanes, outer):
+            for row, start in enumerate(rows):
+                found = reductions.terms(
+                    replace(point, coordinates={**start.coordinates, **point.coordinates})
+                )
+                if point.count is not None:
+                    inside = first_lanes(point.count, point.lanes)
+                    found = [inside.select(term, reductions.neutral) for term in found]
+                reductions.add(sums[row, point.lanes], found)
+        return sums
+
+    if len(terms) == 1 and is_at_most(extent, longest):
+        running = sums_of(terms[0], ORIGIN)
+    else:
+        running = {(row, width): reductions.accumulators(width, reductions.dtype) for row, width in keys}
+        for outer in loops(builder, terms[:-1]):
+            for run in _runs(builder, terms[-1], longest):
+                for key, partials in sums_of(run, outer).items():
+                    reductions.add(running[key], [partial.value for partial in partials])
+    return [
+        [
+            fold([running[row, width][which].value for width in widths], reductions.combine)
+            for which in range(len(reductions.outputs))
+        ]
+        for row in range(len(rows))
+    ]
 
 
 def fold(vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:

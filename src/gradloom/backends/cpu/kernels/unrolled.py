@@ -13,6 +13,7 @@ from gradloom.codegen.loops import Dim, Point, Strides, loops, vector_loops, vol
 from gradloom.ir import Kind, Node
 from gradloom.ir.settings import Reduction
 from gradloom.ir.sizes import ceil_div, is_static
+from gradloom.ir.types import computed_dtype
 
 # In vectors: the points at which the fused nodes are written out, and the terms of all sums together.
 _MOST_POINTS, _MOST_TERMS = 16, 256
@@ -66,14 +67,15 @@ def _emit_product(code: KernelCode, node: Node) -> None:
 
     def factors(point: Point) -> list[Expr]:
         starts = (code.memory(x)[0] + point.offset(own) for x, own in zip(node.inputs, strides, strict=True))
-        return [start.load(point.lanes, point.step(own)) for start, own in zip(starts, strides, strict=True)]
+        found = (start.load(point.lanes, point.step(own)) for start, own in zip(starts, strides, strict=True))
+        return [x.astype(computed_dtype(x.dtype)) for x in found]
 
     for point in vector_loops(code.builder, whole(dims), lanes):
         (a, b), *rest = map(factors, loops(code.builder, whole(depth), point))
         total = a * b
         for a, b in rest:
             total = a.multiply_add(b, total)
-        code.compute(point, {node.output: total})
+        code.compute(point, {node.output: total.astype(node.output.type.dtype)})
 
 
 def _emit_reduction(code: KernelCode, node: Node) -> None:

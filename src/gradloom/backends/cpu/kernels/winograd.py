@@ -194,7 +194,7 @@ class WinogradProduct(TiledProduct):
                 return _transformed(self.weights, [point.load(start, strides), whole.select(second, 0)])
             return _transformed(self.weights, [point.load(start + k * step, strides) for k in taps])
 
-        pack(self.code, self.tiling, origin, depth, columns, panels, terms)
+        pack(self.builder, self.tiling, self._start(self.roles.right), origin, depth, columns, panels, terms)
 
     def _left_row(self, row: Index, origin: Point) -> tuple[Pointer, Expr | None]:
         """Where a grouped row starts, and whether it is whole."""
