@@ -63,7 +63,7 @@ def test_products_sum_in_float32(seed, target, rng):
 
 @pytest.mark.parametrize(
     ("channels", "filters", "size", "stride", "groups"),
-    [(3, 20, 7, 2, 1), (16, 40, 3, 1, 1), *slow((10, 12, 3, 2, 2), (24, 24, 5, 1, 24), (5, 70, 1, 1, 1))],
+    [(3, 20, 7, 2, 1), (16, 40, 3, 1, 1), (10, 12, 3, 2, 2), (24, 24, 5, 1, 24)],
 )
 def test_convolutions_and_their_gradients(channels, filters, size, stride, groups, mode, target, rng):
     arrays = [

@@ -10,6 +10,7 @@ from gradloom.compiler.layouts import PlacedGraph, elementwise_results, is_point
 from gradloom.ir import Kind, Node, Shape, Value
 from gradloom.ir.settings import Reduction
 from gradloom.ir.sizes import estimate
+from gradloom.ops.views import arrange_p
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
 _MOST_NODES, _MOST_REDUCTIONS = 96, 8
@@ -82,16 +83,21 @@ def _can_share_loops(nodes: Sequence[Node]) -> bool:
     return not (products and any(node.primitive.scalar_axes for node in nodes))
 
 
-def _needs_transpose(graph: PlacedGraph, source: FusionGroup, node: Node) -> bool:
+def _needs_transpose(graph: PlacedGraph, source: FusionGroup, node: Node, uses: Counter[Value]) -> bool:
     """Whether the node pairs a product's result with a large operand that is contiguous along another axis.
 
     The product would reach that operand an element at a time. Apart, a loop transposes it in strips.
+    Likewise for a transposed copy of what must be stored as well, which would scatter the stores of one.
     """
     if not is_pointwise(node) or estimate(node.output.type.nbytes) < _LEAST_TRANSPOSED_BYTES:
         return False
-    if not any(member.primitive.kind is Kind.CONTRACT for member in source.anchors):
+    if node.primitive is arrange_p and uses[node.inputs[0]] > 1:
+        values = [*node.inputs, node.output]
+    elif any(member.primitive.kind is Kind.CONTRACT for member in source.anchors):
+        values = [*node.inputs]
+    else:
         return False
-    layouts = [graph.places[value].layout for value in node.inputs]
+    layouts = [graph.places[value].layout for value in values]
     return len({layout.order[-1] for layout in layouts if not layout.repeats}) > 1
 
 
@@ -101,6 +107,7 @@ def fuse(graph: PlacedGraph) -> list[FusionGroup]:
     owners: dict[Value, FusionGroup] = {}
     in_register: set[Value] = set()
     last_effect: FusionGroup | None = None
+    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     for node in graph.nodes:
         sources: dict[FusionGroup, bool] = {}  # and whether all that it reads of each is in registers
         for value, place, elementwise in graph.operands(node):
@@ -119,7 +126,7 @@ def fuse(graph: PlacedGraph) -> list[FusionGroup]:
                 direct
                 and source.movable
                 and _can_merge(source, group)
-                and not _needs_transpose(graph, source, node)
+                and not _needs_transpose(graph, source, node, uses)
             ):
                 del groups[source]
                 group.absorb(source)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
 from gradloom.backends.cpu.kernels.product import TiledProduct
-from gradloom.backends.cpu.kernels.tiling import Operand, Roles, TilingSearch, choices_of_roles
+from gradloom.backends.cpu.kernels.tiling import UNROLL, Operand, Roles, TilingSearch, choices_of_roles
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import Dim, Point, Span, Strides, loops, vector_loops
 from gradloom.ir import Node
@@ -24,7 +24,7 @@ _COPIED_TILES = 8
 
 class _Words(NamedTuple):
     roles: Roles  # whose depth counts words
-    paired: Dim | None  # the innermost loop of the depth as it was, if a word is a pair
+    paired: Dim | None  # the axis of the depth along which a word is a pair, as it was
     whole: tuple[bool, bool]  # for the left and the right operand, whether its pairs lie as words already
 
 
@@ -32,6 +32,11 @@ def _as_words(code: KernelCode, roles: Roles) -> _Words:
     single, (axis, extent) = _Words(roles, None, (False, False)), roles.depth[-1]
     if roles.left.value.type.dtype != bfloat16 or not code.target.has("avx512bf16"):
         return single
+    if 1 not in (
+        roles.left.strides[axis],
+        roles.right.strides[axis],
+    ):  # a copy can pair any axis
+        axis, extent = next((dim for dim in reversed(roles.depth) if dim.extent % 2 == 0), roles.depth[-1])
     operands = []
     for value, strides in (roles.left, roles.right):
         if strides[axis] != 1:
@@ -40,15 +45,16 @@ def _as_words(code: KernelCode, roles: Roles) -> _Words:
             operands.append(Operand(value, {own: step // 2 for own, step in strides.items()} | {axis: 1}))
         else:
             return single
-    depth = [*roles.depth[:-1], Dim(axis, ceil_div(extent, 2))]
+    depth = [Dim(axis, ceil_div(extent, 2)) if dim.axis == axis else dim for dim in roles.depth]
     whole = roles.left.strides[axis] == 1, roles.right.strides[axis] == 1
-    return _Words(replace(roles, left=operands[0], right=operands[1], depth=depth), roles.depth[-1], whole)
+    return _Words(replace(roles, left=operands[0], right=operands[1], depth=depth), Dim(axis, extent), whole)
 
 
 class _WordSearch(TilingSearch):
     def __init__(self, code: KernelCode, roles: Roles) -> None:
         super().__init__(code, roles, float32)
         self.left_step_bytes = float32.itemsize  # or else it is copied
+        self.steps_together = max(UNROLL, self.lanes)
 
     def _packs(self, rows: int) -> bool:
         return True

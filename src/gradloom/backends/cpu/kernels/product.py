@@ -7,6 +7,8 @@ for each block of depth:
         after the last block: run the fused nodes on the tile's rows
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -198,12 +200,24 @@ class TiledProduct:
             for row in builder.range(group, builder.minimum(group + width, stop), height):
                 yield row, [copy + (r - start) for r in self._clamped(row, height, self.rows)]
 
+    def _steps(self, depth: Sequence[Span]) -> Iterator[Point]:
+        """A few at a time. Copies have their steps in one run, so short inner loops cost them nothing."""
+        inner = depth[-1].dim.extent
+        if len(depth) == 1 or not (self.tiling.packs and self.tiling.copied_rows) or inner % UNROLL == 0:
+            yield from vector_loops(self.builder, depth, UNROLL)
+            return
+        count = self.builder.index(functools.reduce(operator.mul, (stop - start for _, start, stop in depth)))
+        for _ in self.builder.range(0, count // UNROLL):
+            yield Point(lanes=UNROLL)
+        for _ in self.builder.range(0, count % UNROLL):
+            yield Point()
+
     def _sums(self, starts: Sequence[Pointer], depth: Sequence[Span], panel: Pointer) -> list[list[Expr]]:
         builder, lanes, strides = self.builder, self.lanes, self.roles.left.strides
         zero, vectors = builder.constant(0, self.dtype, lanes), range(self.panel_width // lanes)
         sums = [[builder.variable(zero) for _ in vectors] for _ in starts]
         cursor = builder.variable(0)
-        for steps in vector_loops(builder, depth, UNROLL):
+        for steps in self._steps(depth):
             if self.tiling.packs:
                 packed, pitch = panel + cursor.value * self.panel_width, self.panel_width
             else:

@@ -143,6 +143,8 @@ class TilingSearch:
     def __init__(self, code: KernelCode, roles: Roles, dtype: DType, terms: int = 1) -> None:
         self.terms = terms
         self.code, self.roles, self.dtype, self.lanes = code, roles, dtype, code.target.lanes(dtype)
+        # Terms are transformed in whole vectors, which must not straddle two blocks.
+        self.steps_together = UNROLL if terms == 1 else max(UNROLL, self.lanes)
         self.sizes = volume(roles.rows), roles.columns.extent, volume(roles.depth)
         self.rows, self.columns, self.depth = map(estimate, self.sizes)
         self.cached = code.target.level2_bytes // dtype.itemsize // terms
@@ -179,9 +181,7 @@ class TilingSearch:
     def _depth_blocks(self, dims: Sequence[Dim], columns: int) -> Blocks:
         # Where each step of depth takes a cache line of its own, fewer steps fit in the first-level cache.
         deepest = _MOST_BLOCK_DEPTH if self.left_step_bytes < LINE_BYTES else _MOST_STRIDED_DEPTH
-        # Terms are transformed in whole vectors, which must not straddle two blocks.
-        together = UNROLL if self.terms == 1 else max(UNROLL, self.lanes)
-        return Blocks(dims, min(deepest, self.cached // 4 // columns), together)
+        return Blocks(dims, min(deepest, self.cached // 4 // columns), self.steps_together)
 
     def tilings(self) -> Iterator[Tiling]:
         """The packed block takes a quarter of the second-level cache, and the sums at most half."""

@@ -122,6 +122,16 @@ class WindowReduction(ReductionSchedule):
                     loaded[value, offset] = (starts[value] + offset).load(start.lanes, start.step(own))
                 known[value] = loaded[value, offset]
             totals[row].value = self._added(totals[row].value, code.compute(start, known))
+        # A window's last row is the only one that has not been read before, so the next is asked for now.
+        for pair in itertools.product(self.kept[:-2], self.reduced[:-1]):
+            tap, image = sorted(pair, key=lambda dim: estimate(dim.extent))
+            if window[tap.axis] == window[image.axis]:
+                with self.builder.when(
+                    self.builder.index(start.coordinates[tap.axis]).equals(tap.extent - 1)
+                ):
+                    for value, offset in loaded:
+                        if streams[value][image.axis] != 0:
+                            (starts[value] + (offset + streams[value][image.axis])).prefetch(level=2)
 
     def _added(self, total: Expr, values: dict[Value, Expr]) -> Expr:
         for node in self.code.kernel.nodes:
