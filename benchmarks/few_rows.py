@@ -42,14 +42,13 @@ def main():
     memory = np.stack([normal(WIDTH, WIDTH) / WIDTH**0.5] * LAYERS)
     ours, theirs = [*gl.asarray(memory)], [*torch.from_numpy(memory)]
     narrow, total = [weight.astype(gl.bfloat16) for weight in ours], gl.jit(gl.sum)
-    run = gl.jit(lambda x, weights: stack(gl.nn.linear, x, weights), dynamic=False)
     print("\n| Rows | Gradloom | PyTorch | Memory | Share of memory's speed | Bfloat16's gain |")
     print("|---|---|---|---|---|---|")
     for rows in (1, 2, 4, 8):
-        x = normal(rows, WIDTH)
+        x, run = normal(rows, WIDTH), gl.jit(lambda x, weights: stack(gl.nn.linear, x, weights))
         calls = {
-            "ours": lambda x=x: run(x, ours),
-            "narrow": lambda x=x: run(x.astype(gl.bfloat16), narrow),
+            "ours": lambda x=x, run=run: run(x, ours),
+            "narrow": lambda x=x, run=run: run(x.astype(gl.bfloat16), narrow),
             "sum": lambda: total(memory),
             "theirs": lambda x=x: stack(torch.nn.functional.linear, torch.from_numpy(x), theirs),
             "their sum": lambda: torch.from_numpy(memory).sum(),

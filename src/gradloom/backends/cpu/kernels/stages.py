@@ -6,17 +6,17 @@ for each run of rows:
     add the run's sums across rows to the chunk's    (in float64. A second phase adds up the chunks')
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from gradloom.backends.body import MOST_FLOAT32_TERMS, Reductions
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.reduction import totals_along_terms
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES
-from gradloom.codegen import Index, Pointer
+from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import ORIGIN, Point, dense_strides, unravel, volume, whole
 from gradloom.compiler.arena import aligned
 from gradloom.compiler.plan import Allocation, RowStage
-from gradloom.ir import DType, Kind
+from gradloom.ir import DType, Kind, Node, Value
 from gradloom.ir.sizes import ceil_div, estimate
 from gradloom.ir.types import float32
 
@@ -29,6 +29,7 @@ class _StageCode(KernelCode):
         self.stage, self.outer, self.lanes = stage, outer, self.target.lanes(float32)
         reduction = stage.kernel.node_of(Kind.REDUCE)
         self.reductions = None if reduction is None else Reductions(self, reduction)
+        self.prefetched: list[tuple[KernelCode, Value]] = []  # whose next row it asks for, as it works
         # For sums across rows: those of the run in hand, and those of the chunk.
         self._run, self._chunk = list[tuple[int, DType]](), list[tuple[int, DType]]()
         if self.reductions is not None and stage.sums_rows:
@@ -44,6 +45,16 @@ class _StageCode(KernelCode):
             else outer.code.memory(value)[0]
             for value in self._in_memory
         )
+
+    def compute(
+        self, point: Point, known: Mapping[Value, Expr] | None = None, nodes: Sequence[Node] | None = None
+    ) -> dict[Value, Expr]:
+        for owner, value in self.prefetched if nodes is None else ():
+            start, strides = owner.memory(value)
+            start += point.offset(strides) + strides[self.stage.rows[-1].axis]
+            for lane in range(0, point.lanes, LINE_BYTES // start.dtype.itemsize):
+                (start + lane).prefetch(level=2)
+        return super().compute(point, known, nodes)
 
     def _columns(self, row: Point = ORIGIN) -> Iterator[Point]:
         return self.vector_loops(whole(self.stage.columns), self.lanes, row)
@@ -109,6 +120,25 @@ class _StagedKernel:
         }
         self.stages = [_StageCode(stage, self) for stage in code.kernel.stages]
         self.reserve(LINE_BYTES)  # cores fetch lines in pairs
+        self._share_out_prefetches()
+
+    def _share_out_prefetches(self) -> None:
+        """Memory would idle during the stages that only compute, so the next row comes in meanwhile."""
+        seen = set(self.offsets)
+        for owner in (own for own in self.stages if own.stage.columns):
+            loops = owner.stage.rows, owner.stage.columns
+            alike = [own for own in self.stages if (own.stage.rows, own.stage.columns) == loops]
+            for value, access in (owner.kernel.reads | owner.kernel.writes).items():
+                is_far = access.buffer and estimate(access.buffer.nbytes) > 2 * self.code.target.level2_bytes
+                if (
+                    is_far
+                    and access.buffer not in seen
+                    and access in owner.streams
+                    and not access.layout.repeats
+                ):
+                    seen.add(access.buffer)
+                    busiest = max(alike, key=lambda own: own.work_per_point / (1 + len(own.prefetched)))
+                    busiest.prefetched.append((owner, value))
 
     def reserve(self, nbytes: int) -> int:
         offset, self.chunk_bytes = self.chunk_bytes, self.chunk_bytes + aligned(nbytes)

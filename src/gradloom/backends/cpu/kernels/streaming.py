@@ -11,13 +11,13 @@ from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, Roles, choices_of_roles
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Pointer
-from gradloom.codegen.loops import Dim, Point, Span, unravel, vector_loops, volume, whole
+from gradloom.codegen.loops import ORIGIN, Dim, Point, Span, unravel, vector_loops, volume, whole
 from gradloom.ir import Node
 from gradloom.ir.formulas import shown
 from gradloom.ir.sizes import ceil_div, estimate, is_at_most, is_static, minimum, round_up
 from gradloom.ir.types import NARROW, computed_dtype
 
-_MOST_ROWS, _MOST_COLUMNS = 8, 2048
+_MOST_ROWS, _MOST_SUMS = 8, 2**14
 _LEAST_DEPTH = 128  # of a dot product, whose lanes must then be added up
 _MOST_COPIED_BYTES = SCRATCH_BYTES * 3 // 4  # of the few rows
 _STREAMS = 4  # rows of the matrix that are read side by side
@@ -44,32 +44,51 @@ class StreamedProduct:
         self.code, self.node, self.roles, self.builder = code, node, roles, code.builder
         self.dtype, self.rows = computed_dtype(node.output.type.dtype), volume(roles.rows)
         self.lanes, self.line = code.target.lanes(self.dtype), LINE_BYTES // node.output.type.dtype.itemsize
-        self.pitch = _MOST_COLUMNS + self.lanes
+        self.pitch = round_up(_MOST_SUMS // self.rows, self.lanes) + self.lanes
+        most, spare = (_STREAMS, 2) if roles.transposes else (2 * _STREAMS, 4)
+        self.together = max(1, min(most, (code.target.registers - spare) // (self.rows + 1)))
 
     def emit(self) -> None:
         code, roles, builder = self.code, self.roles, self.builder
         batch, columns, depth = volume(roles.batch), roles.columns.extent, volume(roles.depth)
-        chunks = code.chunks_for(batch * columns * depth * 2)
+        chunks, parts = code.chunks_for(batch * columns * depth * 2), 1
         if not roles.transposes:  # narrow blocks would break the matrix's rows into short runs
             chunks = minimum(chunks, code.threads)
-        pieces = round_up(ceil_div(columns, _MOST_COLUMNS), ceil_div(chunks, batch))
+            if batch == 1 and is_at_most(columns, self.pitch - self.lanes):
+                chunks, parts = 1, chunks
+        pieces = round_up(ceil_div(columns, self.pitch - self.lanes), ceil_div(chunks, batch))
         width = round_up(ceil_div(columns, pieces), self.lanes)
         grid = [*roles.batch, Dim(roles.columns.axis, ceil_div(columns, width))]
         code.note = "×".join(map(shown, (self.rows, depth, columns))) + ", streamed"
-        with code.phase(volume(grid)) as (chunk, scratch):
-            origin, sums = unravel(chunk, grid), scratch.of(self.dtype)
+        part_size, steps = self.rows * self.pitch, round_up(ceil_div(depth, parts), self.together)
+        parts = 1 if parts == 1 else ceil_div(depth, steps)
+        with code.phase(volume(grid) * parts) as (chunk, scratch):
+            origin, part = unravel(chunk // parts, grid), chunk % parts
+            sums = scratch.of(self.dtype) if parts == 1 else code.shared.of(self.dtype) + part * part_size
             first = origin.coordinates[roles.columns.axis] * width
             block = Span(roles.columns, first, builder.minimum(first + width, columns))
-            left = code.memory(roles.left.value)[0]
-            rows = [
-                left + unravel(n, roles.rows, origin).offset(roles.left.strides) for n in range(self.rows)
-            ]
-            (self._dot_products if roles.transposes else self._add_rows)(origin, rows, block, sums)
-            for row in builder.range(0, self.rows):
-                for point in code.vector_loops([block], self.lanes, unravel(row, roles.rows, origin)):
-                    place = sums + row * self.pitch + (point.coordinates[roles.columns.axis] - first)
-                    total = place.load(point.lanes, 1, point.count).astype(self.node.output.type.dtype)
-                    code.compute(point, {self.node.output: total})
+            left, strides = code.memory(roles.left.value)[0], roles.left.strides
+            rows = [left + unravel(n, roles.rows, origin).offset(strides) for n in range(self.rows)]
+            if roles.transposes:
+                self._dot_products(origin, rows, block, sums)
+            else:
+                own = Span(roles.depth[0], part * steps, builder.minimum(part * steps + steps, depth))
+                self._add_rows(origin, rows, block, own, sums)
+            if parts == 1:
+                self._finish(origin, block, sums, 1)
+        if parts != 1:
+            code.shared_bytes = parts * part_size * self.dtype.itemsize
+            with code.phase(1):
+                self._finish(ORIGIN, Span(roles.columns, 0, columns), code.shared.of(self.dtype), parts)
+
+    def _finish(self, origin: Point, block: Span, sums: Pointer, parts: int) -> None:
+        for row in self.builder.range(0, self.rows):
+            for point in self.code.vector_loops([block], self.lanes, unravel(row, self.roles.rows, origin)):
+                place = sums + row * self.pitch + (point.coordinates[block.dim.axis] - block.start)
+                total = self.builder.variable(place.load(point.lanes, 1, point.count))
+                for part in self.builder.range(1, parts):
+                    total.value += (place + part * self.rows * self.pitch).load(point.lanes, 1, point.count)
+                self.code.compute(point, {self.node.output: total.value.astype(self.node.output.type.dtype)})
 
     def _padded(self, x: Expr) -> Expr:
         """Widened, and a whole vector by means of zeros."""
@@ -89,7 +108,7 @@ class StreamedProduct:
 
     def _dot_products(self, origin: Point, rows: Sequence[Pointer], block: Span, sums: Pointer) -> None:
         builder, (value, strides), (axis, _) = self.builder, self.roles.right, block.dim
-        together = max(1, min(_STREAMS, (self.code.target.registers - 2) // (self.rows + 1)))
+        together = self.together
         zero = builder.constant(0, self.dtype, self.lanes)
         rows = self._copied(rows, sums + self.rows * self.pitch)
         for column in builder.range(block.start, block.stop, together):
@@ -110,13 +129,15 @@ class StreamedProduct:
                     place = sums + number * self.pitch + (column - block.start) + n
                     place.store(fold([total.value], Expr.__add__))
 
-    def _add_rows(self, origin: Point, rows: Sequence[Pointer], block: Span, sums: Pointer) -> None:
-        builder, (value, strides), (axis, _) = self.builder, self.roles.right, self.roles.depth[0]
-        together = max(1, min(2 * _STREAMS, (self.code.target.registers - 4) // (self.rows + 1)))
+    def _add_rows(
+        self, origin: Point, rows: Sequence[Pointer], block: Span, depth: Span, sums: Pointer
+    ) -> None:
+        builder, (value, strides), (axis, _) = self.builder, self.roles.right, depth.dim
+        together = self.together
         for column in builder.range(0, block.stop - block.start, self.lanes):
             for number in range(self.rows):
                 (sums + number * self.pitch + column).store(builder.constant(0, self.dtype, self.lanes))
-        for steps in vector_loops(builder, whole(self.roles.depth), together, origin):
+        for steps in vector_loops(builder, [depth], together, origin):
             step = self.roles.left.strides[axis]
             starts = [row + steps.coordinates[axis] * step for row in rows]
             factors = [[(x + n * step).load().astype(self.dtype) for n in range(steps.lanes)] for x in starts]
