@@ -130,12 +130,8 @@ class _StagedKernel:
             alike = [own for own in self.stages if (own.stage.rows, own.stage.columns) == loops]
             for value, access in (owner.kernel.reads | owner.kernel.writes).items():
                 is_far = access.buffer and estimate(access.buffer.nbytes) > 2 * self.code.target.level2_bytes
-                if (
-                    is_far
-                    and access.buffer not in seen
-                    and access in owner.streams
-                    and not access.layout.repeats
-                ):
+                is_stream = access in owner.streams and not access.layout.repeats
+                if is_far and is_stream and access.buffer not in seen:
                     seen.add(access.buffer)
                     busiest = max(alike, key=lambda own: own.work_per_point / (1 + len(own.prefetched)))
                     busiest.prefetched.append((owner, value))
