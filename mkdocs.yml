@@ -4,7 +4,7 @@ nav:
   - index.md
   - tutorial.md
   - switching.md
-  - Topics: [guide.md, data.md, training.md, jit.md, loops.md, sparse.md, graphs.md, distributed.md, gpu.md]
+  - Topics: [guide.md, data.md, training.md, jit.md, loops.md, sparse.md, science.md, graphs.md, distributed.md, gpu.md]
   - Look-up: [command.md, reference.md, operators.md, performance.md, architecture.md]
 markdown_extensions: [tables]
 validation:

@@ -88,6 +88,9 @@ UNDER_AUTOCAST = {
     "matmul": lambda xp, F, x, w: x @ w,
     "einsum": lambda xp, F, x, w: xp.einsum("ij,kj->ik", x, w),
     "linear": lambda xp, F, x, w: F.linear(x, w, w[0]),
+    "dot": lambda xp, F, x, w: xp.dot(x[0], w[0]),
+    "einsum without a sum": lambda xp, F, x, w: xp.einsum("ij,ij->ij", x, w),
+    "prelu": lambda xp, F, x, w: F.prelu(x, w[0]),
     "a bias by hand": lambda xp, F, x, w: x @ w + w[0],
     "conv2d": lambda xp, F, x, w: F.conv2d(x[None, None], w[None, None, :3, :3], w[0, :1]),
     "conv1d": lambda xp, F, x, w: F.conv1d(x[None], w[:, :, None], w[0]),
@@ -147,6 +150,26 @@ def test_whole_layers_run_under_autocast(layer, mode, rng):
     assert 0 < abs(found - expected).max() < 0.05
 
 
+@pytest.mark.parametrize("dtype", [gl.float32, gl.bfloat16])
+def test_a_gradient_is_summed_over_a_loops_trips_in_float32(dtype, mode):
+    def loss(weight, bias):
+        def add(total, x):
+            return total + nn.linear(x, weight, bias).sum(), None
+
+        with gl.autocast():
+            scanned, _ = gl.scan(add, gl.zeros(()), gl.ones((1000, 2, 2)))
+            repeat = lambda state: (state[0] + 1, add(state[1], gl.ones((2, 2)))[0])  # noqa: E731
+            return scanned + gl.while_loop(lambda state: state[0] < 1000, repeat, (0, gl.zeros(())))[1]
+
+    found = mode(gl.grad(loss, (0, 1)))(gl.ones((2, 2), dtype), gl.zeros(2, dtype))
+    assert [x.tolist() for x in found] == [[[4000] * 2] * 2, [4000] * 2]
+
+
+def test_uniform_draws_stay_below_their_bound(mode):
+    draws = mode(lambda: gl.random.uniform(10_000, 1, 2, gl.bfloat16))()
+    assert (draws.min().item(), draws.max().item()) == (1, 2 - 2**-7)
+
+
 def test_fit_keeps_float32_weights(rng):
     x = rng.normal(size=(256, 10)).astype(np.float32)
     data, losses = (x, (x[:, 0] > x[:, 1]).astype(int)), {}
@@ -175,8 +198,10 @@ def test_pytorch_shares_it_both_ways():
 
 
 @pytest.mark.parametrize("dtype", [gl.float32, gl.bfloat16])
-def test_pytorchs_state_dict_loads(dtype):
+def test_pytorchs_state_dict_loads(dtype, tmp_path):
     theirs, ours = torch.nn.Linear(3, 2).bfloat16(), nn.Linear(3, 2).astype(dtype)
+    gl.save(theirs.state_dict(), tmp_path / "theirs")
+    assert gl.load(tmp_path / "theirs", widen=False)["weight"].dtype == gl.bfloat16
     ours.load_state_dict(theirs.state_dict())
     assert ours.weight.dtype == dtype and ours.weight.tolist() == theirs.weight.tolist()
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 import torch
 import torch.nn.functional as F
 
@@ -126,6 +127,9 @@ def dense_product_and_sample(values, x, other):
     places = [0, 0, 0, 2, 2], [2, 0, 0, 3, 1]
     return np.concat([(scipy.sparse.coo_array((values, places)) @ x).ravel(), (other @ x.T)[places]])
 
+
+square = gl.custom_jvp(lambda x: x * x)
+square.defjvp(lambda primals, tangents: (square(*primals), 2 * primals[0] * tangents[0]))
 
 CASES = {
     **{
@@ -280,6 +284,7 @@ CASES = {
         (real(5), real(4, 19), real(3, 19)),
     ),
     "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
+    "custom_jvp": (square, np.square, (real(19),)),
     "custom_vjp": (cube, lambda x: x**3, (real(19),)),
     "softmax": like_torch("softmax", real(7, 19), dim=0),
     "attention": like_torch("scaled_dot_product_attention", real(2, 9, 5), real(2, 11, 5), real(2, 11, 7)),
@@ -310,8 +315,23 @@ CASES = {
         [_rng.integers(0, 2**64, 19, dtype=np.uint64) for _ in range(2)],
     ),
 }
+SQUARE = np.eye(4) * 3 + real(4, 4)
+SCIENTIFIC = {
+    "cholesky": (lambda x: gl.linalg.cholesky(x @ x.T), lambda x: np.linalg.cholesky(x @ x.T), (SQUARE,)),
+    "solve": (gl.linalg.solve, np.linalg.solve, (SQUARE, real(4, 2))),
+    "det": (gl.linalg.det, np.linalg.det, (SQUARE,)),
+    "eigvalsh": (lambda x: gl.linalg.eigvalsh(x + x.T), lambda x: np.linalg.eigvalsh(x + x.T), (SQUARE,)),
+    "svdvals": (gl.linalg.svdvals, np.linalg.svdvals, (SQUARE,)),
+    "qr": (lambda x: gl.linalg.qr(x).R, lambda x: np.linalg.qr(x).R, (SQUARE,)),
+    "pinv": (gl.linalg.pinv, np.linalg.pinv, (SQUARE[:3],)),
+    **{
+        name: (getattr(gl.special, name), getattr(scipy.special, name), (positive(19) / 3.1,))
+        for name in ("gammaln", "digamma", "erfcx", "ndtri", "i1e")
+    },
+}
+CASES |= SCIENTIFIC
 # These are no function of their operands' values. The compiler alone makes the last.
-WITHOUT_ORACLE = {"print", "size", "stop_gradient", "unset"}
+WITHOUT_ORACLE = {"print", "pure_callback", "size", "stop_gradient", "unset"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -6,7 +6,7 @@ from math import e, inf, nan, pi
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse
+from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse, special
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
 from gradloom.core.narrow import autocast
@@ -16,12 +16,13 @@ from gradloom.formats.weights import load, save
 from gradloom.ir.primitive import mark_built_ins as _mark_built_ins
 from gradloom.ir.types import (
     bfloat16, bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
-    uint8, uint16, uint32, uint64,
+    set_default_dtype, uint8, uint16, uint32, uint64,
 )
 from gradloom.ops.arithmetic import (
     abs, add, ceil, clip, copysign, divide, floor, floor_divide, maximum, minimum, multiply, nan_to_num,
     negative, nextafter, positive, pow, reciprocal, remainder, round, sign, signbit, square, subtract, trunc,
 )
+from gradloom.ops.callback import pure_callback
 from gradloom.ops.complex_parts import conj, imag, real
 from gradloom.ops.products import matmul
 from gradloom.ops.creation import (
@@ -59,7 +60,9 @@ from gradloom.transforms.check import check_gradients
 from gradloom.transforms.checkpoint import checkpoint
 from gradloom.transforms.control import cond, scan, switch, while_loop
 from gradloom.transforms.custom import custom_vjp
+from gradloom.transforms.custom_tangents import custom_jvp
 from gradloom.transforms.grad import grad, jvp, value_and_grad, vjp
+from gradloom.transforms.jacobians import hessian, jacobian
 from gradloom.transforms.jit import RecompileWarning, explain, jit
 from gradloom.transforms.vmap import vmap
 from gradloom.version import __version__
@@ -99,30 +102,27 @@ else:  # type checkers should still catch a wrong name
 
 __all__ = [
     "Callback", "Checkpoint", "EarlyStopping", "Graph", "History", "RecompileWarning", "Run", "Tensor",
-    "TracingError", "__array_api_version__",
-    "__array_namespace_info__", "__version__", "abs", "accuracy", "acos", "acosh", "add", "all", "any",
-    "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
-    "autocast", "bfloat16",
-    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "check_gradients",
-    "checkpoint", "clip", "complex64", "complex128", "concat", "cond", "conj", "copy", "copysign", "cos",
-    "cosh", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp",
-    "data", "datasets", "debug", "diag", "diagonal", "diff", "distributed", "divide",
-    "dot", "e", "einsum", "empty", "empty_like",
+    "TracingError", "__array_api_version__", "__array_namespace_info__", "__version__", "abs", "accuracy",
+    "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
+    "astype", "atan", "atan2", "atanh", "autocast", "bfloat16", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays",
+    "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "check_gradients", "checkpoint", "clip",
+    "complex64", "complex128", "concat", "cond", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
+    "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "data", "datasets",
+    "debug", "diag", "diagonal", "diff", "distributed", "divide", "dot", "e", "einsum", "empty", "empty_like",
     "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo",
-    "fit", "flip", "float16",
-    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gemm",
-    "get_num_threads", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16",
-    "int32", "int64", "isclose", "isdtype", "isfinite", "isinf", "isnan", "jit", "jvp", "less", "less_equal",
-    "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean",
-    "meshgrid", "min", "minimum", "models", "moveaxis", "multiply", "nan", "nan_to_num", "negative",
-    "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad",
-    "permute_dims", "pi", "positive", "pow", "predict", "prod", "profile",
-    "random", "ravel", "real", "reciprocal",
-    "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add",
-    "searchsorted", "seed", "sequence", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh",
-    "sort", "sparse", "spatial", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
+    "fit", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full",
+    "full_like", "gemm", "get_num_threads", "grad", "greater", "greater_equal", "hessian", "hypot", "iinfo",
+    "imag", "inf", "int8", "int16", "int32", "int64", "isclose", "isdtype", "isfinite", "isinf", "isnan",
+    "jacobian", "jit", "jvp", "less", "less_equal", "linalg", "linspace", "load", "log", "log1p", "log2",
+    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "models", "moveaxis",
+    "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ones",
+    "ones_like", "ops", "optim", "outer", "pad", "permute_dims", "pi", "positive", "pow", "predict", "prod",
+    "profile", "pure_callback", "random", "ravel", "real", "reciprocal", "remainder", "repeat", "reshape",
+    "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add", "searchsorted", "seed",
+    "sequence", "set_default_dtype", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "sort",
+    "sparse", "spatial", "special", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
     "subtract", "sum", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "topk", "trace", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
     "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp",

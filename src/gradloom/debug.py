@@ -1,7 +1,8 @@
 """Looking inside compiled functions."""
 
 import builtins
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -13,12 +14,13 @@ from gradloom.core.errors import user_line
 from gradloom.core.namespaces import showing
 from gradloom.core.tape import Tape
 from gradloom.core.tensor import Number, Tensor
+from gradloom.core.tracing import state
 from gradloom.ir import Array, Kind, Node, Primitive, Value
 from gradloom.ir.devices import CPU, moved
 from gradloom.ir.settings import Settings
 from gradloom.ops.rules import no_slope
 
-__all__ = ["find_nan", "print"]
+__all__ = ["find_nan", "print", "strict_gradients"]
 __dir__ = showing(__all__)
 
 _TENSOR = object()
@@ -59,6 +61,19 @@ def print(template: str, /, *args: Any, **kwargs: Any) -> None:
         if other is _TENSOR
     ]
     bind_all(print_p, *tensors, template=template, structure=structure, others=others)
+
+
+@contextmanager
+def strict_gradients() -> Iterator[None]:
+    """In this thread, a zero cotangent times an infinite slope is NaN, as in PyTorch and JAX, and not zero.
+
+    That shows singular points, where zero may be a wrong answer. So does a branch that `where` leaves out.
+    """
+    outer, state.strict_gradients = state.strict_gradients, True
+    try:
+        yield
+    finally:
+        state.strict_gradients = outer
 
 
 def _contents(value: Value) -> Array:

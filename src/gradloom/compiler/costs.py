@@ -20,16 +20,15 @@ def is_expensive(node: Node) -> bool:
 
 def instruction_count(pointwise: Node) -> int:
     """Of its `scalar` rule, for one element or one vector."""
-    if pointwise.settings or pointwise.primitive.scalar is None:
-        return 1
-    return _instructions(
-        pointwise.primitive.scalar, tuple(computed_dtype(x.type.dtype) for x in pointwise.inputs)
-    )
+    if pointwise.primitive.scalar is None or any(type(x) is not int for x in pointwise.settings.values()):
+        return 1  # a copy, a cast or a check
+    dtypes = tuple(computed_dtype(x.type.dtype) for x in pointwise.inputs)
+    return _instructions(pointwise.primitive.scalar, dtypes, **pointwise.settings)
 
 
 @functools.cache
-def _instructions(rule: Rule, dtypes: tuple[DType, ...]) -> int:
+def _instructions(rule: Rule, dtypes: tuple[DType, ...], **settings: int) -> int:
     builder = Builder()
     with builder.function("trial"):
-        rule(*(builder.constant(1, dtype) for dtype in dtypes))
+        rule(*(builder.constant(1, dtype) for dtype in dtypes), **settings)
     return max(1, builder.instructions)

@@ -8,7 +8,7 @@ from gradloom.core.scope import inline
 from gradloom.core.tensor import Tensor
 from gradloom.ir import IRGraph, Kind, Node, Value
 from gradloom.ir.settings import Reduction
-from gradloom.ir.types import kind_of
+from gradloom.ir.types import bfloat16, kind_of
 from gradloom.ops.arithmetic import add_p, negative_p, subtract_p
 from gradloom.ops.contract import Contraction, Labels, contract
 
@@ -99,6 +99,9 @@ def take_terms(
         others, terms = [carry], []
         for value in addends:
             inner, views = value, list[Node]()
+            # Bfloat16 has float32's range, so it can hold the total as well as a term.
+            if (cast := made_by(inner, "cast")) and cast.inputs[0].type.dtype == bfloat16:
+                inner, views = cast.inputs[0], [cast]
             while view := made_by(inner, "transpose", "reshape", "copy"):
                 inner, views = view.inputs[0], [view, *views]
             if (source := made_by(inner, name)) and movable(source):

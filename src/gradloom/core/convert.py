@@ -20,7 +20,8 @@ from gradloom.ir.types import (
     bool_,
     complex64,
     complex128,
-    float32,
+    default_complex,
+    default_float,
     float64,
     int64,
     is_inexact,
@@ -29,7 +30,7 @@ from gradloom.ir.types import (
 )
 
 _SCALARS = (int, float, complex, np.number, np.bool_, Number, Size)
-_DEFAULTS = {float64: float32, complex128: complex64}
+_DEFAULTS = {float64: default_float, complex128: default_complex}
 _SAMPLES: dict[type, Any] = {bool: False, int: 0, float: 0.0, Number: 0.0, complex: 0j}
 
 
@@ -37,7 +38,7 @@ def as_tensor(data: TensorLike, dtype: DType | None = None) -> Tensor:
     """`data` as a tensor, copied only where that cannot be avoided."""
     if isinstance(data, Tensor):
         if isinstance(data, Number):
-            return bind(registry["cast"], data, dtype=dtype or float32)
+            return bind(registry["cast"], data, dtype=dtype or default_float())
         tensor = data
     elif isinstance(data, np.ndarray):
         if isinstance(data, np.ma.MaskedArray):
@@ -123,7 +124,7 @@ def _from_python(data: Any, dtype: DType | None) -> Tensor:
         if data is None or array.dtype.kind in "OSU":
             raise TypeError(f"expected a tensor, a NumPy array or numbers, got {type(data).__name__}")
         if dtype is None and array.dtype in _DEFAULTS and _python_numbers(data):
-            return constant(array.astype(_DEFAULTS[array.dtype]))
+            return constant(array.astype(_DEFAULTS[array.dtype]()))
     return constant(np.asarray(array, as_dtype(array.dtype)))
 
 
@@ -139,9 +140,9 @@ def common_dtype(dtypes: Iterable[DType], scalars: Sequence[Any]) -> DType:
     dtypes = list(dtypes) or [as_dtype(x.dtype) for x in scalars if isinstance(x, np.generic)]
     dtype = functools.reduce(promote_types, dtypes, bool_)
     if any(isinstance(x, complex | np.complexfloating) for x in scalars):
-        return promote_types(dtype, complex64)
+        return promote_types(dtype, complex64 if is_inexact(dtype) else default_complex())
     if any(isinstance(x, float | np.floating | Number) for x in scalars):
-        return dtype if is_inexact(dtype) else float32
+        return dtype if is_inexact(dtype) else default_float()
     return int64 if dtype == bool_ and not all(isinstance(x, bool | np.bool_) for x in scalars) else dtype
 
 
@@ -197,7 +198,7 @@ def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:
         scalars += [_SAMPLES[kind] for kind in _element_types(lists)]
     dtype = common_dtype(dtypes, scalars)
     if floating and not is_inexact(dtype):
-        dtype = float32
+        dtype = default_float()
     if lists and dtype.kind in "iu":
         dtype = _wide_enough(dtype, lists)
     return [as_tensor(x, dtype) for x in converted]

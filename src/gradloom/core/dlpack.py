@@ -17,9 +17,12 @@ _contents_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_cha
 )
 
 
+def capsule_contents(capsule: Any) -> int:
+    return int(_contents_of(capsule, _name_of(capsule)))
+
+
 def _code_in(capsule: Any) -> ctypes.c_uint8:
-    name = _name_of(capsule)
-    return ctypes.c_uint8.from_address(_contents_of(capsule, name) + _CODE_OFFSETS[name])
+    return ctypes.c_uint8.from_address(capsule_contents(capsule) + _CODE_OFFSETS[_name_of(capsule)])
 
 
 def capsule_of(array: Array, **options: Any) -> Any:

@@ -92,6 +92,7 @@ class _ThreadState(threading.local):
     trace: Trace | None = None
     device: str | None = None  # see `making_on`
     autocast: DType | None = None  # that of products, in a block of `autocast`
+    strict_gradients = False  # see `debug.strict_gradients`
     any_size = False  # see `for_any_size`
     order = 0  # how many derivatives will be taken of the code that is running
 

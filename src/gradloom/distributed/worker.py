@@ -14,6 +14,7 @@ from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.replicas import Replica
 from gradloom.distributed.server import Order, PackedReplica, RunPlan, Work
 from gradloom.distributed.shares import Share, writable
+from gradloom.ops import generator
 from gradloom.training.scoring import Means
 
 
@@ -45,7 +46,7 @@ class Worker:
         return int(entropy.generate_state(1, np.uint64)[0])
 
     def run(self, server: Link) -> None:
-        with random.own_state():
+        with generator.own_state():
             random.seed(self._seed())
             source = self._share.batches(self._seed())
             batches: Iterator[Any] = iter(())

@@ -47,12 +47,13 @@ def save(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
 
 def _encode(node: Any, keys: tuple[Any, ...], arrays: dict[str, Array]) -> dict[str, Any]:
     name = ".".join(map(str, keys))
-    if isinstance(node, Tensor | np.ndarray):
+    if hasattr(node, "__dlpack__"):  # a tensor or an array, of any library
+        node = as_tensor(node)
         if node.dtype.kind == "c":
             raise TypeError(f"save: expected real tensors, got {node.dtype} at {name!r}; save its two parts")
         while name in arrays or name == "__metadata__":  # {"a.b": x} and {"a": {"b": y}} can meet
             name += "'"
-        arrays[name] = np.asarray(as_tensor(node), order="C")
+        arrays[name] = np.asarray(node, order="C")
         return {"tensor": name}
     if isinstance(node, Mapping) and all(isinstance(key, str | int) for key in node):
         return {"dict": [[key, _encode(child, (*keys, key), arrays)] for key, child in node.items()]}

@@ -22,7 +22,7 @@ from gradloom.graphs.graph import Graph
 from gradloom.graphs.naming import Namer, argument_names, output_names, owners_of
 from gradloom.graphs.program import Dataflow, Step
 from gradloom.ir import Array, Type, Value
-from gradloom.ir.types import as_dtype, float32, float64
+from gradloom.ir.types import as_dtype, default_float, float64
 from gradloom.transforms.jit.guards import same
 
 _ORDERS_KEPT = 2  # `custom_vjp` and `checkpoint` leave their rules only in code that is to be differentiated
@@ -142,7 +142,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     numbers = frozenset(path for path, x in leaves.items() if isinstance(x, float | np.floating))
     types = {path: as_tensor(x).type for path, x in leaves.items() if _is_input(x) and path not in numbers}
     precise = any(type.dtype == float64 for type in types.values())
-    types |= dict.fromkeys(numbers, Type((), float64 if precise else float32))
+    types |= dict.fromkeys(numbers, Type((), float64 if precise else default_float()))
     return traced(TracedCall(function, tree.flatten((args, kwargs))[1], leaves | types, numbers))
 
 
@@ -192,7 +192,7 @@ def traced(call: TracedCall, types: Mapping[str, Type] | None = None) -> TracedG
     }
     first, generator = [], None
     for storage, borrowed in recording.borrowed.items():
-        if random.is_state(storage):
+        if is_state(storage):
             generator, name = borrowed.input, namer.claim(borrowed.input, "random_state")
             first.append(Step(name, "get_random_state", (), (name,), random.get_state))
         elif borrowed.input in used:

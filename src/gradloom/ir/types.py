@@ -57,6 +57,25 @@ NARROW = frozenset(dtype for dtype, facts in _FACTS.items() if facts.computed !=
 _SUPPORTED = {dtype: dtype for dtype in DTYPES}
 
 
+class _Defaults:
+    float = float32
+
+
+def default_float() -> DType:
+    return _Defaults.float
+
+
+def default_complex() -> DType:
+    return complex64 if _Defaults.float == float32 else complex128
+
+
+def set_default_dtype(dtype: Any) -> None:
+    """Choose float32 or float64 for Python's floats and for new tensors, draws and layers, everywhere."""
+    if (found := as_dtype(dtype)) not in (float32, float64):
+        raise TypeError(f"set_default_dtype: expected gl.float32 or gl.float64, got {found}")
+    _Defaults.float = found
+
+
 class Type(NamedTuple):
     """A shape and an element type."""
 
@@ -76,10 +95,10 @@ class Type(NamedTuple):
 
 
 def as_dtype(spec: Any) -> DType:
-    """The supported, native-endian dtype that `spec` names. Python's `float` and `complex` are single."""
+    """The supported, native-endian dtype that `spec` names. Python's own types name the defaults."""
     if isinstance(spec, int):
         raise TypeError(f"expected a dtype, got {spec}; a shape is one tuple, as in gl.zeros((2, 3))")
-    dtype = float32 if spec is float else complex64 if spec is complex else np.dtype(spec)
+    dtype = default_float() if spec is float else default_complex() if spec is complex else np.dtype(spec)
     found = _SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         raise TypeError(
@@ -114,10 +133,10 @@ def computed_dtype(dtype: DType) -> DType:
     return _FACTS[dtype].computed
 
 
-def refuse_narrow(name: str, dtype: DType) -> None:
+def refuse_narrow(name: str, dtype: DType, advice: str = "") -> None:
     if dtype in NARROW:
         raise TypeError(
-            f"{name}: {dtype} is not supported here; convert with astype(gl.{computed_dtype(dtype)})"
+            f"{name}: {dtype} is not supported here; convert with astype(gl.{computed_dtype(dtype)}){advice}"
         )
 
 

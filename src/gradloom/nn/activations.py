@@ -9,7 +9,7 @@ from gradloom.core.checks import check_option
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
-from gradloom.core.narrow import rounds_once
+from gradloom.core.narrow import promote_factors, rounds_once
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ops.arguments import as_axis
@@ -86,7 +86,7 @@ def selu(input: TensorLike, inplace: bool = False) -> Tensor:
 @per_frame
 def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     """`leaky_relu` with one slope, or one for each channel."""
-    x, slopes = promote(input, weight)
+    x, slopes = promote_factors(input, weight)
     if slopes.size != 1 and slopes.shape != x.shape[1:2]:
         raise ValueError(
             f"prelu: expected one slope or one for each channel of {x.shape}, got {slopes.shape}"

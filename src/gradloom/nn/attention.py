@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gradloom import random
 from gradloom.core.checks import check_flag, check_probability
 from gradloom.core.convert import as_tensor, as_tensor_beside
 from gradloom.core.module import Module
@@ -21,6 +20,7 @@ from gradloom.nn.dense import Linear, linear
 from gradloom.nn.dropouts import Dropout
 from gradloom.nn.init import xavier_uniform_
 from gradloom.nn.normalization import LayerNorm
+from gradloom.ops import generator
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.attention import Attending, Extras, attend, attention_weights
 from gradloom.ops.composite import keeps_whole
@@ -48,7 +48,9 @@ def _with_mask(extras: Extras, mask: TensorLike | None, query: Tensor, shape: Sh
 def _with_dropout(extras: Extras, p: float, shape: Shape) -> Extras:
     """It draws what `dropout` would for the weights."""
     return (
-        extras._replace(state=random.reserve(math.prod(shape)), rate=as_tensor(p, float32)) if p else extras
+        extras._replace(state=generator.reserve(math.prod(shape)), rate=as_tensor(p, float32))
+        if p
+        else extras
     )
 
 

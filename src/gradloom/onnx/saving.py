@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper, shape_inference
 
 import gradloom.onnx.translation_of_control  # noqa: F401 (it registers rules)
-from gradloom import ir, random
+from gradloom import ir
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
@@ -26,6 +26,7 @@ from gradloom.onnx.fitting import are_equal, generalised
 from gradloom.onnx.free_axes import for_all_sizes
 from gradloom.onnx.tensors import NOT_TRAINED, code_of, stored_dtype
 from gradloom.onnx.translation import Translator
+from gradloom.ops import generator
 from gradloom.transforms.symbolic import StaysStatic
 from gradloom.version import __version__
 
@@ -240,7 +241,7 @@ def _block(recorded: _Recorded, inputs: Mapping[str, Declared], symbols: Mapping
     translator, names = Translator(block), list(inputs)
     translator.read_symbols(symbols)
     for storage, borrowed in trace.borrowed.items():
-        if borrowed.written and not random.is_state(storage):
+        if borrowed.written and not generator.is_state(storage):
             raise ValueError(
                 f"onnx.save: the graph writes its variable {variables[storage]!r}, and ONNX keeps no "
                 "state; call eval() before tracing, or return the new value"

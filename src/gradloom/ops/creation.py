@@ -269,7 +269,7 @@ def arange(
         )
     count, start, step = _float_steps(start, stop, step)
     values = astype(positions(count, device), float64) * step + start
-    return astype(values, float32 if dtype is None else dtype, copy=False)
+    return astype(values, float if dtype is None else dtype, copy=False)
 
 
 def _float_steps(start: Any, stop: Any, step: Any) -> tuple[int, float, float]:
@@ -332,7 +332,7 @@ def eye(
     if not isinstance(k, Tensor):
         k = max(-rows, min(as_integer("eye", "k", k), columns))  # any diagonal further out is as empty
     diagonal = positions(rows, device)[:, None] + k == iota(columns)
-    return astype(diagonal, float32 if dtype is None else dtype)
+    return astype(diagonal, float if dtype is None else dtype)
 
 
 def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> list[Tensor]:

@@ -12,9 +12,9 @@ from gradloom.ir.types import (
     DTYPES,
     NARROW,
     as_dtype,
-    complex64,
     computed_dtype,
-    float32,
+    default_complex,
+    default_float,
     float_limits,
     int64,
     is_inexact,
@@ -106,7 +106,12 @@ class Inspection:
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         as_device(device or CPU)
-        return {"real floating": float32, "complex floating": complex64, "integral": int64, "indexing": int64}
+        return {
+            "real floating": default_float(),
+            "complex floating": default_complex(),
+            "integral": int64,
+            "indexing": int64,
+        }
 
     def dtypes(self, *, device: str | None = None, kind: Any = None) -> dict[str, DType]:
         as_device(device or CPU)

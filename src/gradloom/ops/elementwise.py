@@ -35,7 +35,7 @@ def pointwise(
 ) -> Primitive:
     """Declare an op on operands of one type, whose dtype is among `kinds` (NumPy's kind letters)."""
 
-    def shape(*operands: Type) -> Type:
+    def shape(*operands: Type, **settings: Any) -> Type:
         if operands.count(operands[0]) != len(operands):
             raise TypeError(f"{name}: expected operands of one type, got {', '.join(map(str, operands))}")
         if kind_of(operands[0].dtype) not in kinds:
@@ -87,7 +87,7 @@ def _result_bytes(primitive: Primitive, shape: Shape, dtype: DType) -> int:
 
 def _transpose_scale(cotangent: Tensor, gate: Any, factor: Any) -> list[Tensor | None]:
     if isinstance(gate, Type):
-        return [bind(scale_p, cotangent, factor), None]
+        return [cotangent * factor if state.strict_gradients else bind(scale_p, cotangent, factor), None]
     return [None, bind(scale_p, gate, cotangent)]
 
 

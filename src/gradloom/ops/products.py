@@ -115,13 +115,15 @@ def _contract_all(terms: list[_Term], output: str) -> Tensor:
         i, j = min(pairs, key=lambda pair: for_tuning(math.prod(extents[label] for label in result_of(pair))))
         result, second, first = result_of((i, j)), terms.pop(j), terms.pop(i)
         a, b = _summed(first, result + second.labels), _summed(second, result + first.labels)
-        terms.append(_Term(result, product(a.tensor, b.tensor, Labels(a.labels, b.labels, result))))
-    labels, x = _summed(terms[0], output)
-    return permute_dims(x, [labels.index(label) for label in output]).copy()
+        labels = Labels(a.labels, b.labels, result)
+        x, y = (promote_factors if labels.summed else promote)(a.tensor, b.tensor)
+        terms.append(_Term(result, product(x, y, labels)))
+    own, x = _summed(terms[0], output)
+    return permute_dims(x, [own.index(label) for label in output]).copy()
 
 
 def _numeric(name: str, *operands: TensorLike) -> list[Tensor]:
-    tensors = promote_factors(*operands) if operands[1:] else promote(*operands)
+    tensors = promote(*operands)
     if tensors and tensors[0].dtype.kind == "b":
         raise TypeError(f"{name}: expected numeric operands, got bool; convert them with astype()")
     return tensors
@@ -161,6 +163,8 @@ def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[int | Sequ
             f"tensordot: expected equal sizes along the axes {mine} of {a.shape} and {theirs} of {b.shape}; "
             "transpose an operand, or name other axes"
         )
+    if a.ndim + b.ndim > 2:  # as in PyTorch, autocast leaves the product of two vectors alone
+        a, b = promote_factors(a, b)
     labels = _unnamed(a.ndim + b.ndim)
     left = labels[: a.ndim]
     right = "".join(left[mine[theirs.index(i)]] if i in theirs else labels[a.ndim + i] for i in range(b.ndim))
@@ -184,7 +188,9 @@ def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 @takes_axis
 def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     """The dot products of the vectors along `axis`, with those of `x1` conjugated."""
-    a, b = (moveaxis(x, as_axis("vecdot", axis, x.ndim), -1) for x in _numeric("vecdot", x1, x2))
+    a, b = (
+        moveaxis(x, as_axis("vecdot", axis, x.ndim), -1) for x in promote_factors(*_numeric("vecdot", x1, x2))
+    )
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: expected vectors of one length, got {a.shape[-1]} and {b.shape[-1]}")
     dtype, last = a.dtype, (max(a.ndim, b.ndim) - 1,)

@@ -3,10 +3,12 @@
 from gradloom.core.namespaces import showing
 from gradloom.optim.clipping import clip_grad_norm, clip_grad_value
 from gradloom.optim.optimizer import Optimizer
+from gradloom.optim.quasi_newton import LBFGS
 from gradloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
 from gradloom.optim.schedules import CosineDecay, ExponentialDecay, Plateau, StepDecay, Warmup
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Adagrad",
     "Adam",

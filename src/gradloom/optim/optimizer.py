@@ -152,7 +152,8 @@ class Optimizer(Watched):
             if given[key] is not None
         }
         for name, gradient in found.items():
-            refuse_narrow(f"{owner}.step", gradient.dtype)  # eps and small updates would round to nothing
+            # Eps and small updates would round to nothing.
+            refuse_narrow(f"{owner}.step", gradient.dtype, ", and train under gl.autocast")
             if gradient.shape != live[name].shape:
                 raise ValueError(
                     f"{owner}.step: expected a gradient of shape {live[name].shape} for {name!r}, "

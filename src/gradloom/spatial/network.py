@@ -13,7 +13,7 @@ from gradloom.core.module import Reshaping
 from gradloom.core.parameter import check_untraced
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array
-from gradloom.ir.types import as_dtype, float32
+from gradloom.ir.types import as_dtype
 from gradloom.nn.sparse import SparseStateSpace, UniversalActivation
 from gradloom.ops.creation import asarray
 from gradloom.sparse import CSR
@@ -61,7 +61,7 @@ class Network(SparseStateSpace):
         dtype: Any = None,
     ) -> None:
         _check_sizes(inputs, outputs)
-        size, dtype = inputs + outputs, as_dtype(float32 if dtype is None else dtype)
+        size, dtype = inputs + outputs, as_dtype(float if dtype is None else dtype)
         if steps < 2:
             raise ValueError(f"Network: expected at least 2 steps, to pass a hidden neuron, got {steps}")
         super().__init__(CSR.from_coo(np.empty(0, dtype), [], [], (size, size)), inputs, outputs, steps, init)

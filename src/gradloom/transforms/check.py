@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gradloom import random
 from gradloom.core import tree
 from gradloom.core.module import Module
 from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor
 from gradloom.ir.types import float64
+from gradloom.ops import generator
 from gradloom.ops.creation import astype
 from gradloom.transforms.grad import jvp, vjp
 
@@ -42,7 +42,7 @@ def check_gradients(
         raise TypeError(
             f"check_gradients: expected a tuple of arguments, got {type(args).__name__}; write (x,)"
         )
-    rng, state = np.random.default_rng(0), random.get_state()
+    rng, state = np.random.default_rng(0), generator.get_state()
     leaves, structure = tree.flatten(tuple(args), with_fixed=False)
     wide = [copy.deepcopy(x).astype(float64) if isinstance(x, Module) else astype(x, float64) for x in leaves]
     point = tree.unflatten(structure, wide)
@@ -51,7 +51,7 @@ def check_gradients(
         return tree.map(lambda x: rng.normal(size=x.shape), values)
 
     def moved(distance: float) -> Any:
-        random.set_state(state)
+        generator.set_state(state)
         return tree.map(lambda x, step: x + distance * step, point, direction)
 
     def compare(mode: str, automatic: float, numerical: float) -> None:
@@ -74,7 +74,7 @@ def check_gradients(
         compare(mode, _dot(derived[mode](*moved(0)), cotangent if mode == "fwd" else direction), numerical)
         if order > 1:
             check_gradients(derived[mode], moved(0), order - 1, modes, atol, rtol, eps)
-    random.set_state(state)
+    generator.set_state(state)
 
 
 def _dot(first: Any, second: Any) -> float:

@@ -37,9 +37,9 @@ def _cotangents(trace: Trace, call: RecordedCall, cotangent: Any) -> Any:
     return derivatives_like(call.inputs, found)
 
 
-def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
+def positions_of(name: str, argnums: int | Sequence[int], count: int) -> list[int]:
     if not all(-count <= position < count for position in integers(argnums)):
-        raise TypeError(f"grad: argnums={argnums} needs more positional arguments than the {count} given")
+        raise TypeError(f"{name}: argnums={argnums} needs more positional arguments than the {count} given")
     return [position % count for position in integers(argnums)]
 
 
@@ -50,7 +50,7 @@ def value_and_grad(
 
     @functools.wraps(function, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions, several = _positions(argnums, len(args)), np.ndim(argnums) > 0
+        positions, several = positions_of("grad", argnums, len(args)), np.ndim(argnums) > 0
         with recording() as trace:
             call = RecordedCall(
                 "grad", trace, functools.partial(function, **kwargs), args, positions, has_aux

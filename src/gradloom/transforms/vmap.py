@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gradloom import random
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import write
@@ -14,6 +13,7 @@ from gradloom.core.scope import Closure, Scope
 from gradloom.core.tape import recording
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Type, Value
+from gradloom.ops import generator
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.batching import as_batched, is_batched, run_batched
 from gradloom.ops.manipulation import moveaxis
@@ -99,8 +99,8 @@ def _common_size(sizes: Sequence[int], given: int | None) -> int:
 def _run(closure: Closure, batches: Sequence[Tensor], size: int) -> list[Tensor]:
     graph, operands = closure.graph, [*batches, *closure.operands]
     for place, change in enumerate(closure.changes):
-        if random.is_state(change.storage):
-            operands[graph.inputs.index(change.input)] = random.independent_states(size)
+        if generator.is_state(change.storage):
+            operands[graph.inputs.index(change.input)] = generator.independent_states(size)
             closure.changes[place] = change._replace(written=False)
     results = run_batched(graph, operands)
     for change, contents in zip(reversed(closure.changes), reversed(results), strict=False):

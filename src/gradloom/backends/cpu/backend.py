@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradloom.backends.cpu import inlined, kernels, linker
+from gradloom.backends.cpu import inlined, kernels, lapack, linker
 from gradloom.backends.cpu.executable import CpuExecutable
 from gradloom.backends.cpu.target import Target
 from gradloom.backends.interface import Callee, Code
@@ -50,7 +50,7 @@ class CpuBackend:
         return linker.compile_object(source, self.target)
 
     def load(self, code: Code) -> linker.Library:
-        return linker.Library(code.binary, [name for name, _ in code.steps])
+        return linker.Library(code.binary, [name for name, _ in code.steps], lapack.imports_of(code.binary))
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         if (nbytes := math.prod(shape) * dtype.itemsize) < _LEAST_ALIGNED_BYTES:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from gradloom.core.scope import closure_of
 from gradloom.core.tensor import Tensor
-from gradloom.ir import IRGraph, Kind, Node, Value, live_nodes
+from gradloom.ir import Array, IRGraph, Kind, Node, Type, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ir.sizes import for_tuning
+from gradloom.ir.types import computed_dtype
 from gradloom.ops.rules import or_zeros, placed
 from gradloom.transforms.autodiff import graph_vjp
 from gradloom.transforms.control.loop_rules import by_role
@@ -43,6 +44,11 @@ class Reversal(NamedTuple):
     captured: list[Tensor]
 
 
+def total_type(constant: Type | Tensor | Array) -> Type:
+    """That of the running total of its cotangents. A narrow one would soon stop growing."""
+    return Type(constant.shape, computed_dtype(constant.dtype))
+
+
 def reverse(
     body: IRGraph, carried: int, sliced: int, active: Sequence[bool], seeded: Sequence[bool]
 ) -> Reversal:
@@ -50,7 +56,7 @@ def reverse(
     count, (carries, _, constants) = len(body.inputs), by_role(active, carried, sliced)
     own_carries, _, own_constants = by_role(body.inputs, carried, sliced)
     seeds = [*itertools.compress(own_carries, carries), *itertools.compress(body.outputs[carried:], seeded)]
-    totals = list(itertools.compress(own_constants, constants))
+    totals = [total_type(value.type) for value in itertools.compress(own_constants, constants)]
 
     def both(*inputs: Tensor) -> list[Tensor]:
         operands, given, running = by_role(inputs, count, len(seeds))
@@ -59,7 +65,7 @@ def reverse(
         by_carry, by_slice, by_constant = ([x for x, is_active in role if is_active] for role in pairs)
         return [*results, *by_carry, *(a + b for a, b in zip(running, by_constant, strict=True)), *by_slice]
 
-    closure = closure_of(both, [value.type for value in (*body.inputs, *seeds, *totals)])
+    closure = closure_of(both, [*(value.type for value in (*body.inputs, *seeds)), *totals])
     joint, cut = closure.graph, len(body.outputs)
     inputs, (given, running, captured) = (
         joint.inputs[:count],

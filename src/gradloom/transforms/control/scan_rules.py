@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, IRGraph, Kind, Node, Primitive, Type
@@ -14,6 +15,7 @@ from gradloom.ops.rules import Tangents, or_zeros, placed, zeros_of
 from gradloom.transforms.control import loop_rules
 from gradloom.transforms.control.loop_rules import by_role, inputs_with_cotangents
 from gradloom.transforms.control.reversal import reverse as reverse_trip
+from gradloom.transforms.control.reversal import total_type
 
 
 def _types(*_: Type, body: IRGraph, carried: int, length: int, **settings: Any) -> list[Type]:
@@ -50,7 +52,7 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
 
     (carries, rows, constants), flags = by_role(operands, carried, sliced), by_role(active, carried, sliced)
     state = list(itertools.compress(or_zeros(cotangents[:carried], carries), flags[0]))
-    totals = [zeros_of(x) for x in itertools.compress(constants, flags[2])]
+    totals = [zeros_of(total_type(x)) for x in itertools.compress(constants, flags[2])]
     found = bind_all(
         scan_p,
         *(*state, *totals, *saved, *rows, *seeds, *constants, *reversal.captured),
@@ -62,7 +64,8 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
         lineage=Lineage(),
     )
     by_carry, by_constant, by_slice = by_role(found, len(state), len(totals))
-    return placed([*by_carry, *by_slice, *by_constant], active)
+    pairs = zip(by_constant, itertools.compress(constants, flags[2]), strict=True)
+    return placed([*by_carry, *by_slice, *(as_tensor(total, x.dtype) for total, x in pairs)], active)
 
 
 scan_p: Primitive = Primitive(

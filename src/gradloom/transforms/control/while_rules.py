@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind_all
 from gradloom.core.scope import closure_of, inline
 from gradloom.core.tensor import Tensor
@@ -22,7 +23,7 @@ from gradloom.transforms.autodiff import forward_from_pullback, graph_jvp, graph
 from gradloom.transforms.control import loop_rules
 from gradloom.transforms.control.cond_rules import cond_p
 from gradloom.transforms.control.loop_rules import by_role, inputs_with_cotangents, spread_over_trips
-from gradloom.transforms.control.reversal import reverse
+from gradloom.transforms.control.reversal import reverse, total_type
 
 # What a `while` stacks goes on a tape, and what it slices comes off one, last item first. In the graph, a
 # tape is the address of its last item, the distance in bytes to the item before, and the number of items.
@@ -114,10 +115,10 @@ def _gradient(
         results = forward.evaluate(*state, *constants)
         state = results[:carried]
         tape.append(results[carried:])
-    state = [*seeds, *map(np.zeros_like, itertools.compress(constants, active[carried:]))]
+    state = [*seeds, *(np.zeros(*total_type(x)) for x in itertools.compress(constants, active[carried:]))]
     while tape:
         state = backward.evaluate(*state, *tape.pop(), *constants, *captured)
-    return state
+    return [x.astype(own.dtype) for x, own in zip(state, itertools.compress(operands, active), strict=True)]
 
 
 def _expand_gradient(
@@ -132,7 +133,10 @@ def _expand_gradient(
     saving = IRGraph(forward.inputs, forward.nodes, [*forward.outputs, forward.inputs[0]])
     settings = node.settings | {"body": saving, "lineage": Lineage(While.of(node).lineage)}
     *tapes, counter = bind_all(while_p, *operands, **settings)[carried:]
-    state = [*seeds, *map(zeros_of, itertools.compress(operands[carried:], active[carried:]))]
+    state = [
+        *seeds,
+        *(zeros_of(total_type(x)) for x in itertools.compress(operands[carried:], active[carried:])),
+    ]
 
     def trip(_: Tensor, left: Tensor, *inputs: Tensor) -> list[Tensor]:
         return [left > 1, left - 1, *inline(backward, inputs)]
@@ -140,7 +144,10 @@ def _expand_gradient(
     control = [counter[2] > 0, counter[2]]
     body = closure_of(trip, [*(x.type for x in control), *(value.type for value in backward.inputs)]).graph
     settings = {"body": body, "carried": 2 + len(state), "sliced": len(tapes), "lineage": Lineage()}
-    return bind_all(while_p, *control, *state, *tapes, *operands[carried:], *captured, **settings)[2:]
+    found = bind_all(while_p, *control, *state, *tapes, *operands[carried:], *captured, **settings)[2:]
+    return [
+        as_tensor(x, own.dtype) for x, own in zip(found, itertools.compress(operands, active), strict=True)
+    ]
 
 
 def _pull_back_gradient(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:

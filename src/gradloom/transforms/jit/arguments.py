@@ -14,7 +14,7 @@ from gradloom.core.tracing import SizedStorage, Storage, Trace, state
 from gradloom.ir import Array, Type
 from gradloom.ir.devices import CPU, CUDA
 from gradloom.ir.sizes import is_static
-from gradloom.ir.types import as_dtype, float64
+from gradloom.ir.types import as_dtype, default_float, float64
 from gradloom.transforms.jit.captures import signature
 
 _FLAT = frozenset({Tensor, np.ndarray, float})
@@ -74,7 +74,8 @@ class Arguments:
                 kinds.append(float)
             else:
                 kinds.append(leaf if type(leaf) is Static else Static(leaf))
-        self.key, self._leaves = ((tuple, None, (by_place, by_name)), tuple(kinds), state.autocast), leaves
+        modes = state.autocast, default_float(), state.strict_gradients
+        self.key, self._leaves = ((tuple, None, (by_place, by_name)), tuple(kinds), modes), leaves
 
     @property
     def need_cpu(self) -> bool:
@@ -87,8 +88,8 @@ class Arguments:
     @property
     def family(self) -> Hashable:
         """The key without sizes and strides."""
-        structure, kinds, autocast = self.key
-        return structure, autocast, *[(len(x[0]), x[1], x[3]) if type(x) is tuple else x for x in kinds]
+        structure, kinds, modes = self.key
+        return structure, modes, *[(len(x[0]), x[1], x[3]) if type(x) is tuple else x for x in kinds]
 
     def axis_names(self) -> list[str]:
         """For each of the extents."""
@@ -136,9 +137,9 @@ class Arguments:
 
     def difference(self, other_key: Any) -> str:
         """What sets these arguments apart from others, in words."""
-        structure, kinds, autocast = self.key
-        if str(autocast) != str(other_key[2]):
-            return "the dtype of autocast"
+        structure, kinds, modes = self.key
+        if modes != other_key[2]:
+            return "autocast, the default dtype or strict_gradients"
         if structure != other_key[0]:
             return "the number or nesting of the arguments"
         position = next((i for i, kind in enumerate(kinds) if kind != other_key[1][i]), 0)

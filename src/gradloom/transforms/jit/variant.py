@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from gradloom import random
 from gradloom.backends import cpu, llvm
 from gradloom.backends.cpu.runtime import start_loading
 from gradloom.backends.driver import compile_graph
@@ -25,6 +24,7 @@ from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, IRGraph, Layout, Type
 from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, fill, is_writable
 from gradloom.ir.symbols import Stage, Symbols, at_stage
+from gradloom.ops import generator
 from gradloom.transforms.agreement import agree
 from gradloom.transforms.jit.arguments import Arguments
 from gradloom.transforms.jit.captures import Captures, array_of, signature
@@ -113,7 +113,7 @@ class Variant:
         self._bind(inputs, len(passed) + len(self._fetchers), written)
         self._overwrites = dict(enumerate(written, len(self._results.values)))
         self._generator = next(
-            (slot for slot, storage in enumerate(storages) if random.is_state(storage)), None
+            (slot for slot, storage in enumerate(storages) if generator.is_state(storage)), None
         )
         self.graph = IRGraph(
             [b.input for b in inputs],
@@ -215,8 +215,8 @@ class Variant:
         outputs = [self.backend.empty(*type) for type in types]
         inputs, lock = (*varying, *self._fixed), self._lock
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
-            generator, is_shared = random.state_memory()
-            inputs = (*inputs[:slot], generator, *inputs[slot + 1 :])
+            memory, is_shared = generator.state_memory()
+            inputs = (*inputs[:slot], memory, *inputs[slot + 1 :])
             if not is_shared and self._written == [*self._written_arguments, slot]:
                 lock = contextlib.nullcontext()
         with lock:

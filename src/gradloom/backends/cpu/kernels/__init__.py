@@ -6,6 +6,11 @@ from gradloom.backends.cpu.kernels.attention import emit_attention, emit_attenti
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
+from gradloom.backends.cpu.kernels.factorising import (
+    emit_large_cholesky,
+    emit_large_lu,
+    emit_large_triangular_solve,
+)
 from gradloom.backends.cpu.kernels.narrow_product import NarrowProduct
 from gradloom.backends.cpu.kernels.product import TiledProduct
 from gradloom.backends.cpu.kernels.ranking import MOST_RANKED, emit_ranking
@@ -24,6 +29,7 @@ from gradloom.ir.sizes import is_static
 from gradloom.ir.types import NARROW
 from gradloom.ops.attention import attention_gradient_p, attention_p
 from gradloom.ops.cumulative import cumulative_prod_p, cumulative_sum_p
+from gradloom.ops.solving import cholesky_p, lu_p, triangular_solve_p
 from gradloom.ops.sorting import Sorting, argsort_p
 from gradloom.ops.sparse import product_and_sample_p, sparse_product_p, sparse_sample_p
 
@@ -37,6 +43,9 @@ _TUNED: dict[Primitive, Callable[[KernelCode, Node], None]] = {
     sparse_product_p: emit_sparse_product,
     product_and_sample_p: emit_sparse_product,
     sparse_sample_p: emit_sparse_sample,
+    cholesky_p: emit_large_cholesky,
+    lu_p: emit_large_lu,
+    triangular_solve_p: emit_large_triangular_solve,
     cumulative_sum_p: emit_cumulative,
     cumulative_prod_p: emit_cumulative,
 }

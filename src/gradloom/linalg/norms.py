@@ -1,10 +1,9 @@
-"""Norms. The rest of the Array API's `linalg` extension is absent."""
+"""Norms of vectors."""
 
 import math
 from typing import Any
 
 from gradloom.core.convert import as_tensor, is_scalar, promote
-from gradloom.core.namespaces import showing
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import float64, real_dtype
@@ -13,9 +12,6 @@ from gradloom.ops.elementary import sqrt
 from gradloom.ops.elementwise import where
 from gradloom.ops.logic import isfinite
 from gradloom.ops.reduction import in_safe_range
-
-__all__ = ["vector_norm"]
-__dir__ = showing(__all__)
 
 
 @takes_axis

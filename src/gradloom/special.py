@@ -1,0 +1,147 @@
+"""Special functions, with SciPy's names. All are compiled, and differentiable any number of times."""
+
+import math
+from collections.abc import Sequence
+
+from gradloom.core.convert import as_tensor, promote
+from gradloom.core.dispatch import bind
+from gradloom.core.namespaces import showing
+from gradloom.core.narrow import rounds_once
+from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir.types import float64
+from gradloom.ops.arithmetic import maximum, minimum
+from gradloom.ops.creation import zeros_like
+from gradloom.ops.elementary import erf, erfc, erfinv, exp, log, log1p
+from gradloom.ops.elementary import sigmoid as expit
+from gradloom.ops.elementwise import apply, scale_p, where
+from gradloom.ops.logic import isfinite, isnan
+from gradloom.ops.manipulation import broadcast_together
+from gradloom.ops.reduction import logsumexp
+from gradloom.ops.special import erfcx_p, gammaln_p, ndtri_p, polygamma_p, scaled_bessel_p
+from gradloom.transforms.control import while_loop
+
+__all__ = [
+    "betaln", "digamma", "erf", "erfc", "erfcx", "erfinv", "expit", "gammainc", "gammaln", "i0e", "i1e",
+    "log_ndtr", "logit", "logsumexp", "ndtr", "ndtri", "xlogy",
+]  # fmt: skip
+__dir__ = showing(__all__)
+
+_LEAST_STIRLING = 100  # from here on, three terms of Stirling's series are exact to rounding
+_MOST_CONCENTRATION = 1e12  # gammainc takes some times its root in steps
+
+
+def gammaln(x: TensorLike, /) -> Tensor:
+    """The logarithm of the gamma function's size."""
+    return apply(gammaln_p, x, floating=True)
+
+
+def digamma(x: TensorLike, /) -> Tensor:
+    return bind(polygamma_p, *promote(x, floating=True), order=0)
+
+
+def _stirling(x: Tensor) -> Tensor:
+    """gammaln(x), less (x - 1/2) log(x) - x + log(2π) / 2."""
+    return (1 / 12 - (1 / 360 - 1 / (1260 * x * x)) / (x * x)) / x
+
+
+def _in_float64(name: str, *operands: TensorLike) -> list[Tensor]:
+    return broadcast_together(name, [as_tensor(x, float64) for x in operands])
+
+
+def betaln(a: TensorLike, b: TensorLike, /) -> Tensor:
+    """The logarithm of the beta function's size."""
+    dtype, (a, b) = promote(a, b, floating=True)[0].dtype, _in_float64("betaln", a, b)
+    small, large = where(a < b, a, b), where(a < b, b, a)
+    total = small + large
+    # gammaln(large) - gammaln(total), without its cancellation.
+    ratio = (
+        small * (1 - log(large)) - (total - 0.5) * log1p(small / large) + _stirling(large) - _stirling(total)
+    )
+    is_far = minimum(large, total) >= _LEAST_STIRLING
+    return as_tensor(gammaln(small) + where(is_far, ratio, gammaln(large) - gammaln(total)), dtype)
+
+
+def gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
+    """The regularised lower incomplete gamma function. It is NaN for `a` above 1e12."""
+    dtype, (a, x) = promote(a, x, floating=True)[0].dtype, _in_float64("gammainc", a, x)
+    is_valid = (a > 0) & (a <= _MOST_CONCENTRATION) & (x >= 0)
+    is_inside = is_valid & (x > 0) & isfinite(x)
+    edge = where(is_valid, (x > 0).astype(float64), math.nan) + where((a == 1) & (x == 0), x, 0)
+    a, x = where(is_inside, a, 1), where(is_inside, x, 1)
+    is_low = x < a + 1
+    low, high = where(is_low, x, 0), where(is_low, 1e20, x)
+
+    def step(state: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One term of the series, and one level of the continued fraction by Lentz's method."""
+        n, term, series, c, earlier, fraction, change = state
+        term, numerator, base = term * low / (a + n), n * (a - n), high + 2 * n + 1 - a
+        c, d = base + numerator / c, 1 / (base + numerator * earlier)
+        # At a whole `a` the fraction ends, but its slope in `a` does not, so the test looks past that.
+        change = change * n * maximum(abs(a - n), 1) * abs(d * earlier)
+        return n + 1, term, series + term, c, d, fraction * c * d, change.detach()
+
+    def goes_on(state: Sequence[Tensor]) -> Tensor:
+        return where(is_low, state[1] > 1e-17 * state[2], state[6] > 1e-17 * state[5]).any()
+
+    first = 1 / (high + 1 - a)
+    start = as_tensor(1, float64), 1 / a, 1 / a, zeros_like(a) + 1e300, first, first, first.detach()
+    _, _, series, _, _, fraction, _ = while_loop(goes_on, step, start)
+    excess = (x - a) / a
+    far = (
+        a * (where(excess > -0.5, log1p(excess), log(x / a)) - excess) + log(a / math.tau) / 2 - _stirling(a)
+    )
+    weight = exp(where(a < _LEAST_STIRLING, a * log(x) - x - gammaln(a), far))
+    return as_tensor(where(is_inside, where(is_low, weight * series, 1 - weight * fraction), edge), dtype)
+
+
+def erfcx(x: TensorLike, /) -> Tensor:
+    """exp(x²) erfc(x)."""
+    return apply(erfcx_p, x, floating=True)
+
+
+def _scaled_tail(x: Tensor) -> Tensor:
+    """The probability beyond `x`, on its own side, over exp(-x² / 2)."""
+    return erfcx(where(x < 0, -x, x) * math.sqrt(0.5)) / 2
+
+
+@rounds_once
+def ndtr(x: TensorLike, /) -> Tensor:
+    """The probability that a standard normal draw is below `x`."""
+    (x,) = promote(x, floating=True)
+    tail = _scaled_tail(x) * exp(-x * x / 2)
+    return where(x < 0, tail, 1 - tail)
+
+
+@rounds_once
+def log_ndtr(x: TensorLike, /) -> Tensor:
+    (x,) = promote(x, floating=True)
+    scaled = _scaled_tail(x)
+    return where(x < 0, log(scaled) - x * (x / 2), log1p(-scaled * exp(-x * x / 2)))
+
+
+def ndtri(p: TensorLike, /) -> Tensor:
+    """The inverse of `ndtr`."""
+    return apply(ndtri_p, p, floating=True)
+
+
+def xlogy(x: TensorLike, y: TensorLike, /) -> Tensor:
+    """x log(y), but 0 where `x` is 0."""
+    x, y = promote(x, y, floating=True)
+    return where(isnan(y), y, apply(scale_p, x, log(y)))
+
+
+def i0e(x: TensorLike, /) -> Tensor:
+    """The modified Bessel function of order 0, times exp(-|x|)."""
+    return bind(scaled_bessel_p, *promote(x, floating=True), order=0)
+
+
+def i1e(x: TensorLike, /) -> Tensor:
+    """That of order 1."""
+    return bind(scaled_bessel_p, *promote(x, floating=True), order=1)
+
+
+@rounds_once
+def logit(p: TensorLike, /) -> Tensor:
+    """The inverse of `expit`."""
+    (p,) = promote(p, floating=True)
+    return where(p < 0.25, log(p / (1 - p)), log1p((2 * p - 1) / (1 - p)))

@@ -1,0 +1,155 @@
+"""`custom_jvp`: a function with a forward rule that its author writes. Reverse mode follows from it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any
+
+from gradloom.core import tree
+from gradloom.core.convert import as_tensor, is_scalar
+from gradloom.core.dispatch import bind_all
+from gradloom.core.tensor import Tensor
+from gradloom.core.tracing import active_trace, state
+from gradloom.ir import Kind, Primitive
+from gradloom.ir.settings import Settings, Token
+from gradloom.ir.types import is_inexact
+from gradloom.ops.arguments import integers
+from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
+from gradloom.transforms.autodiff import active_nodes
+from gradloom.transforms.grad import jvp
+from gradloom.transforms.vmap import vmap
+
+
+@dataclass(frozen=True, eq=False)
+class _ForwardRule(Token):
+    """The operands are the function's results and arguments, then what else it read."""
+
+    name: str
+    results: int
+    arguments: int
+    # (arguments, a tangent for each) -> one for each result
+    forward: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def arguments_among(self, operands: Sequence[Any]) -> list[Any]:
+        return list(operands[self.results : self.results + self.arguments])
+
+
+class _CustomTangents(Settings):
+    rule: _ForwardRule
+
+
+def _tangents(tangents: Tangents, _: Any, *operands: Tensor, rule: _ForwardRule) -> Tangents:
+    """A rule is linear, and so its own derivative. That is made of ops which reverse mode can transpose."""
+    if any(x is not None for x in tangents[rule.results + rule.arguments :]):
+        raise NotImplementedError(
+            f"custom_jvp: {rule} reads a differentiated tensor that its rule gives no tangent; "
+            "pass that tensor as an argument outside nondiff_argnums, or detach() it"
+        )
+    arguments, given = rule.arguments_among(operands), rule.arguments_among(tangents)
+    active = {str(place): x for place, x in enumerate(given) if x is not None}
+
+    def linear(own: dict[str, Tensor]) -> list[Tensor]:
+        every = [own.get(str(place)) for place in range(len(arguments))]
+        return rule.forward(arguments, or_zeros(every, arguments))
+
+    found = jvp(linear, ({key: zeros_of(x) for key, x in active.items()},), (active,))[1]
+    return [x if is_inexact(x.dtype) else None for x in found]
+
+
+def _batch(batched: Sequence[bool], *operands: Tensor, rule: _ForwardRule) -> list[Tensor]:
+    size, axes = batch_size(batched, operands), [0 if x else None for x in rule.arguments_among(batched)]
+
+    def forward(arguments: Sequence[Tensor], tangents: Sequence[Tensor]) -> list[Tensor]:
+        return list(vmap(rule.forward, (axes, axes), axis_size=size)(list(arguments), list(tangents)))
+
+    results = all_batched(batched, operands)[: rule.results]
+    return bind_all(custom_jvp_p, *results, *operands[rule.results :], rule=replace(rule, forward=forward))
+
+
+def _results(*operands: Any, rule: _ForwardRule) -> list[Any]:
+    return list(operands[: rule.results])
+
+
+# Its first operands unchanged, with the tangents that `rule` gives.
+custom_jvp_p: Primitive = Primitive(
+    "custom_jvp",
+    Kind.OPAQUE,
+    settings=_CustomTangents,
+    shape=_results,
+    reference=_results,
+    expand=_results,
+    derivative=_tangents,
+    batch=_batch,
+    takes_narrow=True,
+)
+
+
+class custom_jvp:
+    """A decorator for a function whose derivative is given by `defjvp`, as in JAX."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._fixed = sorted(integers(nondiff_argnums))
+        self.jvp: Callable[..., Any] | None = None
+
+    def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
+        """`jvp(*nondiff_args, primals, tangents)` gives the result and its tangent, which must be linear."""
+        self.jvp = jvp
+        return jvp
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not state.order:
+            return self.__wrapped__(*args, **kwargs)
+        if self.jvp is None:
+            raise NotImplementedError(f"custom_jvp: {self._name} has no rule yet; call its defjvp(jvp)")
+        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"custom_jvp: expected arguments that have a position, got {list(bound.kwargs)}")
+        return self._with_rule(self.jvp, bound.args)
+
+    def _with_rule(self, rule: Callable[..., Any], args: Sequence[Any]) -> Any:
+        trace, fixed = active_trace(), [args[place] for place in self._fixed]
+        leaves, structure = tree.flatten(tuple(x for place, x in enumerate(args) if place not in self._fixed))
+        floats = [x.dtype for x in leaves if hasattr(x, "dtype") and not is_scalar(x) and is_inexact(x.dtype)]
+        numbers = floats[0] if floats else None  # a Python float has the precision of the tensors beside it
+        tensors = (as_tensor(x, numbers if isinstance(x, float) else None) for x in leaves)
+        arguments = [Tensor.of_value(x._value()) for x in tensors]
+        renamed = [x.detach() for x in arguments]  # which tells them from what it captures
+        given, free = {x._value() for x in renamed}, iter(tree.unflatten(structure, renamed))
+        start = len(trace.nodes)
+        returned = self.__wrapped__(*(x if n in self._fixed else next(free) for n, x in enumerate(args)))
+        outputs, result_structure = tree.flatten(returned)
+        values = [as_tensor(leaf)._value() for leaf in outputs]
+        captured = [
+            Tensor.of_value(x) for x in active_nodes(trace.nodes[start:], values)[1] if x not in given
+        ]
+
+        def forward(primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> list[Tensor]:
+            pair = rule(*fixed, *(tree.unflatten(structure, own) for own in (primals, tangents)))
+            found = tree.leaves(pair[1]) if isinstance(pair, tuple | list) and len(pair) == 2 else []
+            if [as_tensor(x).shape for x in found] != (shapes := [value.type.shape for value in values]):
+                raise TypeError(
+                    f"custom_jvp: expected the rule of {self._name} to return (result, tangent), with a "
+                    f"tangent of the result's shapes {shapes}"
+                )
+            return [as_tensor(x, value.type.dtype) for x, value in zip(found, values, strict=True)]
+
+        results = [Tensor.of_value(value).detach() for value in values]
+        own = _ForwardRule(self._name, len(results), len(arguments), forward)
+        return tree.unflatten(
+            result_structure, bind_all(custom_jvp_p, *results, *arguments, *captured, rule=own)
+        )
