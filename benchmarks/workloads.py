@@ -56,6 +56,16 @@ WORKLOADS = {
         f"loop-{name}": Workload(1.5, ("jax",), "recurrence", {"name": name}, {"JAX_ENABLE_X64": "1"})
         for name in LOSSES
     },
+    **{
+        row: Workload(target, ("jax",), "scientific", {"name": name}, {"JAX_ENABLE_X64": "1"})
+        for row, name, target in (
+            ("filter", "kalman_filter", 5.0),
+            ("process", "gaussian_process", 1.2),
+            ("spectrum", "spectral_layer", 1.0),
+        )
+    },
+    "jax-diffrax": Workload(2.0, ("jax",), "diffrax", environment={"JAX_ENABLE_X64": "1"}),
+    "jax-blackjax": Workload(2.0, ("jax",), "blackjax", environment={"JAX_ENABLE_X64": "1"}),
     "reset": Workload(1.0, ("torch",)),
     "topk": Workload(5.0, ("torch", "jax")),
     "columns": Workload(1.0, ("torch", "jax", "numpy")),

@@ -17,8 +17,8 @@ from gradloom.onnx.translation import rules
 from harness import assert_close, slow
 from onnx_models import model_of, runtime, saved
 
-UNEXPORTABLE = {"real", "imag", "complex", "nextafter", "print", "pure_callback"}
-UNEXPORTABLE |= {"cholesky", "lu", "triangular_solve", "eigh", "svd", "qr"}
+UNEXPORTABLE = {"real", "imag", "complex", "nextafter", "print", "pure_callback", "bitcast"}
+UNEXPORTABLE |= {"cholesky", "lu", "triangular_solve", "eigh", "svd", "qr", "fourier_transform"}
 UNEXPORTABLE |= {"gammaln", "polygamma", "erfcx", "ndtri", "scaled_bessel"}
 
 
@@ -49,7 +49,9 @@ def test_each_primitive_and_its_gradient(case, tmp_path):
         return result, gl.grad(lambda *x: gl.sin(function(*x)).sum(), floats)(*inputs) if slopes else ()
 
     graph = gl.trace(both, *arrays)
-    if case in test_primitives.SCIENTIFIC or any(name in str(graph) for name in ("complex", "nextafter")):
+    if case in test_primitives.SCIENTIFIC or any(
+        name in str(graph) for name in ("bitcast", "complex", "nextafter")
+    ):
         with pytest.raises(NotImplementedError, match="ONNX has nothing for"):
             saved(graph, tmp_path)
     else:

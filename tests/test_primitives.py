@@ -284,6 +284,11 @@ CASES = {
         (real(5), real(4, 19), real(3, 19)),
     ),
     "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
+    "bitcast": (
+        lambda x: bind(get("bitcast"), x, dtype=gl.float32).astype(gl.int64),
+        lambda x: x.view(np.float32).astype(np.int64),
+        (whole(2**30, 2**30 + 2**26, 19, dtype=np.int32),),
+    ),
     "custom_jvp": (square, np.square, (real(19),)),
     "custom_vjp": (cube, lambda x: x**3, (real(19),)),
     "softmax": like_torch("softmax", real(7, 19), dim=0),
@@ -323,6 +328,7 @@ SCIENTIFIC = {
     "eigvalsh": (lambda x: gl.linalg.eigvalsh(x + x.T), lambda x: np.linalg.eigvalsh(x + x.T), (SQUARE,)),
     "svdvals": (gl.linalg.svdvals, np.linalg.svdvals, (SQUARE,)),
     "qr": (lambda x: gl.linalg.qr(x).R, lambda x: np.linalg.qr(x).R, (SQUARE,)),
+    "fft": (lambda x: gl.fft.rfft(x).imag, lambda x: np.fft.rfft(x).imag, (real(3, 10),)),
     "pinv": (gl.linalg.pinv, np.linalg.pinv, (SQUARE[:3],)),
     **{
         name: (getattr(gl.special, name), getattr(scipy.special, name), (positive(19) / 3.1,))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import gradloom as gl
 from benchmarks import layers as shared_layers
+from benchmarks import scientific as models
 from benchmarks.recurrences import LOSSES, recurrence_inputs
 from benchmarks.workloads import (
     CONTEXT,
@@ -224,3 +225,22 @@ def minilm():
 def decoding():
     graph = gl.jit(gl.onnx.load(decoder_path()))
     return lambda: decoded(graph)
+
+
+def scientific(name):
+    loss, arrays = getattr(models, name)()
+    gradient = gl.jit(gl.grad(functools.partial(loss, gl, gl.scan, gl.linalg.cholesky_solve), (0, 1)))
+    inputs = [*map(gl.asarray, arrays)]
+    return lambda: gradient(*inputs)
+
+
+def diffrax():
+    loss, parameters = models.predators()
+    gradient = gl.jit(gl.grad(gl.from_jax(loss)))
+    return lambda: gradient(parameters)
+
+
+def blackjax():
+    chain, seed = models.sampler()
+    compiled = gl.jit(gl.from_jax(chain))
+    return lambda: compiled(seed)

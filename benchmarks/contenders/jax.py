@@ -6,6 +6,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 
+from benchmarks import scientific as models
 from benchmarks.recurrences import LOSSES, recurrence_inputs
 from benchmarks.workloads import (
     HEADS,
@@ -264,3 +265,25 @@ def columns():
 def reduce():
     x, total = jnp.asarray(normal(2048, 1024)), jax.jit(lambda x: x.sum(0))
     return lambda: total(x).block_until_ready()
+
+
+def scientific(name):
+    def cholesky_solve(b, factor):
+        return jax.scipy.linalg.cho_solve((factor, True), b)
+
+    loss, arrays = getattr(models, name)()
+    gradient = jax.jit(jax.grad(functools.partial(loss, jnp, jax.lax.scan, cholesky_solve), (0, 1)))
+    inputs = [*map(jnp.asarray, arrays)]
+    return lambda: jax.block_until_ready(gradient(*inputs))
+
+
+def diffrax():
+    loss, parameters = models.predators()
+    gradient, parameters = jax.jit(jax.grad(loss)), jnp.asarray(parameters)
+    return lambda: gradient(parameters).block_until_ready()
+
+
+def blackjax():
+    chain, seed = models.sampler()
+    compiled, seed = jax.jit(chain), jnp.asarray(seed)
+    return lambda: compiled(seed).block_until_ready()

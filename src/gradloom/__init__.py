@@ -6,7 +6,7 @@ from math import e, inf, nan, pi
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from gradloom import datasets, debug, linalg, models, nn, ops, optim, random, sequence, sparse, special
+from gradloom import datasets, debug, fft, linalg, models, nn, ops, optim, random, sequence, sparse, special
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.core import tree
 from gradloom.core.narrow import autocast
@@ -75,6 +75,7 @@ newaxis = None
 # Imported when first used, so that `import gradloom` is quick and needs no extra.
 _PACKAGES = ("data", "distributed", "onnx", "samediff", "spatial")
 _LAZY = {
+    "from_jax": "jaxpr",
     "profile": "transforms.jit.profile",
     **dict.fromkeys(("Graph", "trace"), "graphs"),
     **dict.fromkeys(("Callback", "Checkpoint", "EarlyStopping", "History", "Run"), "training"),
@@ -84,6 +85,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from gradloom import data, distributed, onnx as onnx, samediff as samediff, spatial
     from gradloom.graphs import Graph, trace
+    from gradloom.jaxpr import from_jax as from_jax
     from gradloom.training import (
         Callback, Checkpoint, EarlyStopping, History, Run, accuracy, evaluate, fit, predict,
     )
@@ -110,8 +112,8 @@ __all__ = [
     "complex64", "complex128", "concat", "cond", "conj", "copy", "copysign", "cos", "cosh", "count_nonzero",
     "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "data", "datasets",
     "debug", "diag", "diagonal", "diff", "distributed", "divide", "dot", "e", "einsum", "empty", "empty_like",
-    "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "finfo",
-    "fit", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full",
+    "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "fft",
+    "finfo", "fit", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full",
     "full_like", "gemm", "get_num_threads", "grad", "greater", "greater_equal", "hessian", "hypot", "iinfo",
     "imag", "inf", "int8", "int16", "int32", "int64", "isclose", "isdtype", "isfinite", "isinf", "isnan",
     "jacobian", "jit", "jvp", "less", "less_equal", "linalg", "linspace", "load", "log", "log1p", "log2",

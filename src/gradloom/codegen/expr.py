@@ -12,7 +12,18 @@ import numpy as np
 
 from gradloom.codegen.narrow import round_to, widen
 from gradloom.ir import DType
-from gradloom.ir.types import NARROW, bool_, computed_dtype, float32, float64, int64, kind_of
+from gradloom.ir.types import (
+    NARROW,
+    bool_,
+    complex64,
+    computed_dtype,
+    float32,
+    float64,
+    int64,
+    kind_of,
+    promote_types,
+    real_dtype,
+)
 
 if TYPE_CHECKING:
     from gradloom.codegen.builder import Builder
@@ -32,6 +43,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> str:
 
 
 def literal(value: float, dtype: DType) -> str:
+    if dtype.kind == "c":
+        return str(int.from_bytes(np.array(value, dtype).tobytes(), "little", signed=True))
     if dtype in NARROW:
         return str(np.array(value, dtype).view(f"i{dtype.itemsize}"))
     if kind_of(dtype) == "f":
@@ -292,6 +305,20 @@ class Expr:
     def bits(self) -> Expr:
         """The signed integer with the same bit pattern."""
         return self.reinterpret(np.dtype(f"i{self.dtype.itemsize}"))
+
+    def half(self, which: int) -> Expr:
+        """The real or the imaginary part of a complex number, which is held as an integer of its bits."""
+        part = real_dtype(self.dtype)
+        name = self.builder.assign(f"bitcast {self} to {llvm_type(part, 2 * self.lanes)}")
+        both = Expr(self.builder, name, part, 2 * self.lanes)
+        return both.lane(which) if self.lanes == 1 else both.shuffle(range(which, both.lanes, 2))
+
+    def paired_with(self, imaginary: Expr) -> Expr:
+        """The complex number whose real part this is."""
+        (a, b), dtype = self._aligned(imaginary), promote_types(self.dtype, complex64)
+        picks = [lane + side * a.lanes for lane in range(a.lanes) for side in (0, 1)]
+        both = self.builder.vector([a, b]) if a.lanes == 1 else a.shuffle(picks, b)
+        return both._result(f"bitcast {both} to {llvm_type(dtype, a.lanes)}", dtype, a.lanes)
 
     def extended(self) -> Expr:
         """A float16 as float32, by the processor's own instruction."""

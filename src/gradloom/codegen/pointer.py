@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradloom.codegen.expr import Expr, llvm_type
 from gradloom.ir import DType
-from gradloom.ir.types import bool_, int32, int64, uint8
+from gradloom.ir.types import bool_, int32, int64, real_dtype, uint8
 
 if TYPE_CHECKING:
     from gradloom.codegen.builder import Builder, Index
@@ -33,6 +33,10 @@ class Pointer:
     @property
     def _stored(self) -> DType:
         return uint8 if self.dtype == bool_ else self.dtype
+
+    @property
+    def _alignment(self) -> int:
+        return real_dtype(self.dtype).itemsize
 
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
@@ -64,7 +68,7 @@ class Pointer:
             return self.builder.vector([self.lane(lane, step, count).load() for lane in range(lanes)])
         stored, vector = self._stored, llvm_type(self._stored, lanes)
         if count is None:
-            name = self.builder.assign(f"load {vector}, {self}, align {stored.itemsize}")
+            name = self.builder.assign(f"load {vector}, {self}, align {self._alignment}")
         else:
             first = self.of(stored).load().spread(lanes)
             name = self._masked("load", vector, first, [self], count, [first])
@@ -77,7 +81,7 @@ class Pointer:
             for lane in range(value.lanes)[:: 1 if count is None else -1]:  # so that the first lane wins
                 self.lane(lane, step, count).store(value.lane(lane))
         elif count is None:
-            self.builder.emit(f"store {value.astype(self._stored)}, {self}, align {self.dtype.itemsize}")
+            self.builder.emit(f"store {value.astype(self._stored)}, {self}, align {self._alignment}")
         else:
             stored = value.astype(self._stored)
             self._masked("store", "void", stored, [stored, self], count, [])
@@ -91,7 +95,7 @@ class Pointer:
     def _masked(
         self, access: str, result: str, like: Expr, before: list[Any], count: Expr, after: list[Expr]
     ) -> str:
-        alignment = self.builder.constant(like.dtype.itemsize, int32)
+        alignment = self.builder.constant(self._alignment, int32)
         name = f"llvm.masked.{access}.{like._suffix(like.dtype)}.p0"
         return self.builder.call(result, name, *before, alignment, first_lanes(count, like.lanes), *after)
 

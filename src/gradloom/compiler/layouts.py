@@ -13,6 +13,7 @@ from gradloom.ops.creation import Iota, size_p
 from gradloom.ops.views import Unset, arrange_p, unset_p
 
 _MOST_PARTS = 64  # checking that parts are apart takes quadratic time
+_MOVES = frozenset({"arrange", "copy", "scatter", "stop_gradient", "take"})
 
 
 class Place(NamedTuple):
@@ -55,10 +56,15 @@ def is_pointwise(node: Node) -> bool:
     return node.primitive.kind is Kind.POINTWISE and node.primitive.scalar is not None
 
 
+def only_moves(node: Node) -> bool:
+    """Whether it takes elements as they are, so that their bits are all that it needs."""
+    return node.primitive.kind in (Kind.VIEW, Kind.UPDATE) or node.primitive.name in _MOVES
+
+
 def has_elements(node: Node) -> bool:
     """Whether the kernel language can say what the node computes. An opaque one needs loops too."""
     if any(value.type.dtype.kind == "c" for value in (*node.inputs, *node.outputs)):
-        return False
+        return only_moves(node) or node.primitive.name in ("complex", "real", "imag")
     if node.primitive.kind is Kind.POINTWISE:
         return node.primitive.scalar is not None
     return node.primitive.kind is not Kind.INDEXED or node.primitive.indexed is not None

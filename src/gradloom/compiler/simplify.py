@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradloom.compiler.complex_pairs import as_pairs, has_complex
 from gradloom.compiler.motion import optimise_loop
 from gradloom.compiler.pairing import pair_sparse
 from gradloom.compiler.pruning import merge_repeated_loops, prune, without_copies
@@ -31,6 +32,8 @@ def simplify(graph: IRGraph) -> IRGraph:
     graph = _rewrite(graph, enters_graphs=False)
     if any(node.primitive.kind is Kind.CONTROL for node in graph.nodes):
         graph = _rewrite(prune(merge_repeated_loops(graph)), enters_graphs=True)
+    if has_complex(graph):
+        graph = _rewrite(as_pairs(graph), enters_graphs=False)
     return IRGraph(graph.inputs, pair_sparse(graph.nodes), graph.outputs)
 
 

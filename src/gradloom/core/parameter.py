@@ -14,7 +14,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import state
 from gradloom.core.watched import clock
 from gradloom.ir import Type
-from gradloom.ir.types import kind_of
+from gradloom.ir.types import is_inexact
 
 
 def check_untraced() -> None:
@@ -49,7 +49,7 @@ class Parameter(Buffer):
 
     def __init__(self, data: TensorLike, requires_grad: bool = True) -> None:
         super().__init__(data)
-        if kind_of(self.dtype) != "f":
+        if not is_inexact(self.dtype):
             raise TypeError(
                 f"Parameter: expected floating-point data, got {self.dtype}; "
                 "convert it with astype(), or keep it with register_buffer()"

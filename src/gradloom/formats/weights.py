@@ -3,6 +3,7 @@
 Each tensor is stored under its keys joined by dots, so any reader of safetensors can use the file. The
 metadata entry "gradloom" holds JSON: {"version": 1, "tree": node}. A node is {"tensor": name},
 {"value": a number, string, bool or null}, {"list": nodes}, {"tuple": nodes} or {"dict": [[key, node], ...]}.
+A complex tensor is {"complex": name}, and is stored with its two parts along a last axis.
 """
 
 import json
@@ -20,6 +21,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.formats.files import write_atomically
 from gradloom.ir import Array
 from gradloom.ir.types import computed_dtype
+from gradloom.ops.complex_parts import as_reals, from_reals
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "gradloom"
@@ -49,12 +51,10 @@ def _encode(node: Any, keys: tuple[Any, ...], arrays: dict[str, Array]) -> dict[
     name = ".".join(map(str, keys))
     if hasattr(node, "__dlpack__"):  # a tensor or an array, of any library
         node = as_tensor(node)
-        if node.dtype.kind == "c":
-            raise TypeError(f"save: expected real tensors, got {node.dtype} at {name!r}; save its two parts")
         while name in arrays or name == "__metadata__":  # {"a.b": x} and {"a": {"b": y}} can meet
             name += "'"
-        arrays[name] = np.asarray(node, order="C")
-        return {"tensor": name}
+        arrays[name] = np.asarray(as_reals(node), order="C")
+        return {"complex" if node.dtype.kind == "c" else "tensor": name}
     if isinstance(node, Mapping) and all(isinstance(key, str | int) for key in node):
         return {"dict": [[key, _encode(child, (*keys, key), arrays)] for key, child in node.items()]}
     if isinstance(node, list | tuple):
@@ -113,6 +113,10 @@ def _decode(node: dict[str, Any], tensors: Mapping[str, Tensor]) -> Any:
     ((kind, content),) = node.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "complex":
+        if tensors[content].shape[-1:] != (2,):
+            raise ValueError(f"{content!r} does not hold pairs")
+        return from_reals(tensors[content])
     if kind == "dict":
         return {key: _decode(child, tensors) for key, child in content}
     if kind == "value":

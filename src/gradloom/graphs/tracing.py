@@ -23,6 +23,7 @@ from gradloom.graphs.naming import Namer, argument_names, output_names, owners_o
 from gradloom.graphs.program import Dataflow, Step
 from gradloom.ir import Array, Type, Value
 from gradloom.ir.types import as_dtype, default_float, float64
+from gradloom.ops.generator import is_state
 from gradloom.transforms.jit.guards import same
 
 _ORDERS_KEPT = 2  # `custom_vjp` and `checkpoint` leave their rules only in code that is to be differentiated

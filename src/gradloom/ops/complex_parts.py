@@ -8,6 +8,7 @@ from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike, behind_method
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.types import complex64, promote_types, real_dtype
+from gradloom.ops.manipulation import stack
 from gradloom.ops.rules import linear, zeros_of
 
 
@@ -27,6 +28,7 @@ real_p: Primitive = Primitive(
     Kind.POINTWISE,
     shape=_part_type,
     reference=np.real,
+    scalar=lambda z: z.half(0),
     derivative=linear("real"),
     transpose=lambda cotangent, z: [from_parts(cotangent, zeros_of(cotangent))],
 )
@@ -35,6 +37,7 @@ imag_p: Primitive = Primitive(
     Kind.POINTWISE,
     shape=_part_type,
     reference=np.imag,
+    scalar=lambda z: z.half(1),
     derivative=linear("imag"),
     transpose=lambda cotangent, z: [from_parts(zeros_of(cotangent), -cotangent)],
 )
@@ -43,6 +46,7 @@ complex_p: Primitive = Primitive(
     Kind.POINTWISE,
     shape=lambda real, imaginary: Type(real.shape, promote_types(real.dtype, complex64)),
     reference=_from_parts,
+    scalar=lambda real, imaginary: real.paired_with(imaginary),
     derivative=linear("complex"),
     transpose=lambda cotangent, *_: [real(cotangent), -imag(cotangent)],
 )
@@ -71,3 +75,12 @@ def imag(x: TensorLike, /) -> Tensor:
 def conj(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
     return from_parts(real(x), -imag(x)) if x.dtype.kind == "c" else x.copy()
+
+
+def as_reals(x: Tensor) -> Tensor:
+    """A complex tensor's parts along a new last axis. A real tensor is itself."""
+    return stack([real(x), imag(x)], axis=-1) if x.dtype.kind == "c" else x
+
+
+def from_reals(parts: Tensor) -> Tensor:
+    return from_parts(parts[..., 0], parts[..., 1])

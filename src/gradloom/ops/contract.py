@@ -16,7 +16,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Node, Primitive, Shape, Type
 from gradloom.ir.settings import Settings
 from gradloom.ir.sizes import estimate, is_static
-from gradloom.ir.types import kind_of
+from gradloom.ir.types import is_inexact
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.gaps import without_gaps
 from gradloom.ops.manipulation import permute_dims, reshape
@@ -120,7 +120,7 @@ def _expand_thin(a: Tensor, b: Tensor, *, labels: Labels) -> Tensor | None:
     is_large = (
         min(longer, estimate(sizes[2])) >= _LEAST_SIDE and longer * estimate(sizes[2]) >= _LEAST_STREAMED
     )
-    if kind_of(a.dtype) == "f" and (1 not in sizes or (is_large and is_static(*sizes))):
+    if is_inexact(a.dtype) and (1 not in sizes or (is_large and is_static(*sizes))):
         return None
     return multiply_and_sum(a, b, labels, arranges=True)
 

@@ -347,3 +347,16 @@ def meshgrid(*arrays: TensorLike, indexing: str = "xy") -> list[Tensor]:
         reshape(x, (x.size, *[1] * (len(axes) - 1 - axis))) for x, axis in zip(vectors, axes, strict=True)
     ]
     return [copy(grid) for grid in broadcast_arrays(*lines)]
+
+
+# The same bits as another dtype of that size.
+bitcast_p = Primitive(
+    "bitcast",
+    Kind.POINTWISE,
+    settings=Cast,
+    shape=lambda x, dtype: Type(x.shape, dtype),
+    reference=lambda x, dtype: x.view(dtype),
+    scalar=lambda x, dtype: x.reinterpret(dtype),
+    derivative=no_slope,
+    takes_narrow=True,
+)

@@ -8,7 +8,7 @@ from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor
-from gradloom.ir.types import float64
+from gradloom.ir.types import float64, promote_types, real_dtype
 from gradloom.ops.arithmetic import clip, minimum
 from gradloom.ops.creation import zeros
 from gradloom.ops.manipulation import stack
@@ -23,14 +23,14 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
     if not leaves:
         return grads, zeros(())
     # In float64, because the squares of exploding float32 gradients overflow.
-    sizes = [abs(as_tensor(leaf, float64)) for leaf in leaves]
+    sizes = [abs(as_tensor(leaf, promote_types(leaf.dtype, float64))) for leaf in leaves]
     if norm_type == math.inf:
         norm = stack([size.max() for size in sizes]).max()
     else:
         norm = stack([(size**norm_type).sum() for size in sizes]).sum() ** (1 / norm_type)
     factor = minimum(max_norm / (norm + 1e-6), 1)
     return tree.map(rounds_once(lambda g: g * factor.astype(as_tensor(g).dtype)), grads), norm.astype(
-        leaves[0].dtype
+        real_dtype(leaves[0].dtype)
     )
 
 

@@ -14,7 +14,7 @@ from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.tracing import state
 from gradloom.core.watched import Watched
-from gradloom.ir.types import float64, kind_of
+from gradloom.ir.types import float64, is_inexact
 from gradloom.ops.creation import asarray
 
 # From the number of steps taken so far, a 0-d tensor, to the learning rate.
@@ -136,7 +136,7 @@ def _tensors(owner: str, params: Any) -> dict[str, Tensor]:
     for name, leaf in tree.named_leaves(_with_frozen(_listed(params))):
         if leaf is None:
             continue
-        if not isinstance(leaf, Tensor) or kind_of(leaf.dtype) != "f":
+        if not isinstance(leaf, Tensor) or not is_inexact(leaf.dtype):
             arrived = leaf.type if isinstance(leaf, Tensor) else type(leaf).__name__
             raise TypeError(f"{owner}: expected modules or floating-point tensors, got {arrived} at {name!r}")
         found.setdefault(id(leaf), (name, leaf))

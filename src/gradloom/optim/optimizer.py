@@ -17,7 +17,8 @@ from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
 from gradloom.ir import Array, Type, devices
-from gradloom.ir.types import int64, refuse_narrow
+from gradloom.ir.types import int64, real_dtype, refuse_narrow
+from gradloom.ops.complex_parts import as_reals, from_reals
 from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
 from gradloom.optim.matching import Match, match, members
 
@@ -42,7 +43,10 @@ class State(dict[str, Tensor]):
         return State, (self.parameter,), None, None, iter(self.items())
 
     def type_of(self, key: str) -> Type:
-        return Type((), int64) if key == "step" else self.parameter.type
+        if key == "step":
+            return Type((), int64)
+        shape, dtype = self.parameter.type
+        return Type((*shape, 2), real_dtype(dtype)) if dtype.kind == "c" else self.parameter.type
 
     def device_of(self, key: str) -> str:
         return devices.CPU if key == "step" else self.parameter.device
@@ -132,7 +136,8 @@ class Optimizer(Watched):
                 if name in gradients:
                     state = self._states[name]
                     state.follow_parameter()
-                    parameter -= self.update(parameter, gradients[name], state, rate, group)
+                    change = self.update(as_reals(parameter), as_reals(gradients[name]), state, rate, group)
+                    parameter -= from_reals(change) if parameter.dtype.kind == "c" else change
                     state["step"] += 1
         self._steps[...] += 1
 

@@ -9,6 +9,7 @@ import numpy as np
 from gradloom.core.checks import check_positive
 from gradloom.core.tracing import state
 from gradloom.ir import Array
+from gradloom.ops.complex_parts import as_reals
 from gradloom.optim.optimizer import Optimizer
 
 _DECREASE, _CURVATURE, _MOST_TRIALS = 1e-4, 0.9, 30  # Wolfe's conditions, and the points tried on one line
@@ -83,14 +84,14 @@ class LBFGS(Optimizer):
             )
         loss, gradients = closure()
         tensors = {name: self._states[name].parameter for name in self._gradients(gradients)}
-        ends = np.cumsum([x.size for x in tensors.values()])
+        ends = np.cumsum([as_reals(x).size for x in tensors.values()])
 
         def flat(named: Mapping[str, Any]) -> Array:
-            return np.concat([np.asarray(named[name], np.float64).ravel() for name in tensors])
+            return np.concat([np.asarray(as_reals(named[name]), np.float64).ravel() for name in tensors])
 
         def move_to(place: Array) -> None:
             for x, part in zip(tensors.values(), np.split(place, ends), strict=False):
-                x[...] = part.reshape(x.shape)
+                x[...] = (part.view(np.complex128) if x.dtype.kind == "c" else part).reshape(x.shape)
 
         def evaluate(place: Array) -> _Trial:
             move_to(place)

@@ -15,7 +15,6 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.module import Module
 from gradloom.core.narrow import autocast, widened
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.core.tracing import state
 from gradloom.data.batching import weight_of
 from gradloom.data.rows import count_rows
 from gradloom.ir.types import bfloat16, float64, kind_of
@@ -117,6 +116,7 @@ def scorer(
             f"fit: expected the precision 'float32' or 'bfloat16', got {precision!r}"
             + ("; in float16, small gradients would vanish" if str(precision) == "float16" else "")
         )
+    is_narrow = str(precision) == "bfloat16"
 
     def narrow_score(model: Module, batch: Any) -> tuple[Tensor, dict[str, Tensor | Counted]]:
         with autocast(bfloat16):
@@ -130,7 +130,7 @@ def scorer(
             raise ValueError("expected data as (inputs, targets); put several inputs in a tuple of their own")
         assert loss is not None
         prediction, target = forward(model, batch[0]), batch[1]
-        if state.autocast is not None:  # so that no loss or metric of the user's is rounded
+        if is_narrow:  # so that no loss or metric of the user's is rounded
             prediction = tree.map(lambda x: widened(x) if isinstance(x, Tensor) else x, prediction)
         value, counted = _counted(loss, prediction, target)
         scores = {"loss": counted}
@@ -138,7 +138,7 @@ def scorer(
             scores[name] = _counted(metric, prediction, target)[1]
         return value, scores
 
-    return narrow_score if str(precision) == "bfloat16" else score
+    return narrow_score if is_narrow else score
 
 
 @dataclass

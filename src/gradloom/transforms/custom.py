@@ -29,13 +29,13 @@ from gradloom.transforms.vmap import vmap
 
 
 @dataclass(frozen=True, eq=False)
-class _Rule(Token):
+class BackwardRule(Token):
     """The operands are the function's results, arguments and residuals, then what else it read."""
 
     name: str
     counts: tuple[int, int, int]
-    # (residuals, a cotangent for each result) -> one for each argument
-    backward: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+    # (residuals, a cotangent for each result, which arguments need one) -> one for each argument
+    backward: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[bool]], list[Tensor]]
 
     def __str__(self) -> str:
         return self.name
@@ -53,18 +53,18 @@ class _Rule(Token):
 
 
 class _Custom(Settings):
-    rule: _Rule
+    rule: BackwardRule
 
 
 def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> list[Tensor | None]:
     rule = _Custom.of(node).rule
     rule.refuse_captures(wanted)
     results, _, residuals, captured = rule.parts([Tensor.of_value(value) for value in node.inputs])
-    found = rule.backward(residuals, or_zeros(cotangents, results))
+    found = rule.backward(residuals, or_zeros(cotangents, results), rule.parts(wanted)[1])
     return [*[None] * len(results), *found, *[None] * (len(residuals) + len(captured))]
 
 
-def _push_forward(tangents: Tangents, _: Any, *operands: Tensor, rule: _Rule) -> Tangents:
+def _push_forward(tangents: Tangents, _: Any, *operands: Tensor, rule: BackwardRule) -> Tangents:
     """The rule is transposed at a cotangent with no pattern: at zero, a solver in it would take no step."""
     node = Node.create(custom_vjp_p, [x._value() for x in operands], {"rule": rule})
     at = [(1 + sin(iota(x.size) + 1) / 2).astype(x.dtype).reshape(x.shape) for x in rule.parts(operands)[0]]
@@ -84,13 +84,17 @@ def _push_forward(tangents: Tangents, _: Any, *operands: Tensor, rule: _Rule) ->
     return found
 
 
-def _batch(batched: Sequence[bool], *operands: Tensor, rule: _Rule) -> list[Tensor]:
+def _batch(batched: Sequence[bool], *operands: Tensor, rule: BackwardRule) -> list[Tensor]:
     size, count = batch_size(batched, operands), rule.counts[0]
     _, by_argument, by_residual, _ = rule.parts(batched)
 
-    def backward(residuals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+    def backward(
+        residuals: Sequence[Tensor], cotangents: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor]:
         axes = [0 if has_axis else None for has_axis in by_residual]
-        found = vmap(rule.backward, (axes, 0), axis_size=size)(list(residuals), list(cotangents))
+        found = vmap(rule.backward, (axes, 0, None), axis_size=size)(
+            list(residuals), list(cotangents), wanted
+        )
         return [
             x if has_axis else x.sum(0, dtype=x.dtype) for x, has_axis in zip(found, by_argument, strict=True)
         ]
@@ -99,7 +103,7 @@ def _batch(batched: Sequence[bool], *operands: Tensor, rule: _Rule) -> list[Tens
     return bind_all(custom_vjp_p, *results, *operands[count:], rule=replace(rule, backward=backward))
 
 
-def _results(*operands: Any, rule: _Rule) -> list[Any]:
+def _results(*operands: Any, rule: BackwardRule) -> list[Any]:
     return list(rule.parts(operands)[0])
 
 
@@ -182,13 +186,13 @@ class custom_vjp:
             [as_tensor(leaf).type if _is_array(leaf) else None for leaf in tree.leaves(x)] for x in active
         ]
 
-        def backward(residuals: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor]:
+        def backward(residuals: Sequence[Tensor], cotangents: Sequence[Tensor], _: Any) -> list[Tensor]:
             tensors = iter(residuals)
             saved = tree.unflatten(kept_structure, [next(tensors) if _is_array(x) else x for x in kept])
             found = bwd(*fixed, saved, tree.unflatten(result_structure, cotangents))
             return self._checked(found, active, types)
 
-        rule = _Rule(self._name, (len(results), len(arguments), len(residuals)), backward)
+        rule = BackwardRule(self._name, (len(results), len(arguments), len(residuals)), backward)
         operands = (*results, *arguments, *residuals, *captured)
         return tree.unflatten(result_structure, bind_all(custom_vjp_p, *operands, rule=rule))
 

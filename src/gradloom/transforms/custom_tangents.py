@@ -25,14 +25,14 @@ from gradloom.transforms.vmap import vmap
 
 
 @dataclass(frozen=True, eq=False)
-class _ForwardRule(Token):
+class ForwardRule(Token):
     """The operands are the function's results and arguments, then what else it read."""
 
     name: str
     results: int
     arguments: int
-    # (arguments, a tangent for each) -> one for each result
-    forward: Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+    # (arguments, a tangent or None for each) -> one for each result
+    forward: Callable[[Sequence[Tensor], Tangents], list[Tensor]]
 
     def __str__(self) -> str:
         return self.name
@@ -42,10 +42,10 @@ class _ForwardRule(Token):
 
 
 class _CustomTangents(Settings):
-    rule: _ForwardRule
+    rule: ForwardRule
 
 
-def _tangents(tangents: Tangents, _: Any, *operands: Tensor, rule: _ForwardRule) -> Tangents:
+def _tangents(tangents: Tangents, _: Any, *operands: Tensor, rule: ForwardRule) -> Tangents:
     """A rule is linear, and so its own derivative. That is made of ops which reverse mode can transpose."""
     if any(x is not None for x in tangents[rule.results + rule.arguments :]):
         raise NotImplementedError(
@@ -56,24 +56,24 @@ def _tangents(tangents: Tangents, _: Any, *operands: Tensor, rule: _ForwardRule)
     active = {str(place): x for place, x in enumerate(given) if x is not None}
 
     def linear(own: dict[str, Tensor]) -> list[Tensor]:
-        every = [own.get(str(place)) for place in range(len(arguments))]
-        return rule.forward(arguments, or_zeros(every, arguments))
+        return rule.forward(arguments, [own.get(str(place)) for place in range(len(arguments))])
 
     found = jvp(linear, ({key: zeros_of(x) for key, x in active.items()},), (active,))[1]
     return [x if is_inexact(x.dtype) else None for x in found]
 
 
-def _batch(batched: Sequence[bool], *operands: Tensor, rule: _ForwardRule) -> list[Tensor]:
+def _batch(batched: Sequence[bool], *operands: Tensor, rule: ForwardRule) -> list[Tensor]:
     size, axes = batch_size(batched, operands), [0 if x else None for x in rule.arguments_among(batched)]
 
-    def forward(arguments: Sequence[Tensor], tangents: Sequence[Tensor]) -> list[Tensor]:
-        return list(vmap(rule.forward, (axes, axes), axis_size=size)(list(arguments), list(tangents)))
+    def forward(arguments: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
+        own = [None if tangent is None else axis for tangent, axis in zip(tangents, axes, strict=True)]
+        return list(vmap(rule.forward, (axes, own), axis_size=size)(list(arguments), list(tangents)))
 
     results = all_batched(batched, operands)[: rule.results]
     return bind_all(custom_jvp_p, *results, *operands[rule.results :], rule=replace(rule, forward=forward))
 
 
-def _results(*operands: Any, rule: _ForwardRule) -> list[Any]:
+def _results(*operands: Any, rule: ForwardRule) -> list[Any]:
     return list(operands[: rule.results])
 
 
@@ -138,8 +138,10 @@ class custom_jvp:
             Tensor.of_value(x) for x in active_nodes(trace.nodes[start:], values)[1] if x not in given
         ]
 
-        def forward(primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> list[Tensor]:
-            pair = rule(*fixed, *(tree.unflatten(structure, own) for own in (primals, tangents)))
+        def forward(primals: Sequence[Tensor], tangents: Tangents) -> list[Tensor]:
+            pair = rule(
+                *fixed, *(tree.unflatten(structure, own) for own in (primals, or_zeros(tangents, primals)))
+            )
             found = tree.leaves(pair[1]) if isinstance(pair, tuple | list) and len(pair) == 2 else []
             if [as_tensor(x).shape for x in found] != (shapes := [value.type.shape for value in values]):
                 raise TypeError(
@@ -149,7 +151,7 @@ class custom_jvp:
             return [as_tensor(x, value.type.dtype) for x, value in zip(found, values, strict=True)]
 
         results = [Tensor.of_value(value).detach() for value in values]
-        own = _ForwardRule(self._name, len(results), len(arguments), forward)
+        own = ForwardRule(self._name, len(results), len(arguments), forward)
         return tree.unflatten(
             result_structure, bind_all(custom_jvp_p, *results, *arguments, *captured, rule=own)
         )

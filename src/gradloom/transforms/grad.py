@@ -14,6 +14,7 @@ from gradloom.core.tracing import Trace, escaped, state
 from gradloom.ir.devices import CUDA
 from gradloom.ir.types import kind_of
 from gradloom.ops.arguments import integers
+from gradloom.ops.complex_parts import conj
 from gradloom.transforms.autodiff import pull_back, push_forward
 from gradloom.transforms.recorded import RecordedCall, derivatives_like
 
@@ -37,6 +38,11 @@ def _cotangents(trace: Trace, call: RecordedCall, cotangent: Any) -> Any:
     return derivatives_like(call.inputs, found)
 
 
+def _uphill(cotangent: Tensor) -> Tensor:
+    """A complex gradient holds the slopes in the real and the imaginary part, as in PyTorch."""
+    return conj(cotangent) if cotangent.dtype.kind == "c" else cotangent
+
+
 def positions_of(name: str, argnums: int | Sequence[int], count: int) -> list[int]:
     if not all(-count <= position < count for position in integers(argnums)):
         raise TypeError(f"{name}: argnums={argnums} needs more positional arguments than the {count} given")
@@ -56,7 +62,7 @@ def value_and_grad(
                 "grad", trace, functools.partial(function, **kwargs), args, positions, has_aux
             )
             _check_scalar(call.result)
-            gradients = _cotangents(trace, call, 1.0)
+            gradients = tree.map(_uphill, _cotangents(trace, call, 1.0))
         for path, leaf in tree.named_leaves([args[p] for p in positions] if several else args[positions[0]]):
             if isinstance(leaf, Parameter):
                 leaf.record_gradient_key(path)

@@ -11,7 +11,7 @@ from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage, Trace, differentiating
 from gradloom.ir import Value
-from gradloom.ir.types import is_inexact, kind_of
+from gradloom.ir.types import is_inexact
 from gradloom.ops.creation import zeros
 
 
@@ -61,7 +61,7 @@ class RecordedCall:
         if isinstance(leaf, Parameter):
             return leaf, self._enter_parameter(None, leaf)
         original = as_tensor(leaf)
-        if kind_of(original.dtype) != "f":
+        if not is_inexact(original.dtype):
             raise TypeError(
                 f"{self._name}: expected floating-point arguments to differentiate, got {original.type}; "
                 "convert it to float, or leave it out of those that are differentiated"

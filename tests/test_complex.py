@@ -1,0 +1,141 @@
+"""Compiled complex numbers, complex parameters and `gl.fft`, against NumPy and PyTorch."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import gradloom as gl
+from gradloom import nn, optim
+from harness import slow
+
+
+def normal(rng, *shape, dtype=np.complex128):
+    return (rng.normal(size=shape) + 1j * rng.normal(size=shape)).astype(dtype)
+
+
+STEPS = [
+    lambda xp, a, b: a + b.T,
+    lambda xp, a, b: a * xp.conj(b[::-1]) / 2 - 1j,
+    lambda xp, a, b: a / (b * b + 9),
+    lambda xp, a, b: xp.exp(1j * a.real) * b.imag,
+    lambda xp, a, b: xp.log(abs(a) + b.imag * 1j + 1),
+    lambda xp, a, b: a @ b / 19,
+    lambda xp, a, b: a - xp.mean(b, axis=0) + xp.cumulative_sum(a, axis=1) / 19,
+    lambda xp, a, b: xp.where((a.real > b.imag) | (a == b), -a, b),
+    lambda xp, a, b: xp.concat([a[:4], b[4:]]),
+    lambda xp, a, b: a[np.arange(19) * 5 % 7],
+]
+
+
+@pytest.mark.parametrize("dynamic", [None, *slow(True)])
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_random_programs_need_no_call_back(dtype, dynamic, target, rng):
+    check_program(target.vector_bytes + (dtype == np.complex64), dtype, "cpu", rng, dynamic)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_a_random_program_on_the_gpu(dtype, cuda, rng):
+    check_program(0, dtype, cuda, rng)
+
+
+def check_program(seed, dtype, device, rng, dynamic=None):
+    def program(xp, *values):
+        choice, values = random.Random(seed), list(values)
+        for step in choice.sample(STEPS, len(STEPS)):
+            values.append(step(xp, values[-1], choice.choice(values)))
+        values[0][3, 1::2] += values[-1][0, 1::2]
+        return values[-3:]
+
+    arrays = [normal(rng, 19, 19, dtype=dtype) for _ in range(2)]
+    tensors = [gl.asarray(x, device=device, copy=True) for x in arrays]
+    compiled = gl.jit(lambda *x: program(gl, *x), dynamic=dynamic)
+    assert "NumPy" not in str(gl.explain(compiled, *tensors))
+    tolerance = 2e3 * np.finfo(dtype).eps
+    for ours, theirs in zip([*compiled(*tensors), *tensors], [*program(np, *arrays), *arrays], strict=True):
+        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+@pytest.mark.parametrize("name", ["exp", "log", "divide"])
+def test_infinities_and_nan(name):
+    parts = [0.0, -0.0, 1.5, -2, 710, 1e300, np.inf, -np.inf, np.nan]
+    z = np.array([complex(*pair) for pair in itertools.product(parts, repeat=2)])
+    operands = [x.ravel() for x in np.meshgrid(z, z)] if name == "divide" else [z]
+    found, expected = np.asarray(gl.jit(getattr(gl, name))(*operands)), getattr(np, name)(*operands)
+    np.testing.assert_allclose(found.view(np.float64), expected.view(np.float64), 1e-14, 1e-300)
+
+
+def test_a_loop_carries_them(mode):
+    last, path = mode(lambda z: gl.scan(lambda c, _: (c * z, c), z * 0 + 1, length=4))(gl.asarray([1j, 2]))
+    assert last.tolist() == [1, 16] and path[:, 0].tolist() == [1, 1j, -1, -1j]
+
+
+def test_a_complex_parameter_trains_as_in_pytorch_and_is_saved(mode, rng, tmp_path):
+    start, x, y = normal(rng, 3, 2), normal(rng, 5, 3), normal(rng, 5, 2)
+    ours, theirs = nn.Parameter(start.copy()), torch.tensor(start, requires_grad=True)
+    optimizer, reference = optim.Adam([ours], 0.1), torch.optim.Adam([theirs], 0.1)
+
+    @mode
+    def step():
+        gradient = gl.grad(lambda w: abs(x @ w - y).sum())(ours)
+        optimizer.step([gradient])
+        return gradient, optim.clip_grad_norm(gradient, 1.0)[1]
+
+    for _ in range(3):
+        reference.zero_grad()
+        abs(torch.tensor(x) @ theirs - torch.tensor(y)).sum().backward()
+        reference.step()
+        gradient, norm = step()
+        np.testing.assert_allclose(gradient, theirs.grad, rtol=1e-6)
+        assert norm.item() == pytest.approx(theirs.grad.norm().item())
+    gl.save({"weight": ours, "optimizer": optimizer.state_dict()}, tmp_path / "saved")
+    loaded = gl.load(tmp_path / "saved")
+    optimizer.load_state_dict(loaded["optimizer"])
+    np.testing.assert_allclose(loaded["weight"], theirs.detach(), rtol=1e-6, strict=True)
+
+
+TRANSFORMS = ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftn", "ifftn", "rfftn", "irfftn"]
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_and_their_gradients(name, mode, rng):
+    x = rng.normal(size=(6, 7)) if name in ("rfft", "ihfft", "rfftn") else normal(rng, 6, 7)
+    lengths = [(None, None), ((9, 4), (1, 0))] if name.endswith("n") else [(None, -1), (11, 0), (4, 1)]
+    for (n, axis), norm in zip(lengths, ("backward", "ortho", "forward"), strict=False):
+        leaf = torch.tensor(x, requires_grad=True)
+        result = getattr(torch.fft, name)(leaf, n, axis, norm)
+        (slope,) = torch.autograd.grad(abs(result + 1).sum(), leaf)
+
+        def loss(x, options=(n, axis, norm)):
+            result = getattr(gl.fft, name)(x, *options)
+            return abs(result + 1).sum(), result
+
+        gradient, found = mode(gl.grad(loss, has_aux=True))(x)
+        np.testing.assert_allclose(found, result.detach().resolve_conj(), atol=1e-12, strict=True)
+        np.testing.assert_allclose(gradient, slope.resolve_conj(), atol=1e-11, strict=True)
+
+
+def test_one_compiled_transform_serves_every_length(rng):
+    smoothed = gl.jit(lambda x: gl.fft.irfft(gl.fft.rfft(x) / 2, x.shape[-1]), dynamic=True)
+    for length in (10, 97, 64):
+        x = rng.normal(size=(3, length)).astype(np.float32)
+        np.testing.assert_allclose(smoothed(x), x / 2, atol=1e-6, strict=True)
+    assert smoothed.compilations == 1
+
+
+@pytest.mark.parametrize("n", [1, 4, 5])
+def test_frequencies_and_shifts(n):
+    x = np.arange(3 * n).reshape(3, n)
+    for name, arguments in [
+        ("fftfreq", (n, 0.1)),
+        ("rfftfreq", (n, 0.1)),
+        ("fftshift", (x,)),
+        ("ifftshift", (x, 1)),
+    ]:
+        np.testing.assert_allclose(getattr(gl.fft, name)(*arguments), getattr(np.fft, name)(*arguments), 1e-6)
+    for call in (lambda: gl.fft.fft(x, 0), lambda: gl.fft.fft(x, norm="none"), lambda: gl.fft.rfft(x * 1j)):
+        with pytest.raises((ValueError, TypeError), match="fft: expected"):
+            call()
