@@ -118,6 +118,17 @@ def test_transforms_and_their_gradients(name, mode, rng):
         np.testing.assert_allclose(gradient, slope.resolve_conj(), atol=1e-11, strict=True)
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(2, "f4"), (105, "f8"), (480, "f4"), (4096, "f8")])
+def test_many_signals_are_transformed_natively(length, dtype, target, rng):
+    def all_kinds(fft, x):
+        return fft.rfft(x), fft.irfft(x[..., : length // 2 + 1] * 1j + 1, length), fft.ifft(fft.fft(x) * 1j)
+
+    x, compiled = rng.normal(size=(3, 13, length)).astype(dtype), gl.jit(lambda x: all_kinds(gl.fft, x))
+    assert "call-back" not in gl.explain(compiled, x)
+    for ours, theirs in zip(compiled(x), all_kinds(np.fft, x.astype(np.float64)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=8 * np.finfo(dtype).eps * abs(theirs).max())
+
+
 def test_one_compiled_transform_serves_every_length(rng):
     smoothed = gl.jit(lambda x: gl.fft.irfft(gl.fft.rfft(x) / 2, x.shape[-1]), dynamic=True)
     for length in (10, 97, 64):

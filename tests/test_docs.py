@@ -93,6 +93,20 @@ def test_the_recurrent_model_learns_from_packed_lines():
     assert float(re.search(r"held-out accuracy ([\d.]+)%", printed)[1]) > 50
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "pattern", "truth"),
+    [("gaussian_process", r"noise (\S+)", [0.2]), ("diffrax_fit", r"\d\.\d\d", [1.5, 1, 1, 3])],
+)
+def test_the_scientific_examples_find_their_parameters_and_draw(name, pattern, truth, tmp_path):
+    script = f"import os; os.chdir({str(tmp_path)!r})\n" + (ROOT / "examples" / f"{name}.py").read_text(
+        "utf-8"
+    )
+    printed = run_python(script, MPLBACKEND="agg", PYTHONUTF8="1")
+    assert list(map(float, re.findall(pattern, printed))) == pytest.approx(truth, rel=0.1)
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_fixed_points_two_gradients_agree():
     printed = run_python((ROOT / "examples" / "fixed_point.py").read_text("utf-8"))
     largest, difference = map(float, re.findall(r"largest \w+ ([\d.e-]+)", printed))

@@ -7,7 +7,7 @@ import torch
 
 import gradloom as gl
 from gradloom import linalg
-from harness import assert_close, slow
+from harness import assert_close, run_python, slow
 
 
 def definite(x):
@@ -188,3 +188,32 @@ def test_small_matrices_are_part_of_their_loop_and_large_ones_call_no_python():
 def test_mistakes_are_named(call, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         call()
+
+
+SCIKIT_LEARN = """
+    import numpy as np
+    import sklearn
+    from sklearn.decomposition import PCA
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+    from sklearn.linear_model import Ridge
+
+    import gradloom as gl
+
+    x = np.random.default_rng(0).normal(size=(60, 5)) * [1, 2, 3, 4, 5]
+    y = np.digitize(x[:, 0] + x[:, 1], [-1, 1])
+    uses = [
+        lambda x, y: PCA(2, svd_solver="full").fit(x).transform(x),
+        lambda x, y: PCA(2, svd_solver="covariance_eigh").fit(x).transform(x),
+        lambda x, y: Ridge(solver="svd").fit(x, y).predict(x),
+        lambda x, y: LinearDiscriminantAnalysis().fit(x, y).predict_proba(x),
+    ]
+    for use in uses:
+        with sklearn.config_context(array_api_dispatch=True):
+            found = use(gl.asarray(x), gl.asarray(y))
+        np.testing.assert_allclose(found, use(x, y), atol=1e-9)
+        print(type(found).__name__)
+"""
+
+
+def test_scikit_learn_computes_with_our_tensors():
+    assert run_python(SCIKIT_LEARN, SCIPY_ARRAY_API="1").split() == ["Tensor"] * 4

@@ -418,8 +418,8 @@ def test_minilm_matches_onnx_runtime_and_trains_its_last_block_alone():
         encoder(*np.ones((3, length % 4, length), np.int64))
     assert encoder.compilations == 2
     assert len(model.parameters()) == 16 + 2
-    # Seven weights' gradients; the inputs' of four of those layers; and four in attention.
-    _check_frozen(model, model.parameters(), [tokens, mask], products=7 + 4 + 4)
+    # Seven weights' gradients; the inputs' of four of those layers. Attention has a kernel of its own.
+    _check_frozen(model, model.parameters(), [tokens, mask], products=7 + 4)
 
 
 def test_arithmetic_on_shapes_leaves_sizes_free():

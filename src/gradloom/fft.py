@@ -1,26 +1,22 @@
-"""The Array API's `fft` extension. The transforms are SciPy's, at any length, under `jit` too."""
+"""The Array API's `fft` extension. It takes any length."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from gradloom.backends.cpu import get_num_threads
 from gradloom.core.convert import as_tensor, promote
 from gradloom.core.dispatch import bind
 from gradloom.core.namespaces import showing
 from gradloom.core.narrow import widened
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ir import Array, Kind, Primitive, Type
-from gradloom.ir.devices import CPU, moved
-from gradloom.ir.settings import Settings
 from gradloom.ir.types import complex64, promote_types, real_dtype
 from gradloom.ops.arguments import as_axes, as_axis, as_size, require_real
 from gradloom.ops.complex_parts import conj
-from gradloom.ops.creation import arange, iota
-from gradloom.ops.elementwise import apply, scale_p, where
+from gradloom.ops.creation import arange
+from gradloom.ops.elementwise import where
+from gradloom.ops.fourier import fourier_p
 from gradloom.ops.manipulation import moveaxis
 from gradloom.ops.patterns import roll
-from gradloom.ops.rules import leading, linear
-from gradloom.ops.views import zero_pad
+from gradloom.ops.views import arrange_p, zero_pad
 
 __all__ = [
     "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft", "irfftn",
@@ -30,51 +26,6 @@ __dir__ = showing(__all__)
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 Axes: TypeAlias = Sequence[int] | None
-
-_LEAST_SHARED_ELEMENTS = 2**16  # below this, waking SciPy's threads costs more than they save
-
-
-class _Fourier(Settings):
-    kind: str  # the name of SciPy's function
-    length: int  # of the signal
-
-
-def _type(x: Type, *, kind: str, length: int) -> Type:
-    dtype = real_dtype(x.dtype) if kind == "irfft" else promote_types(x.dtype, complex64)
-    return Type((*x.shape[:-1], length // 2 + 1 if kind == "rfft" else length), dtype)
-
-
-def _transform(x: Array, *, kind: str, length: int) -> Any:
-    import scipy.fft  # slow to import
-
-    options = {
-        "norm": "forward" if kind.startswith("i") else "backward",
-        "workers": get_num_threads() if x.size >= _LEAST_SHARED_ELEMENTS else 1,
-    }
-    return getattr(scipy.fft, kind)(moved(x, CPU), length, **options)
-
-
-def _transpose(cotangent: Tensor, x: Type, *, kind: str, length: int) -> list[Tensor]:
-    if kind in ("fft", "ifft"):  # their matrices are symmetric
-        return [bind(fourier_p, cotangent, kind=kind, length=length)]
-    bins = iota(length // 2 + 1)
-    copies = where((bins == 0) | (2 * bins == length), 1, 2)  # how often each stands in the whole spectrum
-    if kind == "rfft":
-        return [bind(fourier_p, conj(cotangent) / copies, kind="irfft", length=length)]
-    return [apply(scale_p, conj(bind(fourier_p, cotangent, kind="rfft", length=length)), copies)]
-
-
-# Along the last axis, with no scaling in either direction.
-fourier_p: Primitive = Primitive(
-    "fourier_transform",
-    Kind.OPAQUE,
-    settings=_Fourier,
-    shape=_type,
-    reference=_transform,
-    derivative=linear("fourier_transform"),
-    transpose=_transpose,
-    batch=leading("fourier_transform"),
-)
 
 
 def _along(name: str, kind: str, x: TensorLike, n: int | None, axis: int, norm: Norm) -> Tensor:
@@ -92,6 +43,8 @@ def _along(name: str, kind: str, x: TensorLike, n: int | None, axis: int, norm: 
         raise ValueError(f"{name}: expected a length of 1 or more, got {length}; pass n=")
     if (wanted := length // 2 + 1 if kind == "irfft" else length) != x.shape[-1]:
         x = x[..., :wanted] if wanted < x.shape[-1] else zero_pad(x, [(0, wanted - x.shape[-1])])
+    if axis != x.ndim - 1:
+        x = bind(arrange_p, x, order=tuple(range(x.ndim)))
     result = bind(fourier_p, x, kind=kind, length=length)
     if norm == "ortho" or (norm == "forward") != name.startswith("i"):
         result = result * as_tensor(length, real_dtype(x.dtype)) ** (-0.5 if norm == "ortho" else -1)

@@ -13,6 +13,7 @@ from gradloom.codegen.loops import Dim
 from gradloom.compiler.program import Program
 from gradloom.ir import Array, DType, Kind, Layout, Node, Shape, Value
 from gradloom.ir.formulas import SymbolValues
+from gradloom.ir.primitive import built_in
 from gradloom.ir.settings import Control
 from gradloom.ir.sizes import atoms_in, ceil_div, maximum, replaced, symbols_in
 from gradloom.ir.substitution import at_sizes, sizes_in
@@ -167,8 +168,10 @@ class Kernel:
                 else array_at(next(addresses), layout, access.dtype)
             )
 
-        # Copies, because a reference may keep its operands.
-        values = {value: array(access).copy() for value, access in self.reads.items()}
+        values = {value: array(access) for value, access in self.reads.items()}
+        # A user's reference may keep its operands, and a fused one's result may overwrite them.
+        if not all(node.primitive.kind is Kind.OPAQUE and node.primitive in built_in for node in self.nodes):
+            values = {value: x.copy() for value, x in values.items()}
         writes = {value: array(access) for value, access in self.writes.items()}
         for node in self.nodes:
             operands = [values[value] for value in node.inputs]

@@ -1,4 +1,4 @@
-"""`gl.from_jax`."""
+"""Calling a function of JAX's: its arguments, its traces and its results."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import numpy as np
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.watched import Watched
+from gradloom.jaxpr import control, indexing  # noqa: F401  (they fill the table of rules)
 from gradloom.jaxpr.interpreter import Operand, array_of, checked, dtype_of, is_key, run_on_tensors
 from gradloom.jaxpr.numerics import words_of
 
@@ -59,13 +60,3 @@ class JaxFunction(Watched):
         return jax.tree.unflatten(
             result_structure, [words_of(x) if is_key(a.dtype) else x.copy() for x, a in found]
         )
-
-
-def from_jax(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which is written in JAX, as a function of tensors that all of Gradloom's transforms accept.
-
-    Tensors, arrays and floats among its arguments are traced, and all else reaches it as it is.
-    """
-    if not callable(function):
-        raise TypeError(f"from_jax: expected a function, got {type(function).__name__}")
-    return JaxFunction(function)

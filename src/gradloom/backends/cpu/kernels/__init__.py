@@ -11,6 +11,7 @@ from gradloom.backends.cpu.kernels.factorising import (
     emit_large_lu,
     emit_large_triangular_solve,
 )
+from gradloom.backends.cpu.kernels.fourier import emit_fourier, has_schedule
 from gradloom.backends.cpu.kernels.narrow_product import NarrowProduct
 from gradloom.backends.cpu.kernels.product import TiledProduct
 from gradloom.backends.cpu.kernels.ranking import MOST_RANKED, emit_ranking
@@ -29,6 +30,7 @@ from gradloom.ir.sizes import is_static
 from gradloom.ir.types import NARROW
 from gradloom.ops.attention import attention_gradient_p, attention_p
 from gradloom.ops.cumulative import cumulative_prod_p, cumulative_sum_p
+from gradloom.ops.fourier import fourier_p
 from gradloom.ops.solving import cholesky_p, lu_p, triangular_solve_p
 from gradloom.ops.sorting import Sorting, argsort_p
 from gradloom.ops.sparse import product_and_sample_p, sparse_product_p, sparse_sample_p
@@ -63,10 +65,13 @@ def is_native(node: Node) -> bool:
 
 def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
     """The kernel's code, or None where only its NumPy reference can compute it."""
-    if not all(map(is_native, kernel.nodes)):
+    code, first = KernelCode(kernel, target, threads), kernel.nodes[0]
+    if first.primitive is fourier_p and has_schedule(kernel, first):  # which depends on its layouts too
+        emit_fourier(code, first)
+    elif all(map(is_native, kernel.nodes)):
+        emit(code)
+    else:
         return None
-    code = KernelCode(kernel, target, threads)
-    emit(code)
     return code
 
 
