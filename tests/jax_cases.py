@@ -160,6 +160,22 @@ def check_rules():
     agree(sampled(np.asarray(key)), (jax.random.uniform(key, (3,)), jax.random.split(key)), 0)
 
 
+def check_nestings():
+    import equinox
+
+    model = equinox.nn.MLP(4, 2, 5, 1, key=jax.random.key(0))
+
+    def loss(model, x):
+        return jax.vmap(model)(x).sum()
+
+    ours = gl.from_jax(loss)
+    found = gl.jit(gl.grad(ours))(model, X)
+    assert found.activation is model.activation
+    agree(found, equinox.filter_grad(loss)(model, X))
+    scaled = gl.from_jax(lambda k: equinox.tree_at(lambda m: m.layers[0].bias, model, jnp.ones(5) * k))
+    assert gl.jit(gl.vmap(scaled))(X[0]).layers[0].bias[:, 0].tolist() == X[0].tolist()
+
+
 def check_errors():
     import equinox
 
@@ -203,6 +219,7 @@ CHECKS = {
     "eager": functools.partial(check_functions, lambda function: function),
     "compiled": functools.partial(check_functions, gl.jit),
     "rules": check_rules,
+    "nestings": check_nestings,
     "errors": check_errors,
     "diffrax": check_diffrax,
     "implicit solver": check_implicit_solver,

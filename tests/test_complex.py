@@ -97,6 +97,19 @@ def test_a_complex_parameter_trains_as_in_pytorch_and_is_saved(mode, rng, tmp_pa
     np.testing.assert_allclose(loaded["weight"], theirs.detach(), rtol=1e-6, strict=True)
 
 
+def test_fit_keeps_real_data_real_beside_complex_parameters(rng):
+    class Rotation(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter(np.complex64([1j]))
+
+        def forward(self, x):
+            return (x * self.weight).real
+
+    model, x = Rotation(), rng.normal(size=(64, 1))
+    gl.fit(model, nn.mse_loss, optim.SGD(model, 0.3), (x, 2 * x), epochs=10, progress=False)
+    assert model.weight.item() == pytest.approx(2 + 1j, abs=1e-3)
+
+
 TRANSFORMS = ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftn", "ifftn", "rfftn", "irfftn"]
 
 

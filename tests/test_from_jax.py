@@ -12,7 +12,7 @@ def check(*names):
 
 
 def test_primitives_rules_and_errors():
-    check("eager", "rules", "errors")
+    check("eager", "rules", "nestings", "errors")
 
 
 @pytest.mark.parametrize("name", slow("compiled", "diffrax", "implicit solver", "blackjax"))

@@ -54,6 +54,15 @@ def test_two_derivatives(name, mode):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-12)
 
 
+def test_far_tails_and_poles(mode):
+    curvatures = mode(gl.vmap(gl.hessian(special.log_ndtr)))(np.float32([-300, -1e4, -1e6]))
+    np.testing.assert_allclose(curvatures, -1, rtol=2e-5)
+    zeros, a, b = np.array([[0.0, -0.0], [0, np.inf], [0, 0.5]])
+    np.testing.assert_array_equal(mode(special.digamma)(zeros), scipy.special.digamma(zeros))
+    np.testing.assert_array_equal(mode(special.betaln)(a, b), scipy.special.betaln(a, b))
+    assert stats.kstest(random.student_t(1000, np.inf), "norm").pvalue > 1e-3
+
+
 def test_functions_of_two_arguments(mode):
     a, x = np.meshgrid(*[np.array([1e-8, 0.3, 1, 2, 7.5, 99, 100.5, 1000, 1040, 1e5])] * 2)
     np.testing.assert_allclose(mode(special.betaln)(a, x), scipy.special.betaln(a, x), rtol=1e-9, atol=1e-13)

@@ -58,7 +58,8 @@ def betaln(a: TensorLike, b: TensorLike, /) -> Tensor:
         small * (1 - log(large)) - (total - 0.5) * log1p(small / large) + _stirling(large) - _stirling(total)
     )
     is_far = minimum(large, total) >= _LEAST_STIRLING
-    return as_tensor(gammaln(small) + where(is_far, ratio, gammaln(large) - gammaln(total)), dtype)
+    found = gammaln(small) + where(is_far, ratio, gammaln(large) - gammaln(total))
+    return as_tensor(where(small == 0, math.inf, where(large == math.inf, -math.inf, found)), dtype)
 
 
 def gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
@@ -116,7 +117,11 @@ def ndtr(x: TensorLike, /) -> Tensor:
 def log_ndtr(x: TensorLike, /) -> Tensor:
     (x,) = promote(x, floating=True)
     scaled = _scaled_tail(x)
-    return where(x < 0, log(scaled) - x * (x / 2), log1p(-scaled * exp(-x * x / 2)))
+    near = where(x < 0, log(scaled) - x * (x / 2), log1p(-scaled * exp(-x * x / 2)))
+    # Far out, the slopes of erfcx cancel. Those of the asymptotic series do not.
+    t = 1 / (x * x)
+    far = log1p(t * (-1 + t * (3 + t * (-15 + t * 105)))) - log(-x) - math.log(math.tau) / 2 - x * (x / 2)
+    return where(x < -30, far, near)
 
 
 def ndtri(p: TensorLike, /) -> Tensor:

@@ -77,6 +77,7 @@ def polygamma(x: Expr, *, order: int) -> Expr:
         cos(_turn(x)) / sin(_turn(x)), [*map(float, term.coef)]
     )
     at_pole = math.nan if not order else (-1) ** (order + 1) * math.inf
+    value = x.equals(0.0).select(_power(-1.0 / x, order + 1), value)  # whose sign follows the zero's
     return (x < 0.0).select(_turn(x).equals(0.0).select(at_pole, mirrored), value)
 
 

@@ -46,6 +46,7 @@ _containers: dict[type, _Container] = {
 _containers[_Fixed] = _Container(lambda _: ((), None), lambda child, _: child)
 _NAMED_TUPLE = _Container(lambda node: (node, type(node)), lambda kind, items: kind(*items))
 _OTHER_DICT = _mapping(dict)
+_families: list[tuple[Callable[[type], bool], _Container]] = []
 _MOST_REMEMBERED = 1024
 
 
@@ -65,6 +66,16 @@ def register(
     _found.clear()
 
 
+def register_family(
+    includes: Callable[[type], bool],
+    split: Callable[[Any], tuple[Iterable[Any], Hashable]],
+    join: Callable[[Any, list[Any]], Any],
+) -> None:
+    """Like `register`, for all the types that another library counts as nestings."""
+    _families.append((includes, _Container(split, join)))
+    _found.clear()
+
+
 class _Found(dict[type, _Container | None]):
     """The container of each type met so far, or None for a leaf."""
 
@@ -73,6 +84,7 @@ class _Found(dict[type, _Container | None]):
             self.clear()
         named = issubclass(kind, tuple) and hasattr(kind, "_fields")
         other = _NAMED_TUPLE if named else _OTHER_DICT if issubclass(kind, dict) else None
+        other = other or next((container for includes, container in _families if includes(kind)), None)
         found = self[kind] = _containers.get(kind, other)
         return found
 

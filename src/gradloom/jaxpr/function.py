@@ -1,12 +1,13 @@
 """Calling a function of JAX's: its arguments, its traces and its results."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from gradloom.core import tree
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Number, Tensor
 from gradloom.core.watched import Watched
@@ -17,6 +18,26 @@ from gradloom.jaxpr.numerics import words_of
 
 def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | np.ndarray | jax.Array | float | np.floating)
+
+
+class _Outline(NamedTuple):
+    """A nesting without its chosen leaves. Each of the others stands with its type, since 1 equals True."""
+
+    structure: Any
+    others: tuple[tuple[type, Any] | None, ...]
+
+
+def _partition(nesting: Any, is_chosen: Callable[[Any], bool]) -> tuple[list[Any], _Outline]:
+    leaves, structure = jax.tree.flatten(nesting)
+    others = tuple(None if is_chosen(leaf) else (type(leaf), leaf) for leaf in leaves)
+    return list(filter(is_chosen, leaves)), _Outline(structure, others)
+
+
+def _combine(outline: _Outline, chosen: Sequence[Any]) -> Any:
+    remaining = iter(chosen)
+    return jax.tree.unflatten(
+        outline.structure, [next(remaining) if x is None else x[1] for x in outline.others]
+    )
 
 
 def _described(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -41,22 +62,31 @@ class JaxFunction(Watched):
         self._traces: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        traced = [leaf for leaf in leaves if _is_traced(leaf)]
-        key = structure, *(_described(x) if _is_traced(x) else (type(x), x) for x in leaves)
-
-        def of_traced(*tracers: Any) -> Any:
-            remaining = iter(tracers)
-            own = jax.tree.unflatten(structure, [next(remaining) if _is_traced(x) else x for x in leaves])
-            return self.__wrapped__(*own[0], **own[1])
-
+        leaves, outline = _partition((args, kwargs), _is_traced)
+        key = outline, *map(_described, leaves)
         if key not in self._traces:
-            closed, shapes = jax.make_jaxpr(of_traced, return_shape=True)(*map(_described, traced))
-            self._traces[key] = checked(closed), jax.tree.structure(shapes)
-        closed, result_structure = self._traces[key]
+            outlines = []
+
+            def of_leaves(*tracers: Any) -> list[Any]:
+                own_args, own_kwargs = _combine(outline, tracers)
+                results, own = _partition(self.__wrapped__(*own_args, **own_kwargs), _is_traced)
+                outlines.append(own)
+                return results
+
+            self._traces[key] = checked(jax.make_jaxpr(of_leaves)(*key[1:])), outlines[0]
+        closed, outline = self._traces[key]
         found = zip(
-            run_on_tensors(closed, *map(_operand, traced, closed.in_avals)), closed.out_avals, strict=True
+            run_on_tensors(closed, *map(_operand, leaves, closed.in_avals)), closed.out_avals, strict=True
         )
-        return jax.tree.unflatten(
-            result_structure, [words_of(x) if is_key(a.dtype) else x.copy() for x, a in found]
-        )
+        return _combine(outline, [words_of(x) if is_key(aval.dtype) else x.copy() for x, aval in found])
+
+
+def _split(node: Any) -> tuple[list[Any], _Outline]:
+    arrays, outline = _partition(
+        node, lambda leaf: not (callable(leaf) or isinstance(leaf, int | float | str))
+    )
+    return [np.asarray(x) if isinstance(x, jax.Array) and not is_key(x.dtype) else x for x in arrays], outline
+
+
+# So Gradloom's transforms see the arrays in such a thing as Equinox's module or Diffrax's solution.
+tree.register_family(jax.tree_util.is_tree_node, _split, _combine)

@@ -121,7 +121,8 @@ def dirichlet(shape: ShapeLike, concentration: TensorLike, dtype: Any = None) ->
 @beside_operands
 def student_t(shape: ShapeLike, df: TensorLike, dtype: Any = None) -> Tensor:
     dtype, (df,) = float_dtype("student_t", dtype, df), _spread("student_t", shape, df)
-    return as_tensor(_normal(df) * exp((log(df / 2) - _log_gamma("student_t", df / 2)) / 2), dtype)
+    spread = exp((log(df / 2) - _log_gamma("student_t", df / 2)) / 2)
+    return as_tensor(_normal(df) * where(df == math.inf, 1, spread), dtype)
 
 
 @beside_operands

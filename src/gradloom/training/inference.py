@@ -17,7 +17,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.data.batching import Batches, weight_of
 from gradloom.data.rows import count_rows
 from gradloom.ir import DType
-from gradloom.ir.types import default_float
+from gradloom.ir.types import default_float, real_dtype
 from gradloom.ops.manipulation import concat
 from gradloom.sequence import Packed
 from gradloom.training.scoring import Means, Metrics, Score, forward, scorer
@@ -25,7 +25,7 @@ from gradloom.transforms.jit import jit
 
 
 def _float_dtype(model: Module) -> DType:
-    return next((p.dtype for p in model._distinct(Parameter).values()), default_float())
+    return next((real_dtype(p.dtype) for p in model._distinct(Parameter).values()), default_float())
 
 
 def _in_evaluation_mode(model: Module, step: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -28,7 +28,11 @@ def _check_scalar(result: Any) -> None:
     if result.shape != () or kind_of(result.dtype) != "f":
         raise TypeError(
             f"grad: expected the function to return a floating-point scalar, got {result.type}; "
-            "reduce it with sum() or mean()"
+            + (
+                "take its abs() or its real part"
+                if result.dtype.kind == "c"
+                else "reduce it with sum() or mean()"
+            )
         )
 
 

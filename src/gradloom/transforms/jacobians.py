@@ -37,7 +37,7 @@ def jacobian(
 
         def rows_of(output: Tensor, number: int) -> Any:
             if kind_of(output.dtype) != "f":
-                raise TypeError(f"jacobian: expected floating-point results, got {output.type}")
+                raise TypeError(f"jacobian: expected real floats as results, got {output.type}")
 
             def row(seed: Tensor) -> Any:
                 seeds = [seed.reshape(x.shape) if n == number else zeros_of(x) for n, x in enumerate(outputs)]

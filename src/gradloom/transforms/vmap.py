@@ -72,6 +72,8 @@ def _mapped(
 
 
 def _batch_first(leaf: Any, axis: int) -> Tensor:
+    if not _is_numeric(leaf) and hasattr(leaf, "shape") and hasattr(leaf, "__dlpack__"):
+        raise TypeError(f"vmap: expected a tensor, got {type(leaf).__name__}; convert it with gl.asarray")
     if not _is_numeric(leaf) or not np.ndim(leaf):
         arrived = "a scalar" if _is_numeric(leaf) else type(leaf).__name__
         raise ValueError(
