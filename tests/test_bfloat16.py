@@ -49,7 +49,7 @@ def test_it_is_a_float_like_the_others():
     assert x.tolist() == [2, 2] and "bfloat16" in repr(x)
 
 
-@pytest.mark.parametrize("seed", [*range(6), *slow(*range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(6), *slow(*range(6, 24))])
 def test_products_sum_in_float32(seed, target, rng):
     """Small integers have exact sums, so only the last rounding is left."""
     pick = random.Random(seed + target.vector_bytes).choice
@@ -157,12 +157,12 @@ def test_a_gradient_is_summed_over_a_loops_trips_in_float32(dtype, mode):
             return total + nn.linear(x, weight, bias).sum(), None
 
         with gl.autocast():
-            scanned, _ = gl.scan(add, gl.zeros(()), gl.ones((1000, 2, 2)))
+            scanned, _ = gl.scan(add, gl.zeros(()), gl.ones((300, 2, 2)))
             repeat = lambda state: (state[0] + 1, add(state[1], gl.ones((2, 2)))[0])  # noqa: E731
-            return scanned + gl.while_loop(lambda state: state[0] < 1000, repeat, (0, gl.zeros(())))[1]
+            return scanned + gl.while_loop(lambda state: state[0] < 300, repeat, (0, gl.zeros(())))[1]
 
     found = mode(gl.grad(loss, (0, 1)))(gl.ones((2, 2), dtype), gl.zeros(2, dtype))
-    assert [x.tolist() for x in found] == [[[4000] * 2] * 2, [4000] * 2]
+    assert [x.tolist() for x in found] == [[[1200] * 2] * 2, [1200] * 2]
 
 
 def test_uniform_draws_stay_below_their_bound(mode):

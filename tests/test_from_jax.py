@@ -11,10 +11,10 @@ def check(*names):
     assert run_python(script, *names, JAX_PLATFORMS="cpu", JAX_ENABLE_X64="1").endswith("agreed\n")
 
 
-def test_primitives_rules_and_errors():
-    check("eager", "rules", "nestings", "errors")
+def test_rules_nestings_and_errors():
+    check("rules", "nestings", "errors")
 
 
-@pytest.mark.parametrize("name", slow("compiled", "diffrax", "implicit solver", "blackjax"))
+@pytest.mark.parametrize("name", slow("eager", "compiled", "diffrax", "implicit solver", "blackjax"))
 def test_compiled_programs_and_libraries(name):
     check(name)

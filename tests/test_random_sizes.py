@@ -116,7 +116,7 @@ def test_arithmetic_on_small_sizes_gives_the_eager_result_or_error(first):
                 assert_close(ours, expected, 1e-9)
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4, 6, *slow(*range(10, 10 + 40 * LENGTH))])
+@pytest.mark.parametrize("seed", [4, *slow(1, 3, 6, *range(10, 10 + 40 * LENGTH))])
 def test_exports_run_at_other_sizes(seed, tmp_path):
     program = ExportableProgram(seed)
 

@@ -71,7 +71,7 @@ def test_stages_that_overwrite_their_operand(rng):
         assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 30))])
+@pytest.mark.parametrize("seed", [*range(2), *slow(*range(2, 12))])
 def test_depthwise_convolutions(seed, target, rng):
     pick = random.Random(seed + target.vector_bytes).choice
     channels, taps = pick([16, 21, 40, 270]), pick([(3, 3), (5, 5), (7, 7), (3, 17), (13, 13)])

@@ -559,6 +559,7 @@ def test_a_run_on_changing_shapes_resumes_with_the_same_bits(tmp_path, rng):
     assert trained(checkpoint=checkpoint) == trained()
 
 
+@pytest.mark.slow
 def test_a_stored_program_serves_a_process_that_starts_at_other_sizes(tmp_path):
     script = """
         import sys

@@ -57,23 +57,23 @@ NARROW = frozenset(dtype for dtype, facts in _FACTS.items() if facts.computed !=
 _SUPPORTED = {dtype: dtype for dtype in DTYPES}
 
 
-class _Defaults:
+class _DefaultDtype:
     float = float32
 
 
 def default_float() -> DType:
-    return _Defaults.float
+    return _DefaultDtype.float
 
 
 def default_complex() -> DType:
-    return complex64 if _Defaults.float == float32 else complex128
+    return complex64 if _DefaultDtype.float == float32 else complex128
 
 
 def set_default_dtype(dtype: Any) -> None:
     """Choose float32 or float64 for Python's floats and for new tensors, draws and layers, everywhere."""
     if (found := as_dtype(dtype)) not in (float32, float64):
         raise TypeError(f"set_default_dtype: expected gl.float32 or gl.float64, got {found}")
-    _Defaults.float = found
+    _DefaultDtype.float = found
 
 
 class Type(NamedTuple):

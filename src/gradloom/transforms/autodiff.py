@@ -71,7 +71,7 @@ def pull_back(
         if is_last:
             trace.forget(start)
     trace.deriving = None
-    return {value: adjoints[unknown] for value, unknown in unknowns.items() if unknown in adjoints}
+    return dict(_pairs(list(unknowns), [_taken(adjoints, unknown) for unknown in unknowns.values()]))
 
 
 def _replayed(
@@ -148,9 +148,8 @@ def _pull_through(node: Node, linear: set[Value], adjoints: dict[Value, Value]) 
     assert node.primitive.pullback is not None
     if not adjoints.keys().isdisjoint(node.outputs):
         wanted = [value in linear for value in node.inputs]
-        parts = node.primitive.pullback(_SetAside.of(node).node, _looked_up(node.outputs, adjoints), wanted)
-        for value in node.outputs:
-            adjoints.pop(value, None)
+        cotangents = [_taken(adjoints, value) for value in node.outputs]
+        parts = node.primitive.pullback(_SetAside.of(node).node, cotangents, wanted)
         _distribute(node, parts, linear, adjoints)
 
 
@@ -161,7 +160,13 @@ def _distribute(node: Node, parts: Tangents, linear: set[Value], adjoints: dict[
 
 
 def _accumulate(adjoints: dict[Value, Value], value: Value, part: Tensor) -> None:
-    adjoints[value] = (Tensor.of_value(adjoints[value]) + part if value in adjoints else part)._value()
+    if value in adjoints:  # a narrow sum would soon stop growing
+        part = widened(Tensor.of_value(adjoints[value])) + part
+    adjoints[value] = part._value()
+
+
+def _taken(adjoints: dict[Value, Value], value: Value) -> Tensor | None:
+    return as_tensor(Tensor.of_value(adjoints.pop(value)), value.type.dtype) if value in adjoints else None
 
 
 def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
@@ -202,5 +207,5 @@ def _transpose(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> 
             "multiply a tangent by a slope with the 'scale' primitive, or use gl.ops.rules.slopes"
         )
     operands: list[Any] = [value.type if value in linear else Tensor.of_value(value) for value in node.inputs]
-    parts = node.primitive.transpose(Tensor.of_value(adjoints.pop(node.output)), *operands, **node.settings)
+    parts = node.primitive.transpose(_taken(adjoints, node.output), *operands, **node.settings)
     _distribute(node, parts, linear, adjoints)

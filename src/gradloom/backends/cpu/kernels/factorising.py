@@ -19,7 +19,7 @@ from gradloom.ops.solving import Triangle
 _MOST_ORDER, _MOST_COLUMNS = 16, 64
 
 
-class _Call:
+class _LapackCall:
     def __init__(self, code: KernelCode, node: Node) -> None:
         self.code, self.builder, self.dtype = code, code.builder, node.output.type.dtype
         *stack, self.order, _ = node.inputs[0].type.shape
@@ -67,7 +67,7 @@ class _Call:
 
 
 def emit_large_cholesky(code: KernelCode, node: Node) -> None:
-    own = _Call(code, node)
+    own = _LapackCall(code, node)
     if is_at_most(order := own.order, _MOST_ORDER):
         code.run_kernel_rule(node)
         return
@@ -83,7 +83,7 @@ def emit_large_cholesky(code: KernelCode, node: Node) -> None:
 
 
 def emit_large_lu(code: KernelCode, node: Node) -> None:
-    own, builder, (factors, rows, sign) = _Call(code, node), code.builder, node.outputs
+    own, builder, (factors, rows, sign) = _LapackCall(code, node), code.builder, node.outputs
     if is_at_most(order := own.order, _MOST_ORDER):
         code.run_kernel_rule(node)
         return
@@ -109,7 +109,7 @@ def emit_large_lu(code: KernelCode, node: Node) -> None:
 
 
 def emit_large_triangular_solve(code: KernelCode, node: Node) -> None:
-    own, (a, b), triangle = _Call(code, node), node.inputs, Triangle.of(node)
+    own, (a, b), triangle = _LapackCall(code, node), node.inputs, Triangle.of(node)
     order, columns = b.type.shape[-2:]
     if is_at_most(order, _MOST_ORDER) and is_at_most(columns, _MOST_COLUMNS):
         code.run_kernel_rule(node)
