@@ -20,24 +20,22 @@ def _is_traced(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | np.ndarray | jax.Array | float | np.floating)
 
 
-class _Outline(NamedTuple):
+class _Remainder(NamedTuple):
     """A nesting without its chosen leaves. Each of the others stands with its type, since 1 equals True."""
 
     structure: Any
     others: tuple[tuple[type, Any] | None, ...]
 
 
-def _partition(nesting: Any, is_chosen: Callable[[Any], bool]) -> tuple[list[Any], _Outline]:
+def _partition(nesting: Any, is_chosen: Callable[[Any], bool]) -> tuple[list[Any], _Remainder]:
     leaves, structure = jax.tree.flatten(nesting)
     others = tuple(None if is_chosen(leaf) else (type(leaf), leaf) for leaf in leaves)
-    return list(filter(is_chosen, leaves)), _Outline(structure, others)
+    return list(filter(is_chosen, leaves)), _Remainder(structure, others)
 
 
-def _combine(outline: _Outline, chosen: Sequence[Any]) -> Any:
+def _combine(rest: _Remainder, chosen: Sequence[Any]) -> Any:
     remaining = iter(chosen)
-    return jax.tree.unflatten(
-        outline.structure, [next(remaining) if x is None else x[1] for x in outline.others]
-    )
+    return jax.tree.unflatten(rest.structure, [next(remaining) if x is None else x[1] for x in rest.others])
 
 
 def _described(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -62,30 +60,28 @@ class JaxFunction(Watched):
         self._traces: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, outline = _partition((args, kwargs), _is_traced)
-        key = outline, *map(_described, leaves)
+        leaves, rest = _partition((args, kwargs), _is_traced)
+        key = rest, *map(_described, leaves)
         if key not in self._traces:
-            outlines = []
+            rests = []
 
             def of_leaves(*tracers: Any) -> list[Any]:
-                own_args, own_kwargs = _combine(outline, tracers)
+                own_args, own_kwargs = _combine(rest, tracers)
                 results, own = _partition(self.__wrapped__(*own_args, **own_kwargs), _is_traced)
-                outlines.append(own)
+                rests.append(own)
                 return results
 
-            self._traces[key] = checked(jax.make_jaxpr(of_leaves)(*key[1:])), outlines[0]
-        closed, outline = self._traces[key]
+            self._traces[key] = checked(jax.make_jaxpr(of_leaves)(*key[1:])), rests[0]
+        closed, rest = self._traces[key]
         found = zip(
             run_on_tensors(closed, *map(_operand, leaves, closed.in_avals)), closed.out_avals, strict=True
         )
-        return _combine(outline, [words_of(x) if is_key(aval.dtype) else x.copy() for x, aval in found])
+        return _combine(rest, [words_of(x) if is_key(aval.dtype) else x.copy() for x, aval in found])
 
 
-def _split(node: Any) -> tuple[list[Any], _Outline]:
-    arrays, outline = _partition(
-        node, lambda leaf: not (callable(leaf) or isinstance(leaf, int | float | str))
-    )
-    return [np.asarray(x) if isinstance(x, jax.Array) and not is_key(x.dtype) else x for x in arrays], outline
+def _split(node: Any) -> tuple[list[Any], _Remainder]:
+    arrays, rest = _partition(node, lambda leaf: not (callable(leaf) or isinstance(leaf, int | float | str)))
+    return [np.asarray(x) if isinstance(x, jax.Array) and not is_key(x.dtype) else x for x in arrays], rest
 
 
 # So Gradloom's transforms see the arrays in such a thing as Equinox's module or Diffrax's solution.
