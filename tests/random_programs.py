@@ -276,3 +276,33 @@ def few_rows(choice, x, values):
 
 STEPS = [unary, unary, binary, binary, reduce, view, view, write, write, product, window, join, draw]
 STEPS += [normalise, attend, few_rows]
+
+
+def solve(choice, x, values):
+    if not x.ndim or x.shape[-1] > 40:
+        return None
+    root = gl.tanh(_partner(choice, (x.shape[-1], 3), values))
+    matrix, columns = root @ root.T + gl.eye(x.shape[-1]), x.reshape(-1, x.shape[-1]).T
+    if choice.random() < 0.5:
+        return gl.linalg.cholesky_solve(columns, gl.linalg.cholesky(matrix))
+    return gl.linalg.solve(matrix, columns) + gl.linalg.slogdet(matrix).logabsdet / 9
+
+
+def spectrum(choice, x, values):
+    if not x.ndim:
+        return None
+    axis = choice.randrange(x.ndim)
+    bins = gl.fft.rfft(x, axis=axis)
+    turned = bins * gl.exp(1j * gl.tanh(_partner(choice, bins.shape, values)))
+    return gl.fft.irfft(turned, x.shape[axis], axis)
+
+
+def special(choice, x, values):
+    name = choice.choice(["gammaln", "digamma", "log_ndtr", "ndtri", "i1e"])
+    return getattr(gl.special, name)(gl.tanh(x) * 0.3 + 0.5)
+
+
+class ScientificProgram(Program):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.menu = [*self.menu, *[solve, spectrum, special] * 2]

@@ -5,10 +5,10 @@ import pytest
 
 import gradloom as gl
 from gradloom.compiler import motion, planning, splitting
-from harness import LENGTH, run_python
+from harness import LENGTH, run_python, slow
 from numpy_backend import interpret
 from random_loops import SmallLoop
-from random_programs import Program
+from random_programs import Program, ScientificProgram
 from random_recurrences import Recurrence
 
 
@@ -26,6 +26,11 @@ def check(seed, kind=Program):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_few_on_each_target(seed, target):
     check(seed + 8 * target.vector_bytes)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 10 * LENGTH))])
+def test_scientific_programs_on_each_target(seed, target):
+    check(seed + 8 * target.vector_bytes, ScientificProgram)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Special functions, with SciPy's names. All are compiled, and differentiable any number of times."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,9 +10,9 @@ from gradloom.core.namespaces import showing
 from gradloom.core.narrow import rounds_once
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.types import float64
-from gradloom.ops.arithmetic import maximum, minimum
+from gradloom.ops.arithmetic import clip, maximum, minimum
 from gradloom.ops.creation import zeros_like
-from gradloom.ops.elementary import erf, erfc, erfinv, exp, log, log1p
+from gradloom.ops.elementary import erf, erfc, erfinv, exp, log, log1p, sqrt
 from gradloom.ops.elementary import sigmoid as expit
 from gradloom.ops.elementwise import apply, scale_p, where
 from gradloom.ops.logic import isfinite, isnan
@@ -27,7 +28,12 @@ __all__ = [
 __dir__ = showing(__all__)
 
 _LEAST_STIRLING = 100  # from here on, three terms of Stirling's series are exact to rounding
-_MOST_CONCENTRATION = 1e12  # gammainc takes some times its root in steps
+# Above this, gammainc's series would take thousands of terms, and two of Temme's expansion are enough.
+_LEAST_TEMME = 1e5
+_TEMME = (
+    (-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600, 1 / 25515),
+    (-1 / 540, -1 / 288, 1 / 378),
+)
 
 
 def gammaln(x: TensorLike, /) -> Tensor:
@@ -63,12 +69,33 @@ def betaln(a: TensorLike, b: TensorLike, /) -> Tensor:
 
 
 def gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
-    """The regularised lower incomplete gamma function. It is NaN for `a` above 1e12."""
+    """The regularised lower incomplete gamma function."""
     dtype, (a, x) = promote(a, x, floating=True)[0].dtype, _in_float64("gammainc", a, x)
-    is_valid = (a > 0) & (a <= _MOST_CONCENTRATION) & (x >= 0)
-    is_inside = is_valid & (x > 0) & isfinite(x)
+    is_valid = (a > 0) & isfinite(a) & (x >= 0)
+    is_inside, is_large = is_valid & (x > 0) & isfinite(x), a > _LEAST_TEMME
     edge = where(is_valid, (x > 0).astype(float64), math.nan) + where((a == 1) & (x == 0), x, 0)
-    a, x = where(is_inside, a, 1), where(is_inside, x, 1)
+    is_summed = is_inside & ~is_large
+    found = where(
+        is_large, _gammainc_of_large(a, x), _summed_gammainc(where(is_summed, a, 1), where(is_summed, x, 1))
+    )
+    return as_tensor(where(is_inside, found, edge), dtype)
+
+
+def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
+    return as_tensor(
+        functools.reduce(lambda total, own: total * x + own, reversed(coefficients), zeros_like(x))
+    )
+
+
+def _gammainc_of_large(a: Tensor, x: Tensor) -> Tensor:
+    """A normal distribution's, with a correction. Where the excess is clipped, it is 0 or 1 to rounding."""
+    excess = clip((x - a) / a, -0.15, 0.15)
+    eta = excess * sqrt(_polynomial(-excess, [2 / (k + 2) for k in range(20)]))
+    correction = _polynomial(eta, _TEMME[0]) + _polynomial(eta, _TEMME[1]) / a
+    return ndtr(eta * sqrt(a)) - exp(-a * eta * eta / 2) / sqrt(math.tau * a) * correction
+
+
+def _summed_gammainc(a: Tensor, x: Tensor) -> Tensor:
     is_low = x < a + 1
     low, high = where(is_low, x, 0), where(is_low, 1e20, x)
 
@@ -92,7 +119,7 @@ def gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
         a * (where(excess > -0.5, log1p(excess), log(x / a)) - excess) + log(a / math.tau) / 2 - _stirling(a)
     )
     weight = exp(where(a < _LEAST_STIRLING, a * log(x) - x - gammaln(a), far))
-    return as_tensor(where(is_inside, where(is_low, weight * series, 1 - weight * fraction), edge), dtype)
+    return where(is_low, weight * series, 1 - weight * fraction)
 
 
 def erfcx(x: TensorLike, /) -> Tensor:
