@@ -16,6 +16,7 @@ from gradloom.core.tracing import Trace
 from gradloom.ir import DType, IRGraph, Node, Value
 from gradloom.ir.primitive import registry
 from gradloom.ir.types import real_dtype
+from gradloom.ops.arithmetic import copysign
 from gradloom.ops.complex_parts import from_parts
 from gradloom.ops.elementary import atan2, cos, exp, hypot, log, sin
 from gradloom.ops.elementwise import where
@@ -54,7 +55,7 @@ def _divide(a: _Pair, b: _Pair) -> _Pair:
 def _exp(z: _Pair) -> _Pair:
     root, has_angle = exp(z.real / 2), isfinite(z.imag)  # a part may be finite where the size is not
     real = where((abs(z.real) == math.inf) & ~has_angle, root, root * cos(z.imag) * root)
-    imag = where((z.real == -math.inf) & ~has_angle, 0, root * sin(z.imag) * root)
+    imag = where((z.real == -math.inf) & ~has_angle, copysign(root, z.imag), root * sin(z.imag) * root)
     return _Pair(real, where(z.imag == 0, z.imag, imag))
 
 

@@ -23,6 +23,7 @@ _KINDS_WITH_KERNELS = frozenset({Kind.SCATTER, Kind.SPARSE, Kind.INDEXED})
 # CuPy's results differ from NumPy's: at infinite divisors, long shifts, large powers and subnormal numbers.
 _OPS_WITH_KERNELS = frozenset(
     {"floor_divide", "remainder", "bitwise_left_shift", "bitwise_right_shift", "pow", "nextafter"}
+    | {"bitcast"}  # CuPy cannot view every layout as another dtype
     | {"gammaln", "polygamma", "erfcx", "ndtri", "scaled_bessel"}  # whose references run on the host
     | {"threefry", "iota"}  # the first would take a hundred launches, and the second has no operand
 )
