@@ -145,7 +145,9 @@ class ReductionSchedule(Reductions):
                 yield point, [place.load(point.lanes) for place in places]
 
     def _prefetch(self, point: Point, axis: int) -> None:
-        """Ask for the next rows' segments. Each is too short for the processor to see it as a stream."""
+        """Ask for the next rows' segments. One of a page or more is a stream that the processor sees itself."""
+        if estimate(self.kept[-1].extent) >= _ROW_ACCUMULATORS:
+            return
         code, ahead = self.code, point.at(axis, point.coordinates[axis] + self.rows_together)
         for value, access in code.kernel.reads.items():
             is_far = access.buffer and estimate(access.buffer.nbytes) > code.target.level2_bytes
