@@ -145,7 +145,7 @@ class ReductionSchedule(Reductions):
                 yield point, [place.load(point.lanes) for place in places]
 
     def _prefetch(self, point: Point, axis: int) -> None:
-        """Ask for the next rows' segments. One of a page or more is a stream that the processor sees itself."""
+        """Ask for the next rows' segments. The processor itself sees a page or more as a stream."""
         if estimate(self.kept[-1].extent) >= _ROW_ACCUMULATORS:
             return
         code, ahead = self.code, point.at(axis, point.coordinates[axis] + self.rows_together)
