@@ -79,7 +79,7 @@ WORKLOADS = {
     "rows-layer-norm": _gradients(1.2, "layer_norm"),
     "rows-batch-norm": _gradients(1.2, "batch_norm", images=True),
     "rows-cross-entropy": _gradients(1.2, "cross_entropy"),
-    **{f"depthwise-{n}": _gradients(1.5, "depthwise", size=n) for n in (3, 5, 7)},
+    **{f"depthwise-{n}": _gradients(1.5, "depthwise", images=True, size=n) for n in (3, 5, 7)},
     # Rounding decides which side of a kink an element falls on, and so moves its gradient.
     "depthwise-mobilenet": _gradients(1.5, "mobilenet", images=True, tolerance=1e-2),
     "depthwise-convnext": _gradients(1.5, "convnext", images=True),

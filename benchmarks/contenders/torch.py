@@ -295,6 +295,7 @@ def matmul(sizes):
 def gradients(name, variant="", **options):
     def tensor(array):
         is_image = array.ndim == 4 and "channels-last" in variant
+        is_image &= name != "depthwise" or array.shape[1:2] == (1,)  # whose images are so already
         return torch.from_numpy(array).to(
             memory_format=torch.channels_last if is_image else torch.preserve_format
         )
