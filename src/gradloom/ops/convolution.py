@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.core.convert import promote
 from gradloom.core.dispatch import bind
-from gradloom.core.frames import per_frame
-from gradloom.core.narrow import narrowed, promote_factors, sums_wide
-from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.narrow import sums_wide
+from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ir.primitive import Rule, registry
 from gradloom.ir.ranges import Range, covering, length, sliced, span
@@ -34,7 +32,7 @@ from gradloom.ops.window import (
     crop_array,
     output_size,
     pad_array,
-    pair,
+    per_axis,
     taps,
     windows_array,
     windows_p,
@@ -294,53 +292,23 @@ def conv_window(
     stride: int | Sequence[int],
     padding: int | Sequence[int] | str,
     dilation: int | Sequence[int],
-) -> Window:
-    sizes = pair("conv2d", "the kernel size", kernel_size, 1)
-    strides, dilations = pair("conv2d", "stride", stride, 1), pair("conv2d", "dilation", dilation, 1)
+    rank: int = 2,
+    name: str = "conv2d",
+) -> tuple[Slide, ...]:
+    sizes = per_axis(name, "the kernel size", kernel_size, 1, rank)
+    strides = per_axis(name, "stride", stride, 1, rank)
+    dilations = per_axis(name, "dilation", dilation, 1, rank)
     if not isinstance(padding, str):
-        totals = [2 * width for width in pair("conv2d", "padding", padding, 0)]
+        totals = [2 * width for width in per_axis(name, "padding", padding, 0, rank)]
     elif padding == "valid":
-        totals = [0, 0]
-    elif padding == "same" and strides == (1, 1):
+        totals = [0] * rank
+    elif padding == "same" and set(strides) == {1}:
         totals = [(size - 1) * gap for size, gap in zip(sizes, dilations, strict=True)]
     else:
         raise ValueError(
-            f"conv2d: expected padding as integers, 'valid', or 'same' at stride 1, got {padding!r}"
+            f"{name}: expected padding as integers, 'valid', or 'same' at stride 1, got {padding!r}"
         )
-    rows, columns = (
+    return tuple(
         Slide(size, step, gap, total // 2, total - total // 2)
         for size, step, gap, total in zip(sizes, strides, dilations, totals, strict=True)
     )
-    return rows, columns
-
-
-@per_frame
-def conv2d(
-    input: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate (batch, channels, height, width) with (filters, channels / groups, rows, columns)."""
-    x, weight = promote_factors(input, weight, floating=True)
-    if x.ndim not in (3, 4) or weight.ndim != 4 or groups < 1:
-        raise ValueError(
-            "conv2d: expected an input of shape (batch, channels, height, width), a 4-d weight and at "
-            f"least one group, got {x.shape}, {weight.shape} and {groups}"
-        )
-    if groups > 1:  # a group's channels choose the schedule, so they are pinned
-        int(weight.shape[0]), int(weight.shape[1])
-    if x.ndim == 3:
-        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    y = bind(
-        conv_p, x, weight, window=conv_window(weight.shape[2:], stride, padding, dilation), groups=groups
-    )
-    if bias is None:
-        return y
-    if np.shape(bias) != weight.shape[:1]:
-        raise ValueError(f"conv2d: expected a bias of shape {weight.shape[:1]}, got {np.shape(bias)}")
-    y, bias = promote(y, narrowed(bias))
-    return y + reshape(bias, (weight.shape[0], 1, 1))

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.convert import as_tensor
-from gradloom.core.dispatch import bind, bind_all
-from gradloom.core.frames import per_frame
-from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.core.dispatch import bind
+from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Primitive, Shape, Type
 from gradloom.ir.types import int8, int32
 from gradloom.ops.pooling_kernels import emit_max_pool, emit_pool_select, emit_unpool
 from gradloom.ops.reduction import max_p
 from gradloom.ops.rules import Tangents, leading, linear
-from gradloom.ops.window import Slide, Window, Windowed, crop_array, output_size, pad_array, pair, taps
+from gradloom.ops.window import Slide, Window, Windowed, crop_array, output_size, pad_array, taps
 
 _IMAGE_AXES = (-2, -1)
 
@@ -113,37 +111,3 @@ def with_partial_window(slide: Slide, extent: int) -> Slide:
     """Pad the end for one more window, if that window starts before the padding."""
     longer = slide._replace(after=slide.after + slide.stride - 1)
     return longer if (longer.positions(extent) - 1) * slide.stride < slide.before + extent else slide
-
-
-def pool_window(
-    name: str,
-    shape: Sequence[int],
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None,
-    padding: int | Sequence[int],
-    dilation: int | Sequence[int],
-    ceil_mode: bool,
-) -> tuple[Slide, ...]:
-    if len(shape) not in (3, 4):
-        raise ValueError(f"{name}: expected an input of shape (batch, channels, height, width), got {shape}")
-    sizes, widths = pair(name, "kernel_size", kernel_size, 1), pair(name, "padding", padding, 0)
-    strides = sizes if stride is None else pair(name, "stride", stride, 1)
-    window = tuple(map(Slide, sizes, strides, pair(name, "dilation", dilation, 1), widths, widths))
-    if any(slide.before > slide.size // 2 for slide in window):
-        raise ValueError(f"{name}: expected padding of at most half the kernel size {sizes}, got {padding}")
-    return tuple(map(with_partial_window, window, shape[-2:])) if ceil_mode else window
-
-
-@per_frame
-def max_pool2d(
-    input: TensorLike,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """Each window's maximum, for (batch, channels, height, width). The first of a tie gets the gradient."""
-    x = as_tensor(input)
-    window = pool_window("max_pool2d", x.shape, kernel_size, stride, padding, dilation, ceil_mode)
-    return bind_all(max_pool_p, x, window=window)[0]

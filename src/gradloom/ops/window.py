@@ -38,14 +38,22 @@ class Slide(NamedTuple):
 
 # Height, then width: the last two axes of an image.
 Window: TypeAlias = tuple[Slide, Slide]
+# A setting that is given once, or for each axis that a window slides along.
+PerAxis: TypeAlias = int | Sequence[int]
 
 
-def pair(name: str, what: str, value: int | Sequence[int], least: int) -> tuple[int, int]:
-    """A setting for height and width, given once or for each."""
+def per_axis(name: str, what: str, value: PerAxis, least: int, rank: int) -> tuple[int, ...]:
+    """A setting for each of `rank` axes, given once or for each."""
     values = tuple(map(int, integers(value)))  # a window is part of the code
-    if len(values) not in (1, 2) or min(values) < least:
-        raise ValueError(f"{name}: expected {what} as one or two integers of {least} or more, got {value}")
-    return values[0], values[-1]
+    if len(values) not in (1, rank) or min(values) < least:
+        expected = {1: "one integer", 2: "one or two integers"}.get(rank, f"one or {rank} integers")
+        raise ValueError(f"{name}: expected {what} as {expected} of {least} or more, got {value}")
+    return values * rank if len(values) == 1 else values
+
+
+def batch_axes(rank: int) -> str:
+    """What the axes of an input are called, for errors."""
+    return f"(batch, channels, {('length', 'height, width', 'depth, height, width')[rank - 1]})"
 
 
 def output_size(name: str, shape: Shape, window: Window) -> tuple[int, int]:

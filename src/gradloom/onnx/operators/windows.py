@@ -10,14 +10,10 @@ from gradloom.core.tensor import Tensor
 from gradloom.onnx.operators.indexing import scatter_elements
 from gradloom.onnx.operators.layers import by_channel
 from gradloom.onnx.operators.registry import Ints, chosen, operator
-from gradloom.onnx.operators.shapes import pad
 from gradloom.ops import sliding
 from gradloom.ops.creation import iota, zeros
-from gradloom.ops.elementwise import where
-from gradloom.ops.logic import isnan
 from gradloom.ops.pooling import with_partial_window
 from gradloom.ops.window import Slide
-from gradloom.transforms.grad import vjp
 
 Sizes: TypeAlias = Sequence[int] | None
 
@@ -84,19 +80,20 @@ def convolve_transposed(
     whole = [(n - 1) * slide.stride + slide.reach for n, slide in zip(extents, slides, strict=True)]
     if not output_shape and auto_pad.startswith("SAME"):
         output_shape = [n * slide.stride for n, slide in zip(extents, slides, strict=True)]
-    befores, afters = [], []
+    size = []
     for axis, slide in enumerate(slides):
-        extra, before, after = output_padding[axis] if output_padding else 0, slide.before, slide.after
+        full = whole[axis] + (output_padding[axis] if output_padding else 0)
         if output_shape:
-            total = whole[axis] + extra - output_shape[axis - len(slides)]
+            size.append(output_shape[axis - len(slides)])
+            total = full - size[-1]
             before = max(0, total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
-            after = total - before
-        befores.append(-before)
-        afters.append(extra - after)
-    bare = [slide._replace(before=0, after=0) for slide in slides]
-    image = zeros((x.shape[0], weight.shape[1] * group, *whole), x.dtype)
-    (y,) = vjp(lambda image: sliding.convolve(image, weight, bare, group), image)[1](x)
-    y = pad(y, befores + afters, axes=list(range(2, x.ndim)))
+            slides[axis] = slide._replace(before=int(before))
+        else:
+            size.append(full - slide.before - slide.after)
+    sliding.checked((*x.shape[:2], *whole), slides)
+    if any(n < 1 for n in size):
+        raise ValueError(f"expected pads that leave a result, got one of size {size}")
+    y = sliding.convolve_transposed(x, weight, slides, size, group)
     return y if bias is None else y + by_channel(bias, y)
 
 
@@ -120,13 +117,11 @@ def max_pool(
     slides = _rounded_up(
         x, slides_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad), ceil_mode
     )
-    y = sliding.max_pool(x, slides)
     if outputs == 1:
-        return y
-    places = iota(x.size).reshape(x.shape)
-    (taps, axes), (sources, _) = sliding.windows(x, slides), sliding.windows(places, slides, x.size)
-    best = y.reshape(*y.shape, *[1] * len(axes))
-    first = where((taps == best) | isnan(taps), sources, x.size).min(axes)
+        return sliding.max_pool(x, slides)
+    y, within = sliding.max_pool_with_indices(x, slides)
+    channels = iota(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(slides))
+    first = channels * math.prod(x.shape[2:]) + within
     if storage_order:  # each image is counted in column-major order
         transposed = iota(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
         first = transposed.transpose(0, 1, *range(x.ndim - 1, 1, -1)).ravel()[first]
@@ -209,11 +204,4 @@ def columns_to_image(
     pads: Sizes = None,
     strides: Sizes = None,
 ) -> Tensor:
-    slides, taps = slides_of(image_shape, block_shape, strides, dilations, pads), math.prod(block_shape)
-    image = zeros((x.shape[0], x.shape[1] // taps, *image_shape), x.dtype)
-
-    def columns(image: Tensor) -> Tensor:
-        return sliding.windows(image, slides)[0].reshape(*image.shape[:2], -1, taps).mT.reshape(x.shape)
-
-    result: Tensor = vjp(columns, image)[1](x)[0]
-    return result
+    return sliding.fold(x, slides_of(image_shape, block_shape, strides, dilations, pads), image_shape)
