@@ -76,6 +76,7 @@ newaxis = None
 _PACKAGES = ("data", "distributed", "onnx", "samediff", "spatial")
 _LAZY = {
     "from_jax": "jaxpr",
+    "from_torch": "aten",
     "profile": "transforms.jit.profile",
     **dict.fromkeys(("Graph", "trace"), "graphs"),
     **dict.fromkeys(("Callback", "Checkpoint", "EarlyStopping", "History", "Run"), "training"),
@@ -84,6 +85,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from gradloom import data, distributed, onnx as onnx, samediff as samediff, spatial
+    from gradloom.aten import from_torch
     from gradloom.graphs import Graph, trace
     from gradloom.jaxpr import from_jax
     from gradloom.training import (
@@ -114,7 +116,8 @@ __all__ = [
     "debug", "diag", "diagonal", "diff", "distributed", "divide", "dot", "e", "einsum", "empty", "empty_like",
     "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "fft",
     "finfo", "fit", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
-    "from_jax", "full", "full_like", "gemm", "get_num_threads", "grad", "greater", "greater_equal", "hessian",
+    "from_jax", "from_torch",
+    "full", "full_like", "gemm", "get_num_threads", "grad", "greater", "greater_equal", "hessian",
     "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isclose", "isdtype", "isfinite",
     "isinf", "isnan", "jacobian", "jit", "jvp", "less", "less_equal", "linalg", "linspace", "load", "log",
     "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",

@@ -10,6 +10,7 @@ from gradloom.ir import IRGraph, Kind, Layout, Node, Value
 from gradloom.ir.ranges import Range, are_apart
 from gradloom.ir.settings import Arrangement, Control, Reduction, Slicing
 from gradloom.ops.creation import Iota, size_p
+from gradloom.ops.pause import pause_p
 from gradloom.ops.views import Unset, arrange_p, unset_p
 
 _MOST_PARTS = 64  # checking that parts are apart takes quadratic time
@@ -120,7 +121,7 @@ def choose_layouts(
         chooser.places[value] = Place(value, layout)
     for node in graph.nodes:
         chooser.visit(node)
-    for value, layout in zip(graph.outputs, required, strict=True):
+    for value, layout in list(zip(graph.outputs, required, strict=True))[len(chooser.graph.outputs) :]:
         chooser.deliver(value, layout)
     return chooser.graph
 
@@ -177,6 +178,13 @@ class _Chooser:
         self._add(node, [layout])
         return node.output
 
+    def _own_copy(self, value: Value) -> Value:
+        """A row-major one. Where it can, it copies the base, since that fuses with what computes it."""
+        base, layout = self.places[value]
+        if base is not None and self._fills_base(value) and layout == Layout.dense(value.type.shape):
+            return self._copy(base, self.places[base].layout.order)
+        return self._copy(value)
+
     def _fills_base(self, value: Value) -> bool:
         base, layout = self.places[value]
         return base is not None and layout.is_dense and base.type.size == value.type.size
@@ -193,6 +201,9 @@ class _Chooser:
         if node.primitive is arrange_p and self._is_arranged(inputs[0], Arrangement.of(node).order):
             self._same_as[node.output] = inputs[0]
             return
+        if node.primitive is pause_p:
+            inputs = list(map(self._own_copy, inputs))
+            self.graph.outputs += inputs
         replaced = [new for _, new in replacements(node)]
         for position, new in enumerate(replaced):
             if not self._fills_base(inputs[position]):

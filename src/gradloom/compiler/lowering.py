@@ -11,6 +11,7 @@ from gradloom.compiler.program import FIRST_ARRAY, TAPE_RECORD_BYTES, TAPES, TEM
 from gradloom.ir.formulas import formula
 from gradloom.ir.settings import Cond, Scan, While
 from gradloom.ir.sizes import is_static, maximum, minimum, round_up
+from gradloom.ops.pause import pause_p
 
 # In element operations: what a call costs, and a count that is sure to make the next POLL look at the clock.
 _CALL_WORK, _MUCH_WORK = 50, 2**30
@@ -125,7 +126,10 @@ class _Lowering:
 
         work = 0
         for kernel in plan.kernels:
-            if not kernel.plans:
+            if kernel.nodes[0].primitive is pause_p:
+                self._emit(Op.STOP)
+                self._program.resumption = self._position
+            elif not kernel.plans:
                 self._call(kernel, list(map(locate, kernel.arguments)))
                 work += self._work(kernel)
             elif kernel.parts == 1:

@@ -58,6 +58,7 @@ class Program:
     tapes: int = 0
     most_arguments: int = 0  # of a CALL
     most_parts: int = 0  # of a FORK
+    resumption: int = 0  # where it goes on after its pause, if it has one
 
     def at_sizes(self, values: SymbolValues) -> "Program":
         words = [evaluate(word, values) for word in self.words]
@@ -69,6 +70,16 @@ class Program:
             following = position + 2 + self.words[position + 1]
             yield Instruction(position, Op(self.words[position]), self.words[position + 2 : following])
             position = following
+
+    def slots_used_on_resuming(self) -> set[int]:
+        """The places, among a call's arrays, of those that it may reach after its pause."""
+        registers: set[int] = set()
+        for position, op, operands in self.instructions():
+            if position >= self.resumption and op is Op.CALL:
+                registers.update(operands[1::2])
+            elif position >= self.resumption and op in (Op.ADD, Op.LOAD, Op.LOAD_FLAG):
+                registers.add(operands[1])
+        return {register - FIRST_ARRAY for register in registers}
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.instructions()))

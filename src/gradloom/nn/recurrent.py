@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from gradloom import random
 from gradloom.core.checks import check_flag, check_probability
@@ -28,7 +28,7 @@ State: TypeAlias = tuple[Tensor, ...]
 Update: TypeAlias = Callable[[Tensor, Tensor, State], State]
 
 
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def gru_update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     (input_reset, input_keep, input_new), (reset, keep, new) = (
         split(from_input, 3, -1),
         split(from_hidden, 3, -1),
@@ -37,14 +37,32 @@ def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     return (candidate + sigmoid(input_keep + keep) * (state[0] - candidate),)
 
 
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def lstm_update(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     admit, keep, candidate, show = split(from_input + from_hidden, 4, -1)
     cell = sigmoid(keep) * state[1] + sigmoid(admit) * tanh(candidate)
     return sigmoid(show) * tanh(cell), cell
 
 
-def _elman(nonlinearity: str, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def elman_update(nonlinearity: str, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     return ((relu if nonlinearity == "relu" else tanh)(from_input + from_hidden),)
+
+
+class CellWeights(NamedTuple):
+    weight_ih: Any
+    weight_hh: Any
+    bias_ih: Any = None
+    bias_hh: Any = None
+    weight_hr: Any = None
+
+
+def _step(update: Update, weights: CellWeights, state: State, x: Tensor) -> tuple[State, Tensor]:
+    from_input = linear(x, weights.weight_ih, weights.bias_ih)
+    hidden, *rest = update(from_input, linear(state[0], weights.weight_hh, weights.bias_hh), state)
+    if weights.weight_hr is not None:
+        hidden = linear(hidden, weights.weight_hr)
+    # Under autocast, products are narrower than the state.
+    new = tuple(as_tensor(x, old.dtype) for x, old in zip((hidden, *rest), state, strict=True))
+    return new, new[0]
 
 
 class _Recurrent(Module):
@@ -87,20 +105,8 @@ class _Recurrent(Module):
             setattr(self, name + suffix, Parameter(random.uniform(shape, -bound, bound, dtype)))
         self._start_on(device)
 
-    def _step(self, suffix: str, state: State, x: Tensor) -> tuple[State, Tensor]:
-        from_input, from_hidden = (
-            linear(
-                source,
-                getattr(self, f"weight_{own}{suffix}"),
-                getattr(self, f"bias_{own}{suffix}") if self.bias else None,
-            )
-            for source, own in ((x, "ih"), (state[0], "hh"))
-        )
-        hidden, *rest = self._update(from_input, from_hidden, state)
-        hidden = linear(hidden, getattr(self, f"weight_hr{suffix}")) if self.proj_size else hidden
-        # Under autocast, products are narrower than the state.
-        new = tuple(as_tensor(x, old.dtype) for x, old in zip((hidden, *rest), state, strict=True))
-        return new, new[0]
+    def _weights(self, suffix: str) -> CellWeights:
+        return CellWeights(*(getattr(self, name + suffix, None) for name in CellWeights._fields))
 
     def _checked_input(self, x: TensorLike, ranks: tuple[int, ...]) -> Tensor:
         x = promote(x, next(iter(self._state().values())))[0]
@@ -145,7 +151,7 @@ class _Cell(_Recurrent):
     def forward(self, input: TensorLike, hx: Any = None) -> Any:
         """The next state."""
         x = self._checked_input(input, (1, 2))
-        state = self._step("", self._checked_state(hx, x.shape[:-1], x), x)[0]
+        state = _step(self._update, self._weights(""), self._checked_state(hx, x.shape[:-1], x), x)[0]
         return state if len(state) > 1 else state[0]
 
 
@@ -209,19 +215,27 @@ class _Layers(_Recurrent):
         return output, final if len(final) > 1 else final[0]
 
     def _run(self, x: Any, initial: State) -> tuple[Any, State]:
-        loop: Any = recur if isinstance(x, Packed) else scan
-        finals: list[State] = []
-        for layer in range(self.num_layers):
-            if layer and self.dropout:
-                x = dropout(x, self.dropout, self.training)
-            outputs = []
-            for backwards, suffix in enumerate(self._suffixes(layer)):
-                start = tuple(part[len(finals)] for part in initial)
-                final, output = loop(functools.partial(self._step, suffix), start, x, reverse=bool(backwards))
-                finals.append(final)
-                outputs.append(output)
-            x = _side_by_side(*outputs) if self.bidirectional else outputs[0]
-        return x, tuple(stack(parts) for parts in zip(*finals, strict=True))
+        layers = [list(map(self._weights, self._suffixes(layer))) for layer in range(self.num_layers)]
+        return run_layers(self._update, layers, x, initial, self.dropout if self.training else 0.0)
+
+
+def run_layers(
+    update: Update, layers: Sequence[Sequence[CellWeights]], x: Any, initial: State, rate: float
+) -> tuple[Any, State]:
+    """Each layer has weights for one direction or two. Between layers, elements are dropped at `rate`."""
+    loop: Any = recur if isinstance(x, Packed) else scan
+    finals: list[State] = []
+    for depth, directions in enumerate(layers):
+        if depth and rate:
+            x = dropout(x, rate)
+        outputs = []
+        for backwards, weights in enumerate(directions):
+            start = tuple(part[len(finals)] for part in initial)
+            final, output = loop(functools.partial(_step, update, weights), start, x, reverse=bool(backwards))
+            finals.append(final)
+            outputs.append(output)
+        x = _side_by_side(*outputs) if outputs[1:] else outputs[0]
+    return x, tuple(stack(parts) for parts in zip(*finals, strict=True))
 
 
 def _side_by_side(first: Any, second: Any) -> Any:
@@ -230,10 +244,10 @@ def _side_by_side(first: Any, second: Any) -> Any:
     return concat([first, second], axis=-1)
 
 
-def _elman_update(name: str, nonlinearity: str) -> Update:
+def _checked_elman(name: str, nonlinearity: str) -> Update:
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"{name}: expected the nonlinearity 'tanh' or 'relu', got {nonlinearity!r}")
-    return functools.partial(_elman, nonlinearity)
+    return functools.partial(elman_update, nonlinearity)
 
 
 class RNNCell(_Cell):
@@ -248,18 +262,18 @@ class RNNCell(_Cell):
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
-        self.nonlinearity, self._update = nonlinearity, _elman_update("RNNCell", nonlinearity)
+        self.nonlinearity, self._update = nonlinearity, _checked_elman("RNNCell", nonlinearity)
         super().__init__(input_size, hidden_size, bias, device, dtype)
 
 
 class GRUCell(_Cell):
-    _gates, _update = 3, staticmethod(_gru)
+    _gates, _update = 3, staticmethod(gru_update)
 
 
 class LSTMCell(_Cell):
     """Its state is a pair (hidden, cell)."""
 
-    _gates, _update = 4, staticmethod(_lstm)
+    _gates, _update = 4, staticmethod(lstm_update)
 
 
 class RNN(_Layers):
@@ -276,17 +290,17 @@ class RNN(_Layers):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self.nonlinearity, self._update = nonlinearity, _elman_update("RNN", nonlinearity)
+        self.nonlinearity, self._update = nonlinearity, _checked_elman("RNN", nonlinearity)
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
 
 
 class GRU(_Layers):
     """Gated recurrent layers, over (steps, batch, features) or a `Packed`."""
 
-    _gates, _update = 3, staticmethod(_gru)
+    _gates, _update = 3, staticmethod(gru_update)
 
 
 class LSTM(_Layers):
     """Long short-term memory, over (steps, batch, features) or a `Packed`. Its state is (hidden, cell)."""
 
-    _gates, _update = 4, staticmethod(_lstm)
+    _gates, _update = 4, staticmethod(lstm_update)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradloom.backends.cpu import callbacks, runtime, status, workspaces
 from gradloom.backends.cpu.target import this_thread
+from gradloom.backends.cpu.workspaces import Workspace
 from gradloom.backends.interface import Callee, Routine
 from gradloom.compiler import Program
 from gradloom.compiler.arena import aligned
@@ -34,7 +35,7 @@ class _Tables(NamedTuple):
 
 class CpuExecutable:
     def __init__(self, program: Program, callees: Sequence[Callee], threads: int) -> None:
-        self.callees, self._program, self._tapes, self._threads = callees, program, program.tapes, threads
+        self.callees, self.program, self._tapes, self._threads = callees, program, program.tapes, threads
         self._constants = tuple(np.asarray(array, order="C") for array in program.constants)
         self._callbacks: list[object] = []  # the table holds only their addresses
         phases = [[number for phase in (*self._phases(x), (0, 0)) for number in phase] for x in callees]
@@ -47,7 +48,7 @@ class CpuExecutable:
         weakref.finalize(self, lambda most: workspaces.release(*most), self._most_bytes).atexit = False
 
     def _tables_for(self, sizes: tuple[int, ...]) -> _Tables:
-        program, (arena, *shared) = self._program, self._memory(sizes)
+        program, (arena, *shared) = self.program, self._memory(sizes)
         check_fits(arena, "the compiled function's working memory")
         words, phases = self._words.filled(sizes), self._phase_words.filled(sizes)
         kernels = self._phase_starts + address(phases)
@@ -72,20 +73,28 @@ class CpuExecutable:
         return [(id(self._callbacks[-1]), 0)]
 
     def __call__(self, arrays: tuple[Array, ...], sizes: tuple[int, ...] = ()) -> None:
+        workspace = self.run(arrays, sizes)
+        if self._tapes:
+            workspace.trim_tapes()
+        workspaces.idle.append(workspace)
+
+    def run(
+        self, arrays: tuple[Array, ...], sizes: tuple[int, ...], paused: Workspace | None = None
+    ) -> Workspace:
+        """Up to its end or its pause, or on from where it has `paused`. The caller keeps the workspace."""
         tables = self._tables.get(sizes) or self._tables_for(sizes)
-        workspace = workspaces.take(tables.nbytes, self._tapes)
+        workspace = paused or workspaces.take(tables.nbytes, self._tapes)
         if self._tapes:
             # The rest of the program needs memory too, and the system kills a process that overdraws it.
             workspace.words[status.TAPE_LIMIT] = types.machine_memory() // 2
-        pool = runtime.pools[tables.pool_size, this_thread.number]
-        self._run(tables.address, arrays + self._constants, workspace.address, pool)
+        pool = runtime.pools[tables.pool_size, this_thread.owner]
+        start = 0 if paused is None else self.program.resumption
+        self._run(tables.address, arrays + self._constants, workspace.address, pool, start)
         if workspace.words.item(status.FAILURE):
             error = self._failure(sizes, *workspace.words[:3].tolist())
             del workspace  # or the traceback would keep it
             raise error
-        if self._tapes:
-            workspace.trim_tapes()
-        workspaces.idle.append(workspace)
+        return workspace
 
     def _failure(self, sizes: tuple[int, ...], number: int, value: int, kernel: int) -> Exception:
         if number == status.TAPE_FULL:

@@ -3,6 +3,8 @@
 A job is a kernel and a number of chunks. Each thread gets an even share, which keeps its data in its own
 cache from one kernel to the next, and then helps with the shares of the others. So a job finishes even
 if a worker never wakes. Results belong to chunks, never to threads, so they do not depend on who ran what.
+
+A pool may borrow the threads of another library's OpenMP, since two pools would spin against each other.
 """
 
 import ctypes
@@ -10,6 +12,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from gradloom.backends.cpu.target import OpenMP
 from gradloom.codegen import Builder, Expr, Index, Pointer
 from gradloom.ir.types import int32, int64
 
@@ -17,7 +20,8 @@ SCRATCH_BYTES = 2**20  # private to each thread, for the length of one chunk
 
 # The pool's state is int64 words. Those that different threads write are a cache line pair apart.
 _LINE = 16
-_THREADS, _TAKEN = 0, _LINE
+_THREADS, _OPENMP_PARALLEL, _OPENMP_NUMBER = range(3)
+_TAKEN = _LINE
 _JOB_NUMBER, _KERNEL, _ARGUMENTS = range(2 * _LINE, 2 * _LINE + 3)
 _FINISHED = 3 * _LINE
 _WORKERS = 4 * _LINE
@@ -83,6 +87,12 @@ def emit_worker(builder: Builder, triple: str) -> None:
             _work(builder, pool, (worker + _NUMBER).load(), (worker + _SCRATCH).follow())
 
 
+def emit_team_member(builder: Builder) -> None:
+    with builder.function("team_member", Pointer) as (pool,):
+        number = Expr(builder, builder.call("i32", (pool + _OPENMP_NUMBER).follow()), int32).astype(int64)
+        _work(builder, pool, number, (_worker_state(pool, number) + _SCRATCH).follow())
+
+
 def _sleep(builder: Builder, pool: Pointer, worker: Pointer, last_job: Expr) -> None:
     """Whoever clears the flag decides: if it is the caller, it also releases the lock once."""
     (worker + _ASLEEP).atomic("xchg", 1)
@@ -91,6 +101,18 @@ def _sleep(builder: Builder, pool: Pointer, worker: Pointer, last_job: Expr) -> 
         stays_awake.value = (worker + _ASLEEP).atomic("xchg", 0)
     with builder.when(stays_awake.value.equals(0)):
         builder.call("i32", "PyThread_acquire_lock", (worker + _LOCK).follow(), builder.constant(1, int32))
+
+
+def _run_job(builder: Builder, triple: str, pool: Pointer, chunks: Expr, scratch: Pointer) -> None:
+    (pool + _JOB_NUMBER).atomic("add", 1)
+    for number in builder.range(1, (pool + _THREADS).load()):
+        worker = _worker_state(pool, number)
+        asleep = (worker + _ASLEEP).atomic_load().equals(1)
+        with builder.when(asleep), builder.when((worker + _ASLEEP).compare_and_swap(1, 0)):
+            builder.call("void", "PyThread_release_lock", (worker + _LOCK).follow())
+    _work(builder, pool, 0, scratch)
+    for waiting, _ in _spin_until(builder, triple):
+        waiting.leave_if((pool + _FINISHED).atomic_load().equals(chunks))
 
 
 def emit_launch(
@@ -112,15 +134,13 @@ def emit_launch(
         for number in builder.range(0, threads):
             start, end = ((chunks * n + threads - 1) // threads for n in (number, number + 1))
             (_worker_state(pool, number) + _SHARE).atomic("xchg", end << 32 | start)
-        (pool + _JOB_NUMBER).atomic("add", 1)
-        for number in builder.range(1, threads):
-            worker = _worker_state(pool, number)
-            asleep = (worker + _ASLEEP).atomic_load().equals(1)
-            with builder.when(asleep), builder.when((worker + _ASLEEP).compare_and_swap(1, 0)):
-                builder.call("void", "PyThread_release_lock", (worker + _LOCK).follow())
-        _work(builder, pool, 0, scratch)
-        for waiting, _ in _spin_until(builder, triple):
-            waiting.leave_if((pool + _FINISHED).atomic_load().equals(chunks))
+        parallel = pool + _OPENMP_PARALLEL
+        with builder.when(parallel.load().equals(0)):
+            _run_job(builder, triple, pool, chunks, scratch)
+        with builder.when(parallel.load().differs(0)):
+            (_worker_state(pool, 0) + _SCRATCH).point_at(scratch)
+            size, no_flags = threads.astype(int32), builder.constant(0, int32)
+            builder.call("void", parallel.follow(), builder.symbol("team_member"), pool, size, no_flags)
         (pool + _TAKEN).atomic("xchg", 0)
     for chunk in builder.range(0, alone.value):
         builder.call("void", kernel, arguments, builder.index(chunk), scratch)
@@ -140,21 +160,23 @@ def _allocate_for_good(nbytes: int) -> int:
     return int(address + -address % 128)
 
 
-def start_pool(threads: int, worker_address: int) -> int:
-    """Start `threads - 1` workers, since the caller takes part too, and return the state's address."""
+def start_pool(threads: int, workers: int | OpenMP) -> int:
+    """The state's address. Given that of the `worker` function, it starts all threads but the caller's."""
     word = ctypes.c_size_t
     size = _WORKERS + threads * _LINE
     pool = _allocate_for_good(8 * size)
     state = (ctypes.c_uint64 * size).from_address(pool)
     state[_THREADS] = threads
+    if isinstance(workers, OpenMP):
+        state[_OPENMP_PARALLEL], state[_OPENMP_NUMBER] = workers
     for number in range(1, threads):
         worker = _WORKERS + number * _LINE
+        state[worker + _SCRATCH] = _allocate_for_good(SCRATCH_BYTES)
+        if isinstance(workers, OpenMP):
+            continue
         lock = _python_function("PyThread_allocate_lock", word)()
         _python_function("PyThread_acquire_lock", ctypes.c_int, word, ctypes.c_int)(lock, 1)
-        state[worker + _LOCK], state[worker + _SCRATCH] = lock, _allocate_for_good(SCRATCH_BYTES)
-        state[worker + _POOL], state[worker + _NUMBER] = pool, number
+        state[worker + _LOCK], state[worker + _POOL], state[worker + _NUMBER] = lock, pool, number
         # If the system refuses the thread, the others take its share.
-        _python_function("PyThread_start_new_thread", ctypes.c_ulong, word, word)(
-            worker_address, pool + 8 * worker
-        )
+        _python_function("PyThread_start_new_thread", ctypes.c_ulong, word, word)(workers, pool + 8 * worker)
     return pool

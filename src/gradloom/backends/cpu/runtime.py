@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from gradloom.backends import llvm
 from gradloom.backends.cpu import linker, pool, status
 from gradloom.backends.cpu.status import FAILURE, STATUS_BYTES, has_failed
-from gradloom.backends.cpu.target import host_target
+from gradloom.backends.cpu.target import OpenMP, host_target
 from gradloom.codegen import Builder, Expr, Pointer
 from gradloom.codegen.expr import llvm_type
 from gradloom.compiler import Op
@@ -41,6 +41,7 @@ _PYTHON_FUNCTIONS = (
 def source(triple: str) -> str:
     builder = Builder()
     pool.emit_worker(builder, triple)
+    pool.emit_team_member(builder)
     _emit_grow_tape(builder)
     _emit_check_signals(builder)
     with builder.function("walk", Pointer, Expr, Pointer, Pointer) as (state, start, area, scratch):
@@ -64,7 +65,7 @@ def _area(state: Pointer, number: Expr | int) -> Pointer:
 
 
 def _emit_run(builder: Builder) -> None:
-    with builder.function("run", Pointer, Pointer, Pointer, Pointer) as (header, arrays, state, workers):
+    with builder.function("run", *[Pointer] * 4, Expr) as (header, arrays, state, workers, start):
         thread_state = Pointer(builder, builder.call("ptr", "PyEval_SaveThread"), int64)
         fixed = {status.HEADER: header, status.POOL: workers, status.THREAD_STATE: thread_state}
         fixed |= {
@@ -83,7 +84,7 @@ def _emit_run(builder: Builder) -> None:
             array = (arrays + tuple.__basicsize__ // 8 + slot).follow()
             (registers + FIRST_ARRAY + slot).store((array + DATA_POINTER_OFFSET // 8).load())
         scratch = state + STATUS_BYTES // 8
-        builder.call("void", builder.symbol("walk"), state, builder.constant(0), _area(state, 0), scratch)
+        builder.call("void", builder.symbol("walk"), state, start, _area(state, 0), scratch)
         builder.call("void", "PyEval_RestoreThread", thread_state)
 
 
@@ -252,10 +253,10 @@ def _library() -> linker.Library:
 
 
 @functools.cache
-def entry_point() -> Callable[[int, tuple[Array, ...], int, int], None]:
-    """`run(header address, arrays, workspace address, pool address)`. It raises what Python raised in it."""
+def entry_point() -> Callable[[int, tuple[Array, ...], int, int, int], None]:
+    """`run(header, arrays, workspace, pool, position)`, with addresses. It raises what Python raised."""
     word = ctypes.c_size_t
-    return ctypes.PYFUNCTYPE(None, word, ctypes.py_object, word, word)(_library().addresses[0])
+    return ctypes.PYFUNCTYPE(None, word, ctypes.py_object, word, word, word)(_library().addresses[0])
 
 
 @functools.cache
@@ -269,14 +270,17 @@ def start_loading() -> None:
     threading.Thread(target=load, name="gradloom-compile").start()
 
 
-class _Pools(dict[tuple[int, int], int]):
-    """Pool addresses by thread count and number. A pool starts when it is first needed."""
+class _Pools(dict[tuple[int, int | OpenMP], int]):
+    """Pool addresses by thread count and owner. A pool starts when it is first needed."""
 
-    def __missing__(self, size_and_number: tuple[int, int]) -> int:
+    def __missing__(self, key: tuple[int, int | OpenMP]) -> int:
+        threads, owner = key
         with llvm.lock:
-            if size_and_number not in self:
-                self[size_and_number] = pool.start_pool(size_and_number[0], _library().addresses[1])
-            return self[size_and_number]
+            if key not in self:
+                self[key] = pool.start_pool(
+                    threads, owner if isinstance(owner, OpenMP) else _library().addresses[1]
+                )
+            return self[key]
 
 
 pools = _Pools()

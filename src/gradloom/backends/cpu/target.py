@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gradloom.ir import DType, cgroups
 
@@ -88,24 +89,30 @@ class Defaults:
         )
 
 
+class OpenMP(NamedTuple):
+    """Another library's threads: the addresses of its `GOMP_parallel` and `omp_get_thread_num`."""
+
+    parallel: int
+    thread_number: int
+
+
 class _ThisThread(threading.local):
-    threads = number = 0
+    threads = 0
+    owner: int | OpenMP = 0
 
 
 settings, this_thread = Defaults(), _ThisThread()
 
 
 @contextlib.contextmanager
-def own_threads(count: int, number: int) -> Iterator[None]:
-    """Let what this thread compiles and calls run on `count` threads, of a pool for that `number` alone."""
-    outer, (this_thread.threads, this_thread.number) = (
-        (this_thread.threads, this_thread.number),
-        (count, number),
-    )
+def own_threads(count: int, owner: int | OpenMP) -> Iterator[None]:
+    """Let what this thread compiles and calls run on `count` threads, of a pool for that `owner` alone."""
+    outer = this_thread.threads, this_thread.owner
+    this_thread.threads, this_thread.owner = count, owner
     try:
         yield
     finally:
-        this_thread.threads, this_thread.number = outer
+        this_thread.threads, this_thread.owner = outer
 
 
 def get_num_threads() -> int:

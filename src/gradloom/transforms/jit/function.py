@@ -78,9 +78,7 @@ class Jitted:
         known, found = self.compilations, self._find(arguments)
         if not isinstance(found, str):
             return found
-        earlier = None if self._dynamic else self._extents.get(arguments.family, [])
-        symbols = None if self._dynamic is False else symbols_for(arguments.extents, earlier)
-        variant, static = traced_variants(self.__wrapped__, arguments, symbols)
+        variant, static = traced_variants(self.__wrapped__, arguments, self._symbols(arguments))
         with lock:
             if self.compilations != known and not isinstance(again := self._find(arguments), str):
                 return again  # another thread was quicker
@@ -116,6 +114,11 @@ class Jitted:
             )
         inputs, variant.first_inputs = variant.first_inputs, []
         return variant, inputs
+
+    def _symbols(self, arguments: Arguments) -> Symbols | None:
+        """For the axes that a new variant is to take at run time."""
+        earlier = None if self._dynamic else self._extents.get(arguments.family, [])
+        return None if self._dynamic is False else symbols_for(arguments.extents, earlier)
 
     def _find(self, arguments: Arguments) -> tuple[Variant, Sequence[Array]] | str:
         """A variant that fits, or else what has changed since the newest for such arguments."""

@@ -86,7 +86,7 @@ class Variant:
         with trace.active():
             args, kwargs = arguments.traced(trace, symbols.sizes.values() if symbols else arguments.extents)
             passed = list(trace.borrowed)
-            self._results = Returned(_traced_call(function, args, kwargs, watcher.boundary.libraries))
+            self.results = Returned(_traced_call(function, args, kwargs, watcher.boundary.libraries))
         trace.finish()
         self.device = trace.device or CPU
 
@@ -108,17 +108,17 @@ class Variant:
         ]
         types = [borrowed.input.type for borrowed in inputs]
         self._sizing = (
-            None if symbols is None else Sizing(symbols, arguments.arrays, types, self._results.types)
+            None if symbols is None else Sizing(symbols, arguments.arrays, types, self.results.types)
         )
         self._bind(inputs, len(passed) + len(self._fetchers), written)
-        self._overwrites = dict(enumerate(written, len(self._results.values)))
+        self._overwrites = dict(enumerate(written, len(self.results.values)))
         self._generator = next(
             (slot for slot, storage in enumerate(storages) if generator.is_state(storage)), None
         )
         self.graph = IRGraph(
             [b.input for b in inputs],
             trace.nodes,
-            self._results.values + [inputs[i].current for i in written],
+            self.results.values + [inputs[i].current for i in written],
         )
 
     def _bind(self, inputs: Sequence[Borrowed], varying: int, written: Sequence[int]) -> None:
@@ -154,7 +154,7 @@ class Variant:
         return make_plan(self.graph, self._layouts, self._overwrites, self.backend.options)
 
     def lower(self, plan: Plan) -> Lowered:
-        return lower(plan, arrays=len(self._layouts) + len(self._results.types))
+        return lower(plan, arrays=len(self._layouts) + len(self.results.types))
 
     def compile(self) -> None:
         with at_stage(self.symbols, Stage.PLANNING):
@@ -176,10 +176,10 @@ class Variant:
 
     def agrees_with(self, static: Variant) -> bool:
         assert self.symbols is not None
-        results = self._results.counterparts(static._results)
+        results = self.results.counterparts(static.results)
         if results is None or self._written != static._written:
             return False
-        outputs = [*results, *static.graph.outputs[len(static._results.values) :]]
+        outputs = [*results, *static.graph.outputs[len(static.results.values) :]]
         return agree(
             self.graph, self.symbols.examples, IRGraph(static.graph.inputs, static.graph.nodes, outputs)
         )
@@ -211,7 +211,7 @@ class Variant:
         for written in self._written_arguments:
             if not is_writable(varying[written]):
                 raise read_only()
-        varying, sizes, types = self._sized(varying) if self._sizing else (varying, (), self._results.types)
+        varying, sizes, types = self._sized(varying) if self._sizing else (varying, (), self.results.types)
         outputs = [self.backend.empty(*type) for type in types]
         inputs, lock = (*varying, *self._fixed), self._lock
         if (slot := self._generator) is not None:  # which may be another than the tracing thread's
@@ -224,12 +224,12 @@ class Variant:
                 self._call_staged(inputs, outputs, sizes)
             else:
                 self.executable((*inputs, *outputs), sizes)
-        return self._results.rebuilt(outputs)
+        return self.results.rebuilt(outputs)
 
     def _sized(self, varying: Sequence[Array]) -> tuple[Sequence[Array], tuple[int, ...], Sequence[Type]]:
         """The inputs as the code takes them, the symbols' values, and the results' types."""
         if self._sizing is None:
-            return varying, (), self._results.types
+            return varying, (), self.results.types
         varying, sizes = list(varying), self._sizing.sizes(varying)
         for slot in self._sizing.slots:
             if not varying[slot].flags.c_contiguous:
@@ -237,6 +237,21 @@ class Variant:
         types = self._sizing.result_types(sizes)
         assert types is not None
         return varying, sizes, types
+
+    @property
+    def draws(self) -> bool:
+        """Whether it uses the generator of random numbers."""
+        return self._generator is not None
+
+    def call_arguments(self, varying: Sequence[Array]) -> tuple[list[Array], list[Array], tuple[int, ...]]:
+        """The executable's inputs, outputs and sizes, for a function that writes none of its tensors."""
+        varying, sizes, types = self._sized(varying)
+        inputs = [*varying, *self._fixed]
+        if self._generator is not None:
+            inputs[self._generator] = generator.state_memory()[0]
+        for slot, dtype in self._staged.items():
+            inputs[slot] = dense_copy(inputs[slot], dtype, self.device)
+        return inputs, [self.backend.empty(*type) for type in types], sizes
 
     def spare_arguments(self, varying: Sequence[Array]) -> tuple[tuple[Array, ...], tuple[int, ...]]:
         """All that the executable takes, with copies of what it would write."""
