@@ -182,3 +182,79 @@ def test_memory_grows_with_the_neurons_and_never_with_their_square(rng):
             tracemalloc.stop()
 
     assert (sizes(50_000) / sizes(5_000)).max() < 11
+
+
+def test_sums_slices_and_additions_are_those_of_the_dense_matrix(mode, rng):
+    (a, dense), (b, other) = untidy(rng, 7, 4, 30), untidy(rng, 7, 4, 9)
+    slices = slice(2, 5), (slice(None, None, -2), slice(None)), slice(-2, 99), slice(4, 4)
+
+    def results(a, b):
+        sums = [a.sum(), a.sum(0), a.sum(-1, keepdims=True), a.sum((0, 1), keepdims=True)]
+        return [*sums, *(a[rows] for rows in slices), a + b, a - 2 * a, other - a, a - other]
+
+    for ours, expected in zip(mode(results)(a, b), results(dense, other), strict=True):
+        assert_close(ours.to_dense() if isinstance(ours, CSR) else ours, expected, 1e-14)
+
+
+def test_eager_slices_and_additions_store_what_scipy_does(rng):
+    a, b = (scipy.sparse.random_array((9, 6), density=0.4, format="csr", rng=rng) for _ in range(2))
+    for ours, theirs in ((csr(a) + csr(b), a + b), (csr(a)[1:8:3], a[1:8:3])):
+        assert ours.indptr.tolist() == theirs.indptr.tolist()
+        assert ours.indices.tolist() == theirs.indices.tolist()
+    assert (csr(a)[:0] + csr(b)[:0]).nnz == 0
+
+
+@pytest.mark.parametrize(
+    "compile", [lambda f: f, lambda f: gl.jit(f, dynamic=True)], ids=["eager", "any size"]
+)
+def test_gradients_through_sums_slices_and_additions(compile, rng):
+    (a, dense), (b, _) = untidy(rng, 7, 4, 30), untidy(rng, 7, 4, 9)
+    found = compile(gl.grad(lambda a, b: gl.sin((a + b)[1:-2].sum(0)).sum()))(a, b)
+    slopes = np.cos((dense + b.to_scipy())[1:-2].sum(0))
+    rows, columns = a.rows.numpy(), a.indices.numpy()
+    assert_close(found.values, slopes[columns] * ((rows >= 1) & (rows < 5)), 1e-14)
+
+
+def test_a_long_row_is_summed_accurately():
+    matrix = csr(np.full((1, 300_000), 0.1, np.float32))
+    assert_close(matrix.sum(1), [30_000.0], 1e-6)
+
+
+def test_what_would_not_stay_sparse_is_refused():
+    matrix = csr(np.eye(3))
+    for index in (0, [0, 1], (slice(None), slice(1)), ()):
+        with pytest.raises(TypeError, match="a slice of rows"):
+            matrix[index]
+    for other in (1, csr(np.eye(2))):
+        with pytest.raises(ValueError, match=r"a matrix of shape \(3, 3\)"):
+            matrix + other
+
+
+@pytest.mark.parametrize("entries", [0, 17, 5000])
+def test_a_batch_of_values_with_its_gradients(entries, mode, rng):
+    (matrix, _), x, values = (
+        untidy(rng, 4, 5, entries),
+        rng.normal(size=(5, 2)),
+        rng.normal(size=(3, entries)),
+    )
+    parts = matrix.indices.numpy(), matrix.indptr.numpy()
+    dense = np.stack([scipy.sparse.csr_array((own, *parts), (4, 5)).toarray() for own in values])
+    back = np.cos(dense @ x)
+
+    def loss(values, x):
+        return gl.sin(gl.vmap(lambda own: matrix.with_values(own) @ x)(values)).sum()
+
+    by_values, by_x = mode(gl.grad(loss, (0, 1)))(values, x)
+    assert_close(by_values, (back @ x.T)[:, matrix.rows.numpy(), parts[0]], 1e-11)
+    assert_close(by_x, (dense.mT @ back).sum(0), 1e-11)
+
+
+def test_a_batch_of_small_matrices_is_one_product_of_any_size(rng):
+    matrix, x = untidy(rng, 4, 5, 17)[0], rng.normal(size=5)
+    slope = gl.grad(lambda own: gl.sin(matrix.with_values(own) @ x).sum())
+    slopes = gl.jit(gl.vmap(slope), dynamic=True)
+    for size in (3, 6):
+        values = rng.normal(size=(size, 17))
+        assert_close(slopes(values), [slope(own) for own in values], 1e-13)
+    assert slopes.compilations == 1
+    assert "scan" not in gl.explain(slopes, values)

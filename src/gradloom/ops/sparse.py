@@ -12,13 +12,17 @@ import numpy as np
 
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array, Kind, Primitive, Type
-from gradloom.ir.types import int64
+from gradloom.ir import Array, DType, Kind, Primitive, Type
+from gradloom.ir.sizes import for_tuning
+from gradloom.ir.types import int32, int64
+from gradloom.ops.creation import iota
 from gradloom.ops.gather import take_p
-from gradloom.ops.manipulation import moveaxis
-from gradloom.ops.rules import Tangents, bilinear
+from gradloom.ops.manipulation import concat, moveaxis
+from gradloom.ops.rules import Tangents, all_batched, bilinear, zeros_of
 
 _CACHED_ELEMENTS = 2**16
+# A batch of larger matrices is faster in a loop, which keeps one pattern and one dense operand in the cache.
+_MOST_BLOCK_ENTRIES = 2**12
 
 
 class Pattern(NamedTuple):
@@ -73,9 +77,41 @@ def _transpose_product(cotangent: Tensor, values: Any, x: Any, *pattern: Tensor)
     return [None, product(*Pattern(*pattern).transposed(values), cotangent), *[None] * 8]
 
 
+def index_dtype(*sizes: int) -> DType:
+    return int32 if all(size < 2**31 for size in sizes) else int64
+
+
+def _block_diagonal(patterns: Pattern) -> Pattern:
+    """A batch of patterns as the blocks of one."""
+    size, entries = patterns.indices.shape
+    rows, columns = patterns.indptr.shape[1] - 1, patterns.other_indptr.shape[1] - 1
+    dtype = index_dtype(size * entries, size * rows, size * columns)
+
+    def shifted(vectors: Tensor, step: int) -> Tensor:
+        return (vectors.astype(dtype) + (iota(size) * step).astype(dtype)[:, None]).reshape(vectors.size)
+
+    def side(indptr: Tensor, indices: Tensor, own: Tensor, order: Tensor, width: int) -> list[Tensor]:
+        pointers = concat([zeros_of(Type((1,), dtype)), shifted(indptr[:, 1:], entries)])
+        return [pointers, shifted(indices, width), shifted(own, indptr.shape[1] - 1), shifted(order, entries)]
+
+    return Pattern(*side(*patterns[:4], columns), *side(*patterns[4:], rows))
+
+
+def _is_large(indices: Tensor) -> bool:
+    return for_tuning(indices.shape[-1] - _MOST_BLOCK_ENTRIES) > 0
+
+
+def _end_to_end(batch: Tensor) -> Tensor:
+    return batch.reshape((batch.shape[0] * batch.shape[1], *batch.shape[2:]))
+
+
 def _batch_product(batched: Sequence[bool], values: Tensor, x: Tensor, *pattern: Tensor) -> Tensor | None:
     if batched[0] or any(batched[2:]):
-        return None
+        if _is_large(Pattern(*pattern).indices):
+            return None
+        values, x, *patterns = all_batched(batched, [values, x, *pattern])
+        result = product(_end_to_end(values), _block_diagonal(Pattern(*patterns)), _end_to_end(x))
+        return result.reshape(x.shape[0], patterns[0].shape[1] - 1, x.shape[2])
     size, rows, columns = x.shape
     result = bind(sparse_product_p, values, moveaxis(x, 0, 1).reshape(rows, size * columns), *pattern)
     return moveaxis(result.reshape(result.shape[0], size, columns), 1, 0)
@@ -107,6 +143,14 @@ def _transpose_sample(cotangent: Tensor, a: Any, b: Any, *pattern: Tensor) -> li
     return [None, product(*Pattern(*pattern).transposed(cotangent), a), *[None] * 8]
 
 
+def _batch_sample(batched: Sequence[bool], a: Tensor, b: Tensor, *pattern: Tensor) -> Tensor | None:
+    if _is_large(Pattern(*pattern).indices):
+        return None
+    a, b, *patterns = all_batched(batched, [a, b, *pattern])
+    result = bind(sparse_sample_p, _end_to_end(a), _end_to_end(b), *_block_diagonal(Pattern(*patterns)))
+    return result.reshape(patterns[1].shape)
+
+
 # a @ b.T, at the pattern's entries alone.
 sparse_sample_p: Primitive = Primitive(
     "sparse_sample",
@@ -115,6 +159,7 @@ sparse_sample_p: Primitive = Primitive(
     reference=_sample,
     derivative=bilinear("sparse_sample"),
     transpose=_transpose_sample,
+    batch=_batch_sample,
 )
 
 

@@ -15,11 +15,16 @@ from gradloom.core.module import Module, Reshaping
 from gradloom.core.narrow import widened
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
-from gradloom.ir import DType
-from gradloom.ir.types import int64
+from gradloom.ir import DType, Type
+from gradloom.ir.ranges import Range, length, sliced
+from gradloom.ir.types import float64, int64, promote_types
+from gradloom.ops.arguments import Axes, as_axes
+from gradloom.ops.arithmetic import clip
 from gradloom.ops.creation import asarray, device_for, zeros
+from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, scatter_add_p, take_p
-from gradloom.ops.manipulation import moveaxis
+from gradloom.ops.manipulation import concat, moveaxis
+from gradloom.ops.rules import zeros_of
 from gradloom.ops.selection import nonzero
 from gradloom.ops.sorting import argsort
 from gradloom.ops.sparse import Pattern, check_values, product
@@ -116,6 +121,77 @@ class CSR:
 
     __rmul__ = __mul__
 
+    def __neg__(self) -> CSR:
+        return self.with_values(-self.values)
+
+    def __add__(self, other: CSR | TensorLike) -> Any:
+        """The sum with another is sparse, and that with a dense matrix is dense."""
+        addend = other if isinstance(other, CSR) else promote(self.values, other)[1]
+        if addend.shape != self.shape:
+            raise ValueError(
+                f"add: expected a matrix of shape {self.shape}, got {addend.shape}; "
+                "to add to each stored entry, use with_values()"
+            )
+        if not isinstance(addend, CSR):
+            return self.to_dense() + addend
+        if addend.pattern is self.pattern:
+            return self.with_values(self.values + addend.values)
+        values = concat([self.values, addend.values])
+        rows, columns = concat([self.rows, addend.rows]), concat([self.indices, addend.indices])
+        if not is_traced(values, rows, columns, self.shape):
+            values, rows, columns = _merged(values, rows, columns)
+        return CSR.from_coo(values, rows, columns, self.shape)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: CSR | TensorLike) -> Any:
+        return self + -(other if isinstance(other, CSR) else promote(self.values, other)[1])
+
+    def __rsub__(self, other: TensorLike) -> Any:
+        return -self + other
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """A dense tensor of the sums along `axis`, or of all entries."""
+        check_values(self.values, self.indices)
+        axes = as_axes("sum", axis, 2)
+        if len(axes) == 2:
+            totals = self.values.sum()
+        elif axes:
+            kept = 1 - axes[0]
+            places = (self.indices if kept else self.rows).astype(int64)
+            # In float64, since a scatter adds one term at a time.
+            terms = as_tensor(self.values, promote_types(self.dtype, float64))
+            totals = bind(scatter_add_p, zeros_of(Type((self.shape[kept],), terms.dtype)), places, terms)
+        else:
+            raise ValueError("sum: expected an axis of the sparse matrix, got none; call to_dense()")
+        shape = [1 if own in axes else n for own, n in enumerate(self.shape) if keepdims or own not in axes]
+        return as_tensor(totals, self.dtype).reshape(shape)
+
+    def __getitem__(self, index: Any) -> CSR:
+        """A copy of a slice of rows."""
+        items = index if isinstance(index, tuple) else (index,)
+        if (
+            not all(isinstance(item, slice) for item in items)
+            or items[1:] not in ((), (slice(None),))
+            or not items
+        ):
+            raise TypeError(
+                f"indexing: a sparse matrix takes a slice of rows, as in matrix[2:5], got {index!r}; "
+                "slice columns through .T, and do the rest with to_scipy()"
+            )
+        check_values(self.values, self.indices)
+        chosen = sliced(self.shape[0], items[0])
+        shape = length(chosen), self.shape[1]
+        if is_traced(self.values, self.indices, self.indptr, self.shape):
+            return _traced_rows(self, chosen, shape)
+        starts = np.asarray(self.indptr)
+        firsts, counts = starts[:-1][items[0]], np.diff(starts)[items[0]]
+        indptr = np.concat([[0], np.cumsum(counts)])
+        entries = np.repeat(firsts - indptr[:-1], counts) + np.arange(indptr[-1])
+        return CSR(
+            bind(take_p, self.values, constant(entries)), np.asarray(self.indices)[entries], indptr, shape
+        )
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a sparse matrix is never made dense unasked; call to_dense() or to_scipy()")
 
@@ -176,6 +252,26 @@ def _assembled(values: Any, pattern: Any) -> CSR:
     matrix = object.__new__(CSR)
     matrix.values, matrix.pattern = values, pattern
     return matrix
+
+
+def _merged(values: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Entries of the same place added into one."""
+    places, owners = np.unique(np.stack([rows, columns]), return_inverse=True, axis=1)
+    totals = zeros_of(Type(places.shape[1:], values.dtype))
+    totals = bind(scatter_add_p, totals, constant(owners.ravel().astype(int64)), values)
+    return totals, constant(places[0]), constant(places[1])
+
+
+def _traced_rows(matrix: CSR, chosen: Range, shape: tuple[int, int]) -> CSR:
+    """No shape may depend on the row pointers, so the entries of other rows stay, as zeros."""
+    if not shape[0]:
+        return CSR.from_coo(matrix.values[:0], matrix.rows[:0], matrix.indices[:0], shape)
+    distance = matrix.rows.astype(int64) - chosen.start
+    rows = distance // chosen.step
+    is_chosen = (distance % chosen.step == 0) & (rows >= 0) & (rows < shape[0])
+    return CSR.from_coo(
+        where(is_chosen, matrix.values, 0), clip(rows, 0, shape[0] - 1), matrix.indices, shape
+    )
 
 
 def _check_pattern(first: CSR, second: CSR) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Array, DType
+from gradloom.ir import Array
 from gradloom.ir.sizes import example
-from gradloom.ir.types import check_fits, int32, int64
+from gradloom.ir.types import check_fits, int64
 from gradloom.ops.arguments import as_shape
-from gradloom.ops.sparse import Pattern
+from gradloom.ops.sparse import Pattern, index_dtype
 
 
 def matrix_shape(shape: Any) -> tuple[int, int]:
@@ -18,10 +18,6 @@ def matrix_shape(shape: Any) -> tuple[int, int]:
         raise ValueError(f"CSR: expected a shape of (rows, columns), got {sizes}")
     check_fits(16 * sum(sizes), f"a sparse matrix of shape {tuple(map(example, sizes))}")
     return sizes[0], sizes[1]
-
-
-def index_dtype(*sizes: int) -> DType:
-    return int32 if all(size < 2**31 for size in sizes) else int64
 
 
 def check_vector(what: str, vector: Array | Tensor) -> None:

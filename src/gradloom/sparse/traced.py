@@ -12,8 +12,8 @@ from gradloom.ops.creation import iota, ones_like, zeros
 from gradloom.ops.cumulative import cumulative_sum
 from gradloom.ops.gather import check_range_p, refuse, scatter_add_p, scatter_p, take_p
 from gradloom.ops.sorting import argsort
-from gradloom.ops.sparse import Pattern
-from gradloom.sparse.patterns import check_lengths, check_vector, index_dtype
+from gradloom.ops.sparse import Pattern, index_dtype
+from gradloom.sparse.patterns import check_lengths, check_vector
 from gradloom.transforms.control.nesting import runs_in_python
 
 
