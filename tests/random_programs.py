@@ -302,6 +302,19 @@ def special(choice, x, values):
     return getattr(gl.special, name)(gl.tanh(x) * 0.3 + 0.5)
 
 
+def sparse_rows(choice, x, values):
+    if not x.ndim:
+        return None
+    indices = gl.arange(choice.choice(SIZES)) ** 2 % x.shape[0]
+    return gl.grad(lambda table: gl.sin(nn.embedding(indices, table, sparse=True)).sum())(-x).to_dense()
+
+
+class SparseProgram(Program):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.menu = [*self.menu, *[sparse_rows] * 4]
+
+
 class ScientificProgram(Program):
     def __init__(self, seed):
         super().__init__(seed)

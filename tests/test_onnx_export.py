@@ -34,7 +34,9 @@ def _check(path, inputs, expected, tolerance=2e-5):
 
 
 def test_every_primitive_has_a_translation():
-    expanded = {name for name, primitive in gl.ops.registry.items() if primitive.expand}
+    expanded = {
+        name for name, primitive in gl.ops.registry.items() if primitive.expand or primitive.definition
+    }
     assert set(gl.ops.registry) - {*rules, *DECOMPOSITIONS, *expanded} == UNEXPORTABLE
 
 

@@ -283,6 +283,11 @@ CASES = {
         dense_product_and_sample,
         (real(5), real(4, 19), real(3, 19)),
     ),
+    "sparse rows": (
+        lambda x, i: gl.grad(lambda w: gl.sin(nn.embedding(i, w, sparse=True)).sum())(2 * x).to_dense(),
+        lambda x, i: summed_rows(0 * x, i, np.cos(2 * x[i])),
+        (np.linspace(-2, 3, 95).reshape(5, 19), np.array([3, 0, 3, 4, 0, 3, 1])),
+    ),
     "sigmoid": like_torch("sigmoid", real(7, 19) * 3),
     "bitcast": (
         lambda x: bind(get("bitcast"), x, dtype=gl.float32).astype(gl.int64),

@@ -8,7 +8,7 @@ from gradloom.compiler import motion, planning, splitting
 from harness import LENGTH, run_python, slow
 from numpy_backend import interpret
 from random_loops import SmallLoop
-from random_programs import Program, ScientificProgram
+from random_programs import Program, ScientificProgram, SparseProgram
 from random_recurrences import Recurrence
 
 
@@ -31,6 +31,11 @@ def test_a_few_on_each_target(seed, target):
 @pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 10 * LENGTH))])
 def test_scientific_programs_on_each_target(seed, target):
     check(seed + 8 * target.vector_bytes, ScientificProgram)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 40 * LENGTH))])
+def test_programs_with_sparse_gradients(seed):
+    check(seed, SparseProgram)
 
 
 @pytest.mark.slow

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 from gradloom import random
 from gradloom.core.convert import as_tensor
-from gradloom.core.dispatch import bind
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.narrow import narrowed, promote_factors
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
-from gradloom.ir.formulas import field
+from gradloom.nn.embeddings import Embedding as Embedding
+from gradloom.nn.embeddings import embedding as embedding
 from gradloom.ops.arguments import as_axis, as_shape
-from gradloom.ops.elementwise import where
-from gradloom.ops.gather import as_indices, check_range_p, take_p
 
 
 @per_frame
@@ -75,52 +72,6 @@ class Linear(Affine):
     def extra_repr(self) -> str:
         sizes = f"{self.in_features}, {self.out_features}"
         return f"{sizes}, bias=False" if self.bias is None else sizes
-
-
-def _padding_row(name: str, padding_idx: int, rows: int) -> int:
-    if not -rows <= padding_idx < rows:
-        raise IndexError(f"{name}: expected a padding_idx from {-rows} to {rows - 1}, got {padding_idx}")
-    return operator.index(padding_idx) % rows
-
-
-@per_frame
-def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` at the indices `input`. The row at `padding_idx` gets no gradient."""
-    table = as_tensor(weight)
-    message = (
-        f"embedding: expected indices from 0 to {field(table.shape[0] - 1)}, got {{}}; check num_embeddings"
-    )
-    indices = bind(check_range_p, as_indices("embedding", input), low=0, high=table.shape[0], message=message)
-    rows = bind(take_p, table, indices)
-    if padding_idx is None:
-        return rows
-    is_padding = indices == _padding_row("embedding", padding_idx, len(table))
-    return where(is_padding.reshape((*indices.shape, *[1] * (table.ndim - 1))), rows.detach(), rows)
-
-
-class Embedding(Module):
-    """A table of `num_embeddings` vectors, standard normal at first but for zeros at `padding_idx`."""
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        device: str | None = None,
-        dtype: Any = None,
-    ) -> None:
-        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
-        self.weight = Parameter(random.normal((num_embeddings, embedding_dim), dtype=dtype))
-        if padding_idx is not None:
-            self.weight[_padding_row("Embedding", padding_idx, num_embeddings)] = 0
-        self._start_on(device)
-
-    def forward(self, input: TensorLike) -> Tensor:
-        return embedding(input, self.weight, self.padding_idx)
-
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
 class Identity(Module):

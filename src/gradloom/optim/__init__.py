@@ -4,7 +4,7 @@ from gradloom.core.namespaces import showing
 from gradloom.optim.clipping import clip_grad_norm, clip_grad_value
 from gradloom.optim.optimizer import Optimizer
 from gradloom.optim.quasi_newton import LBFGS
-from gradloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
+from gradloom.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 from gradloom.optim.schedules import CosineDecay, ExponentialDecay, Plateau, StepDecay, Warmup
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Optimizer",
     "Plateau",
     "RMSprop",
+    "SparseAdam",
     "StepDecay",
     "Warmup",
     "clip_grad_norm",

@@ -10,15 +10,18 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.checks import check_not_negative
 from gradloom.core.convert import as_tensor
+from gradloom.core.dispatch import bind
 from gradloom.core.loading import converted
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor
 from gradloom.core.tracing import Storage
 from gradloom.core.watched import Watched
-from gradloom.ir import Array, Type, devices
+from gradloom.ir import Array, DType, Type, devices
 from gradloom.ir.types import int64, real_dtype, refuse_narrow
 from gradloom.ops.complex_parts import as_reals, from_reals
+from gradloom.ops.gather import take_p
+from gradloom.ops.row_gradients import RowGradient, rows_as_leaves
 from gradloom.optim.groups import GROUP_PREFIX, Group, is_trainable, make_groups
 from gradloom.optim.matching import Match, match, members
 
@@ -70,6 +73,25 @@ class State(dict[str, Tensor]):
                 tensor._storage = Storage(array)
 
 
+class RowState(State):
+    """Copies of some rows of a tensor and of its state, for an update to work on."""
+
+    def __init__(self, whole: State, indices: Tensor) -> None:
+        super().__init__(whole.parameter[indices])
+        self._whole, self._indices = whole, indices
+
+    def __missing__(self, key: str) -> Tensor:
+        if key == "step":
+            return self._whole[key]
+        return self.setdefault(key, bind(take_p, self._whole[key], self._indices))
+
+    def write_back(self) -> None:
+        """Of repeated indices the last wins, which is the one that had the row's gradient."""
+        self._whole.parameter[self._indices] = self.parameter
+        for key, rows in self.items():
+            self._whole[key][self._indices] = rows
+
+
 def _match(tensors: Mapping[str, Tensor], given: Set[str], named_alike: bool) -> dict[str, Any] | None:
     """The key among `given` for each tensor.
 
@@ -113,6 +135,13 @@ class Optimizer(Watched):
         """What to subtract from `parameter`. `state["step"]` counts earlier updates; `rate` is float64."""
         raise NotImplementedError
 
+    def sparse_gradient(self, name: str, gradient: RowGradient, group: Any) -> Tensor | RowGradient:
+        """Return the gradient to have `update` run on its rows alone, or a dense one for all rows."""
+        raise TypeError(
+            f"{type(self).__name__}.step: expected a dense gradient for {name!r}, got a sparse one; "
+            "use SparseAdam, SGD or Adagrad, or an embedding with sparse=False"
+        )
+
     def __getattr__(self, name: str) -> Any:
         if name != "_settings" and name in self._settings:
             return self.param_groups[0][name]
@@ -132,18 +161,27 @@ class Optimizer(Watched):
             self.check(group)
         for group in self.param_groups:
             rate = group.rate_at(self._steps)
-            for name, parameter in group.params.items():
+            for name in group.params:
                 if name in gradients:
                     state = self._states[name]
                     state.follow_parameter()
-                    change = self.update(as_reals(parameter), as_reals(gradients[name]), state, rate, group)
-                    parameter -= from_reals(change) if parameter.dtype.kind == "c" else change
+                    self._move(state, gradients[name], rate, group)
                     state["step"] += 1
         self._steps[...] += 1
 
-    def _gradients(self, grads: Any) -> dict[str, Tensor]:
+    def _move(self, state: State, gradient: Tensor | RowGradient, rate: Tensor, group: Group) -> None:
+        if isinstance(gradient, RowGradient):
+            rows = RowState(state, gradient.indices)
+            self._move(rows, gradient.values, rate, group)
+            rows.write_back()
+            return
+        parameter = state.parameter
+        change = self.update(as_reals(parameter), as_reals(gradient), state, rate, group)
+        parameter -= from_reals(change) if parameter.dtype.kind == "c" else change
+
+    def _gradients(self, grads: Any) -> dict[str, Any]:
         """The gradient of each tensor that is to move, all checked before any does."""
-        given, owner = dict(tree.named_leaves(grads)), type(self).__name__
+        given, owner = dict(tree.named_leaves(rows_as_leaves(grads))), type(self).__name__
         live = {name: s.parameter for name, s in self._states.items() if is_trainable(s.parameter)}
         keys = _match(live, given.keys(), isinstance(grads, list | tuple) == self._is_sequence)
         if keys is None:
@@ -152,7 +190,7 @@ class Optimizer(Watched):
                 f"{list(given)}; pass what gl.grad returns for these parameters, with None for any to skip"
             )
         found = {
-            name: as_tensor(given[key], live[name].dtype)
+            name: _as_gradient(given[key], live[name].dtype)
             for name, key in keys.items()
             if given[key] is not None
         }
@@ -164,6 +202,9 @@ class Optimizer(Watched):
                     f"{owner}.step: expected a gradient of shape {live[name].shape} for {name!r}, "
                     f"got {gradient.shape}"
                 )
+            if isinstance(gradient, RowGradient):
+                group = next(group for group in self.param_groups if name in group.params)
+                found[name] = self.sparse_gradient(name, gradient, group)
         return found
 
     def reset(self) -> None:
@@ -249,6 +290,10 @@ class Optimizer(Watched):
             for key, value in _without_members(saved).items():
                 if not callable(getattr(group, key, None)):  # a schedule stays, and resumes from the count
                     setattr(group, key, value)
+
+
+def _as_gradient(given: Any, dtype: DType) -> Tensor | RowGradient:
+    return given.astype(dtype) if isinstance(given, RowGradient) else as_tensor(given, dtype)
 
 
 def _saved_settings(group: Group) -> dict[str, Any]:

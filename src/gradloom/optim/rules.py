@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.core.checks import check_probability
+from gradloom.core.checks import check_positive, check_probability
 from gradloom.core.tensor import Tensor
 from gradloom.ops.arithmetic import maximum
 from gradloom.ops.creation import zeros_like
 from gradloom.ops.elementary import sqrt
 from gradloom.ops.elementwise import where
+from gradloom.ops.row_gradients import RowGradient
 from gradloom.optim.groups import Schedule
-from gradloom.optim.optimizer import Optimizer, State, StateKeys
+from gradloom.optim.optimizer import Optimizer, RowState, State, StateKeys
 
 
 def _direction(parameter: Tensor, gradient: Tensor, group: Any, decays: bool = True) -> Tensor:
@@ -24,9 +25,26 @@ def _decayed(memory: Tensor, keep: float) -> Tensor:
     return keep * where(abs(memory) < float(np.finfo(memory.dtype).smallest_normal), 0, memory)
 
 
+def _average(average: Tensor, sample: Tensor, keep: float) -> Tensor:
+    return _decayed(average, keep) + (1 - keep) * sample
+
+
 def _average_into(average: Tensor, sample: Tensor, keep: float) -> Tensor:
-    average[...] = _decayed(average, keep) + (1 - keep) * sample
+    average[...] = _average(average, sample, keep)
     return average
+
+
+def _refuse_decay(owner: str, name: str, group: Any) -> None:
+    if group.weight_decay:
+        raise ValueError(
+            f"{owner}.step: weight_decay moves every row, but {name!r} has a sparse gradient; "
+            "give it a group with weight_decay=0, or use an embedding with sparse=False"
+        )
+
+
+def _check_betas(owner: str, betas: Any) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"{owner}: expected two betas from 0 to below 1, got {betas}")
 
 
 class SGD(Optimizer):
@@ -61,6 +79,10 @@ class SGD(Optimizer):
             raise ValueError(
                 f"SGD: nesterov expects momentum and no dampening, got {group.momentum} and {group.dampening}"
             )
+
+    def sparse_gradient(self, name: str, gradient: RowGradient, group: Any) -> Tensor | RowGradient:
+        _refuse_decay("SGD", name, group)
+        return gradient.to_dense() if group.momentum else gradient  # momentum moves other rows too
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
         direction = _direction(parameter, gradient, group)
@@ -100,10 +122,7 @@ class Adam(Optimizer):
 
     def check(self, group: Any) -> None:
         super().check(group)
-        if len(group.betas) != 2 or not all(0 <= beta < 1 for beta in group.betas):
-            raise ValueError(
-                f"{type(self).__name__}: expected two betas from 0 to below 1, got {group.betas}"
-            )
+        _check_betas(type(self).__name__, group.betas)
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
         return self._adaptive_step(_direction(parameter, gradient, group), state, rate, group)
@@ -145,6 +164,45 @@ class AdamW(Adam):
         step = self._adaptive_step(_direction(parameter, gradient, group, decays=False), state, rate, group)
         decay: Tensor = rate * group.weight_decay
         return step + decay.astype(parameter.dtype) * parameter
+
+
+class SparseAdam(Optimizer):
+    """Adam in which only the rows that have a gradient move, and only their running means change.
+
+    Of a dense gradient, those are the vectors along its last axis that are not all zeros.
+    """
+
+    _state_keys = StateKeys({"step", "exp_avg", "exp_avg_sq"})
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, maximize=maximize)
+
+    def check(self, group: Any) -> None:
+        super().check(group)
+        _check_betas("SparseAdam", group.betas)
+        check_positive("SparseAdam", "eps", group.eps)
+
+    def sparse_gradient(self, name: str, gradient: RowGradient, group: Any) -> Tensor | RowGradient:
+        return gradient
+
+    def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
+        direction, (first, second) = _direction(parameter, gradient, group, decays=False), group.betas
+        mean, square = state["exp_avg"], state["exp_avg_sq"]
+        touched: Tensor | bool = True
+        if not isinstance(state, RowState):
+            touched = (gradient != 0).any(-1 if gradient.ndim else None, keepdims=True)
+        mean[...] = where(touched, _average(mean, direction, first), mean)
+        square[...] = where(touched, _average(square, direction * direction, second), square)
+        step = (state["step"] + 1).astype(rate.dtype)
+        size = (rate * sqrt(1 - second**step) / (1 - first**step)).astype(parameter.dtype)
+        return where(touched, size * mean / (sqrt(square) + group.eps), 0)
 
 
 class RMSprop(Optimizer):
@@ -216,6 +274,10 @@ class Adagrad(Optimizer):
             eps=eps,
             maximize=maximize,
         )
+
+    def sparse_gradient(self, name: str, gradient: RowGradient, group: Any) -> Tensor | RowGradient:
+        _refuse_decay("Adagrad", name, group)
+        return gradient
 
     def update(self, parameter: Tensor, gradient: Tensor, state: State, rate: Tensor, group: Any) -> Tensor:
         direction = _direction(parameter, gradient, group)

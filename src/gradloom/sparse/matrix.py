@@ -39,6 +39,7 @@ class CSR:
     """
 
     __array_ufunc__ = None  # so that `array @ matrix` comes here
+    __iter__ = None  # which Python would otherwise make of `__getitem__`
 
     ndim = 2
     values: Tensor

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gradloom.core.convert import as_tensor
@@ -13,7 +13,10 @@ from gradloom.core.tracing import Trace, active_trace, differentiating
 from gradloom.ir import IRGraph, Node, Value
 from gradloom.ir.settings import Settings
 from gradloom.ir.types import is_inexact
+from gradloom.ops.gather import take_p
+from gradloom.ops.row_gradients import RowGradient, sparse_table_p
 from gradloom.ops.rules import Tangents, no_slope
+from gradloom.transforms.adjoints import Adjoints
 
 
 def active_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[list[Node], list[Value]]:
@@ -43,10 +46,12 @@ def pull_back(
     inputs: Sequence[Value],
     seeds: Sequence[tuple[Value, Value]],
     is_last: bool = False,
-) -> dict[Value, Value]:
+    sparse: bool = False,
+) -> dict[Value, Value | RowGradient]:
     """The inputs' cotangents, from `seeds`, pairs of an output and its cotangent. A missing one is zero.
 
     If it `is_last`, no derivative will be taken of it, so a tape need not keep the partial cotangents.
+    With `sparse`, an input that only `sparse_take` reads gets a `RowGradient`.
     """
     unknowns = {value: Value(value.type) for value in inputs}
     outer = trace.tangents, trace.linear_nodes
@@ -60,18 +65,24 @@ def pull_back(
         linear_nodes, linear_values = trace.linear_nodes, trace.tangents
     finally:
         trace.tangents, trace.linear_nodes = outer
-    adjoints: dict[Value, Value] = {}
+    adjoints = Adjoints(unknowns.values() if sparse else ())
     for output, seed in seeds:
         if output in tangents:
-            _accumulate(adjoints, tangents[output], Tensor.of_value(seed))
+            adjoints.add(tangents[output], Tensor.of_value(seed))
+    tables = {node.output: node.inputs[0] for node in linear_nodes if node.primitive is sparse_table_p}
     start = len(trace.nodes)
     while linear_nodes:
         node, trace.deriving = linear_nodes.pop(), causes.pop()
-        (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, adjoints)
+        if node.primitive is take_p and node.inputs[0] in tables:
+            if (rows := adjoints.take(node.output)) is not None:
+                adjoints.add_rows(tables[node.inputs[0]], Tensor.of_value(node.inputs[1]), rows)
+        else:
+            (_pull_through if node.primitive.pullback else _transpose)(node, linear_values, adjoints)
         if is_last:
             trace.forget(start)
     trace.deriving = None
-    return dict(_pairs(list(unknowns), [_taken(adjoints, unknown) for unknown in unknowns.values()]))
+    found = {value: adjoints.take_sparse(unknown) for value, unknown in unknowns.items()}
+    return {value: x._value() if isinstance(x, Tensor) else x for value, x in found.items() if x is not None}
 
 
 def _replayed(
@@ -89,8 +100,8 @@ def _pairs(values: Sequence[Value], partners: Tangents) -> list[tuple[Value, Val
     return [(value, x._value()) for value, x in zip(values, partners, strict=True) if x is not None]
 
 
-def _looked_up(values: Sequence[Value], found: dict[Value, Value]) -> list[Tensor | None]:
-    return [Tensor.of_value(found[value]) if value in found else None for value in values]
+def _looked_up(values: Sequence[Value], found: Mapping[Value, Value | RowGradient]) -> list[Any]:
+    return [Tensor.of_value(x) if isinstance(x, Value) else x for x in map(found.get, values)]
 
 
 def graph_jvp(
@@ -103,12 +114,16 @@ def graph_jvp(
 
 
 def graph_vjp(
-    graph: IRGraph, operands: Sequence[Tensor], wanted: Sequence[bool], cotangents: Tangents
+    graph: IRGraph,
+    operands: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangents: Tangents,
+    sparse: bool = False,
 ) -> tuple[list[Tensor], Tangents]:
-    """The graph's results and, from their cotangents, those of the `wanted` operands."""
+    """The graph's results and, from their cotangents, those of the `wanted` operands, as in `pull_back`."""
     inputs, nodes, results = _replayed(graph, operands, wanted)
     seeds = _pairs([result._value() for result in results], cotangents)
-    found = pull_back(active_trace(), nodes, list(itertools.compress(inputs, wanted)), seeds)
+    found = pull_back(active_trace(), nodes, list(itertools.compress(inputs, wanted)), seeds, sparse=sparse)
     return results, _looked_up(inputs, found)
 
 
@@ -144,29 +159,19 @@ def _set_aside(node: Node, tangents: dict[Value, Value]) -> None:
         tangents.update((value, new) for value, new in results.items() if is_inexact(value.type.dtype))
 
 
-def _pull_through(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> None:
+def _pull_through(node: Node, linear: set[Value], adjoints: Adjoints) -> None:
     assert node.primitive.pullback is not None
-    if not adjoints.keys().isdisjoint(node.outputs):
+    if any(value in adjoints for value in node.outputs):
         wanted = [value in linear for value in node.inputs]
-        cotangents = [_taken(adjoints, value) for value in node.outputs]
+        cotangents = [adjoints.take(value) for value in node.outputs]
         parts = node.primitive.pullback(_SetAside.of(node).node, cotangents, wanted)
         _distribute(node, parts, linear, adjoints)
 
 
-def _distribute(node: Node, parts: Tangents, linear: set[Value], adjoints: dict[Value, Value]) -> None:
+def _distribute(node: Node, parts: Tangents, linear: set[Value], adjoints: Adjoints) -> None:
     for value, part in zip(node.inputs, parts, strict=True):
         if value in linear and part is not None:
-            _accumulate(adjoints, value, part)
-
-
-def _accumulate(adjoints: dict[Value, Value], value: Value, part: Tensor) -> None:
-    if value in adjoints:  # a narrow sum would soon stop growing
-        part = widened(Tensor.of_value(adjoints[value])) + part
-    adjoints[value] = part._value()
-
-
-def _taken(adjoints: dict[Value, Value], value: Value) -> Tensor | None:
-    return as_tensor(Tensor.of_value(adjoints.pop(value)), value.type.dtype) if value in adjoints else None
+            adjoints.add(value, part)
 
 
 def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
@@ -197,7 +202,7 @@ def _linearise(node: Node, tangents: dict[Value, Value]) -> None:
             tangents[value] = (as_tensor(tangent, value.type.dtype) if is_narrow else tangent)._value()
 
 
-def _transpose(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> None:
+def _transpose(node: Node, linear: set[Value], adjoints: Adjoints) -> None:
     """Move the cotangent of the node's result to its linear operands."""
     if node.output not in adjoints:
         return
@@ -207,5 +212,5 @@ def _transpose(node: Node, linear: set[Value], adjoints: dict[Value, Value]) -> 
             "multiply a tangent by a slope with the 'scale' primitive, or use gl.ops.rules.slopes"
         )
     operands: list[Any] = [value.type if value in linear else Tensor.of_value(value) for value in node.inputs]
-    parts = node.primitive.transpose(_taken(adjoints, node.output), *operands, **node.settings)
+    parts = node.primitive.transpose(adjoints.take(node.output), *operands, **node.settings)
     _distribute(node, parts, linear, adjoints)

@@ -25,7 +25,8 @@ class _Recomputed(Nested):
 def _recompute(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Any:
     def backward() -> Any:
         operands = [bind(alias_p, Tensor.of_value(value), token=Token()) for value in node.inputs]
-        return graph_vjp(_Recomputed.of(node).graph.without_prints, operands, wanted, cotangents)[1]
+        graph = _Recomputed.of(node).graph.without_prints
+        return graph_vjp(graph, operands, wanted, cotangents, sparse=True)[1]
 
     return _as_one_node(backward)
 

@@ -36,9 +36,11 @@ def _check_scalar(result: Any) -> None:
         )
 
 
-def _cotangents(trace: Trace, call: RecordedCall, cotangent: Any) -> Any:
+def _cotangents(trace: Trace, call: RecordedCall, cotangent: Any, sparse: bool = False) -> Any:
     seeds = call.paired("cotangent", call.outputs, cotangent)
-    found = pull_back(trace, call.nodes, tree.leaves(call.inputs), seeds, is_last=not state.order)
+    found = pull_back(
+        trace, call.nodes, tree.leaves(call.inputs), seeds, is_last=not state.order, sparse=sparse
+    )
     return derivatives_like(call.inputs, found)
 
 
@@ -66,7 +68,7 @@ def value_and_grad(
                 "grad", trace, functools.partial(function, **kwargs), args, positions, has_aux
             )
             _check_scalar(call.result)
-            gradients = tree.map(_uphill, _cotangents(trace, call, 1.0))
+            gradients = tree.map(_uphill, _cotangents(trace, call, 1.0, sparse=True))
         for path, leaf in tree.named_leaves([args[p] for p in positions] if several else args[positions[0]]):
             if isinstance(leaf, Parameter):
                 leaf.record_gradient_key(path)
@@ -81,6 +83,7 @@ def grad(
     """A function that gives the gradient of the scalar `function` for the arguments at `argnums`.
 
     The gradient is nested like its argument; that of a module is a dict with the keys of `parameters()`.
+    That of a table which only sparse embeddings read is a `gl.sparse.RowGradient`.
     With `has_aux`, `function` returns `(value, aux)` and the new function `(gradient, aux)`.
     """
     both = value_and_grad(function, argnums, has_aux)

@@ -13,6 +13,7 @@ from gradloom.core.tracing import Storage, Trace, differentiating
 from gradloom.ir import Value
 from gradloom.ir.types import is_inexact
 from gradloom.ops.creation import zeros
+from gradloom.ops.row_gradients import RowGradient
 
 
 class RecordedCall:
@@ -106,8 +107,13 @@ class RecordedCall:
         return pairs
 
 
-def derivatives_like(values: Any, found: Mapping[Value, Value]) -> Any:
-    """A tree like `values`, of the tensor that was found for each, or zeros."""
-    return tree.map(
-        lambda value: Tensor.of_value(found[value]) if value in found else zeros(*value.type), values
-    )
+def derivatives_like(values: Any, found: Mapping[Value, Value | RowGradient]) -> Any:
+    """A tree like `values`, of what was found for each, or zeros."""
+
+    def derivative(value: Value) -> Tensor | RowGradient:
+        if value not in found:
+            return zeros(*value.type)
+        own = found[value]
+        return Tensor.of_value(own) if isinstance(own, Value) else own
+
+    return tree.map(derivative, values)

@@ -17,6 +17,7 @@ from gradloom.ops import generator
 from gradloom.ops.arguments import as_axis
 from gradloom.ops.batching import as_batched, is_batched, run_batched
 from gradloom.ops.manipulation import moveaxis
+from gradloom.ops.row_gradients import densified
 from gradloom.transforms.wrapper import Transformed
 
 _UNKNOWN = "which differs between the examples of gl.vmap"
@@ -59,7 +60,7 @@ def _mapped(
             args, kwargs = tree.with_leaves(
                 (args, kwargs), [replaced.get(*pair) for pair in enumerate(leaves)]
             )
-            result = function(*args, **kwargs)
+            result = densified(function(*args, **kwargs))  # each example has its own rows
             outputs = [
                 as_tensor(x)._value() for x in tree.leaves(result, with_buffers=True) if _is_numeric(x)
             ]

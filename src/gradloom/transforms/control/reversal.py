@@ -11,6 +11,7 @@ from gradloom.ir import Array, IRGraph, Kind, Node, Type, Value, live_nodes
 from gradloom.ir.graph import dependents
 from gradloom.ir.sizes import for_tuning
 from gradloom.ir.types import computed_dtype
+from gradloom.ops.row_gradients import RowGradient, densified
 from gradloom.ops.rules import or_zeros, placed
 from gradloom.transforms.autodiff import graph_vjp
 from gradloom.transforms.control.loop_rules import by_role
@@ -37,11 +38,15 @@ class Reversal(NamedTuple):
     - carries the cotangents of the active carries, then the running totals for the active constants;
     - slices what was saved, then the first loop's slices, then the given cotangents of its stacked results;
     - has the first loop's constants, then `captured`; and stacks the cotangents of the active slices.
+
+    An active constant that is flagged `in_rows` adds nothing to its total. The indices and values of its
+    sparse gradient are stacked instead, last.
     """
 
     forward: IRGraph
     backward: IRGraph
     captured: list[Tensor]
+    in_rows: list[bool]
 
 
 def total_type(constant: Type | Tensor | Array) -> Type:
@@ -50,20 +55,38 @@ def total_type(constant: Type | Tensor | Array) -> Type:
 
 
 def reverse(
-    body: IRGraph, carried: int, sliced: int, active: Sequence[bool], seeded: Sequence[bool]
+    body: IRGraph,
+    carried: int,
+    sliced: int,
+    active: Sequence[bool],
+    seeded: Sequence[bool],
+    sparse: bool = False,
 ) -> Reversal:
-    """`active` tells which inputs get a cotangent, and `seeded` which of the stacked results have one."""
+    """`active` tells which inputs get a cotangent, and `seeded` which of the stacked results have one.
+
+    Only with `sparse`, which needs a known number of trips, can a constant be `in_rows`.
+    """
     count, (carries, _, constants) = len(body.inputs), by_role(active, carried, sliced)
     own_carries, _, own_constants = by_role(body.inputs, carried, sliced)
     seeds = [*itertools.compress(own_carries, carries), *itertools.compress(body.outputs[carried:], seeded)]
     totals = [total_type(value.type) for value in itertools.compress(own_constants, constants)]
+    in_rows: list[bool] = []
 
     def both(*inputs: Tensor) -> list[Tensor]:
         operands, given, running = by_role(inputs, count, len(seeds))
-        results, found = graph_vjp(body.without_prints, operands, active, placed(given, [*carries, *seeded]))
+        cotangents = placed(given, [*carries, *seeded])
+        results, found = graph_vjp(body.without_prints, operands, active, cotangents, sparse)
         pairs = by_role(list(zip(or_zeros(found, operands), active, strict=True)), carried, sliced)
         by_carry, by_slice, by_constant = ([x for x, is_active in role if is_active] for role in pairs)
-        return [*results, *by_carry, *(a + b for a, b in zip(running, by_constant, strict=True)), *by_slice]
+        sums, rows = [], list[Tensor]()
+        for total, part in zip(running, by_constant, strict=True):
+            in_rows.append(isinstance(part, RowGradient))
+            if isinstance(part, RowGradient):
+                sums.append(total)
+                rows += [part.indices, part.values]
+            else:
+                sums.append(total + part)
+        return [*results, *densified(by_carry), *sums, *densified(by_slice), *rows]
 
     closure = closure_of(both, [*(value.type for value in (*body.inputs, *seeds)), *totals])
     joint, cut = closure.graph, len(body.outputs)
@@ -96,7 +119,7 @@ def reverse(
         [n for n in rest if n in needed],
         joint.outputs[cut:],
     )
-    return Reversal(forward, backward, closure.operands)
+    return Reversal(forward, backward, closure.operands, in_rows)
 
 
 def _bytes(values: Iterable[Value]) -> int:

@@ -11,6 +11,7 @@ from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, IRGraph, Kind, Node, Primitive, Type
 from gradloom.ir.settings import Lineage, Scan
+from gradloom.ops.row_gradients import coalesced
 from gradloom.ops.rules import Tangents, or_zeros, placed, zeros_of
 from gradloom.transforms.control import loop_rules
 from gradloom.transforms.control.loop_rules import by_role, inputs_with_cotangents
@@ -46,7 +47,8 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
     )
     if not any(active):
         return [None] * len(operands)
-    reversal = reverse_trip(body, carried, sliced, active, [c is not None for c in cotangents[carried:]])
+    seeded = [c is not None for c in cotangents[carried:]]
+    reversal = reverse_trip(body, carried, sliced, active, seeded, sparse=True)
     again = settings | {"body": reversal.forward, "lineage": Lineage(settings.lineage)}
     saved = bind_all(scan_p, *operands, **again)[len(body.outputs) :]
 
@@ -63,9 +65,17 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
         reverse=not settings.reverse,
         lineage=Lineage(),
     )
-    by_carry, by_constant, by_slice = by_role(found, len(state), len(totals))
-    pairs = zip(by_constant, itertools.compress(constants, flags[2]), strict=True)
-    return placed([*by_carry, *by_slice, *(as_tensor(total, x.dtype) for total, x in pairs)], active)
+    by_carry, sums, stacked = by_role(found, len(state), len(totals))
+    by_slice, lookups = stacked[: sum(flags[1])], iter(stacked[sum(flags[1]) :])
+    by_constant: list[Any] = []
+    for total, x, in_rows in zip(
+        sums, itertools.compress(constants, flags[2]), reversal.in_rows, strict=True
+    ):
+        if in_rows:
+            by_constant.append(coalesced([(next(lookups), next(lookups))], x.shape))
+        else:
+            by_constant.append(as_tensor(total, x.dtype))
+    return placed([*by_carry, *by_slice, *by_constant], active)
 
 
 scan_p: Primitive = Primitive(

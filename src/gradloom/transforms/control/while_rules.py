@@ -64,7 +64,7 @@ def _pull_back(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tang
     )
     if not any(active):
         return [None] * len(operands)
-    forward, backward, captured = reverse(body, carried, 0, active, [])
+    forward, backward, captured, _ = reverse(body, carried, 0, active, [])
     seeds = itertools.compress(or_zeros(cotangents, operands[:carried]), active)
     loop = closure_of(lambda *x: bind_all(while_p, *x, **node.settings), [x.type for x in operands]).graph
     settings = {
