@@ -66,6 +66,7 @@ WORKLOADS = {
     },
     "jax-diffrax": Workload(2.0, ("jax",), "diffrax", environment={"JAX_ENABLE_X64": "1"}),
     "jax-blackjax": Workload(2.0, ("jax",), "blackjax", environment={"JAX_ENABLE_X64": "1"}),
+    "embedding": Workload(1.5, ("torch",)),
     "reset": Workload(1.0, ("torch",)),
     "topk": Workload(5.0, ("torch", "jax")),
     "columns": Workload(1.0, ("torch", "jax", "numpy")),
@@ -174,6 +175,17 @@ def reset_inputs():
 def topk_inputs():
     """Rows to choose 32 of, and a cotangent for those."""
     return normal(256, 4096), normal(256, 32)
+
+
+EMBEDDING_RATE = 1000.0  # the loss is a mean, so this moves a row by 1.5% of its error
+
+
+def embedding_inputs():
+    """A table of a million rows, batches of 4,096 indices to cycle through, and targets for their rows."""
+    # So many batches that their rows do not stay in the cache. Half of each is shared with the one before.
+    indices = np.random.default_rng(0).integers(1_000_000, size=257 * 2048)
+    batches = [indices[start : start + 4096] for start in range(0, 256 * 2048, 2048)]
+    return normal(1_000_000, 32), batches, normal(4096, 32)
 
 
 def columns_inputs():

@@ -8,6 +8,7 @@ from benchmarks import scientific as models
 from benchmarks.recurrences import LOSSES, recurrence_inputs
 from benchmarks.workloads import (
     CONTEXT,
+    EMBEDDING_RATE,
     HEADS,
     LAYERS,
     LONGEST_TEXT,
@@ -21,6 +22,7 @@ from benchmarks.workloads import (
     columns_inputs,
     decoded,
     decoder_path,
+    embedding_inputs,
     gru_cell,
     gru_inputs,
     lenet_inputs,
@@ -66,6 +68,22 @@ def lenet(dropout=0.5, batch=64, device="cpu"):
 def mlp(eager=False):
     model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     return _training(model, optim.Adam(model), *mlp_inputs(), eager=eager)
+
+
+def embedding():
+    weight, batches, targets = embedding_inputs()
+    table = nn.Embedding(*weight.shape, sparse=True)
+    table.load_state_dict({"weight": weight})
+    optimizer, targets = optim.SGD(table, EMBEDDING_RATE), gl.asarray(targets)
+    batches = itertools.cycle(map(gl.asarray, batches))
+
+    @gl.jit
+    def step(indices):
+        value, grads = gl.value_and_grad(lambda table: nn.mse_loss(table(indices), targets))(table)
+        optimizer.step(grads)
+        return value
+
+    return lambda: step(next(batches)).item()
 
 
 def resnet(narrow=False):

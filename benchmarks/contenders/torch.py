@@ -12,6 +12,7 @@ from torch import nn
 from benchmarks import layers as shared_layers
 from benchmarks.workloads import (
     CONTEXT,
+    EMBEDDING_RATE,
     HEADS,
     LAYERS,
     LONGEST_TEXT,
@@ -24,6 +25,7 @@ from benchmarks.workloads import (
     WHILE_TOLERANCE,
     WIDTH,
     columns_inputs,
+    embedding_inputs,
     gru_cell,
     gru_inputs,
     lenet_inputs,
@@ -258,6 +260,22 @@ def reset():
         return y.view(-1, 100).index_fill_(0, places, 0.1)
 
     return delayed
+
+
+def embedding():
+    weight, batches, targets = embedding_inputs()
+    table = nn.Embedding.from_pretrained(torch.from_numpy(weight), freeze=False, sparse=True)
+    optimizer, targets = torch.optim.SGD(table.parameters(), EMBEDDING_RATE), torch.from_numpy(targets)
+    batches = itertools.cycle(map(torch.from_numpy, batches))
+
+    def step():
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(table(next(batches)), targets)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
 
 
 def topk():
