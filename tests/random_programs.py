@@ -302,7 +302,15 @@ def special(choice, x, values):
     return getattr(gl.special, name)(gl.tanh(x) * 0.3 + 0.5)
 
 
+def scatter(choice, x, values):
+    if not x.ndim:
+        return None
+    axis, way = choice.randrange(x.ndim), choice.choice(["amax", "amin", "prod", "mean"])
+    places, rows = gl.arange(x.shape[axis]) // 2, gl.tanh(_partner(choice, x.shape, values))
+    return gl.scatter_reduce(x, places, rows, way, axis, include_self=choice.random() < 0.5)
+
+
 class ScientificProgram(Program):
     def __init__(self, seed):
         super().__init__(seed)
-        self.menu = [*self.menu, *[solve, spectrum, special] * 2]
+        self.menu = [*self.menu, *[solve, spectrum, special, scatter] * 2]

@@ -94,6 +94,13 @@ def summed_rows(table, indices, rows):
     return table + np.eye(len(table))[indices].T @ rows
 
 
+def folded_rows(combine, table, indices, rows):
+    table = table.copy()
+    for index, row in zip(indices, rows, strict=True):
+        table[index] = combine(table[index], row)
+    return table
+
+
 def threefry_by_the_paper(key, counter):
     """Python integers throughout."""
 
@@ -223,6 +230,11 @@ CASES = {
     "scatter_add": (
         lambda *x: bind(get("scatter_add"), *x),
         summed_rows,
+        (real(5, 19), whole(0, 5, 11), real(11, 19)),
+    ),
+    "scatter_reduce": (
+        lambda x, i, rows: sum(gl.scatter_reduce(x, i, rows, way) for way in ("amax", "amin", "prod")),
+        lambda *x: sum(folded_rows(way, *x) for way in (np.maximum, np.minimum, np.multiply)),
         (real(5, 19), whole(0, 5, 11), real(11, 19)),
     ),
     "argsort": like_numpy("argsort", real(3, 37)),

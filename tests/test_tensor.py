@@ -137,7 +137,7 @@ def test_creation_and_manipulation_match_numpy(mode):
         (lambda x: gl.gemm(x, x.T, x), ValueError, r"product's shape \(2, 2\)"),
         (lambda x: gl.scatter_add(x, [0, 5], x), IndexError, "scatter_add: index 5"),
         (lambda x: x.unsqueeze, AttributeError, "use gl.expand_dims"),
-        (lambda x: nn.MSELoss, AttributeError, "a plain function"),
+        (lambda x: nn.FocalLoss, AttributeError, "a plain function"),
         (lambda x: gl.random.randint(0, 9, (3,)), TypeError, "the shape comes first"),
         (lambda x: gl.concatenate, AttributeError, "use gl.concat"),
         (lambda x: x.astype(gl.uint8) + 300, OverflowError, "wider dtype"),

@@ -53,8 +53,10 @@ from gradloom.ops.products import dot, einsum, gemm, outer, tensordot, vecdot
 from gradloom.ops.reduction import (
     all, any, argmax, argmin, count_nonzero, logsumexp, max, mean, min, prod, std, sum, var,
 )
+from gradloom.ops.scatter import scatter_reduce
 from gradloom.ops.selection import nonzero, repeat, unique_all, unique_counts, unique_inverse, unique_values
 from gradloom.ops.sorting import argsort, searchsorted, sort, topk
+from gradloom.ops.statistics import histc, median, quantile
 from gradloom.random import seed
 from gradloom.transforms.check import check_gradients
 from gradloom.transforms.checkpoint import checkpoint
@@ -115,18 +117,19 @@ __all__ = [
     "equal", "erf", "erfc", "erfinv", "evaluate", "exp", "expand_dims", "explain", "expm1", "eye", "fft",
     "finfo", "fit", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
     "from_jax", "full", "full_like", "gemm", "get_num_threads", "grad", "greater", "greater_equal", "hessian",
-    "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isclose", "isdtype", "isfinite",
-    "isinf", "isnan", "jacobian", "jit", "jvp", "less", "less_equal", "linalg", "linspace", "load", "log",
-    "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum",
-    "models", "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "nn",
-    "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad", "permute_dims", "pi",
-    "positive", "pow", "predict", "prod", "profile", "pure_callback", "random", "ravel", "real", "reciprocal",
-    "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scan", "scatter_add",
-    "searchsorted", "seed", "sequence", "set_default_dtype", "set_num_threads", "sigmoid", "sign", "signbit",
-    "sin", "sinh", "sort", "sparse", "spatial", "special", "split", "sqrt", "square", "squeeze", "stack",
-    "std", "stop_gradient", "subtract", "sum", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "topk", "trace", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32",
-    "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad",
-    "var", "vecdot", "vjp", "vmap", "where", "while_loop", "zeros", "zeros_like",
+    "histc", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isclose", "isdtype",
+    "isfinite", "isinf", "isnan", "jacobian", "jit", "jvp", "less", "less_equal", "linalg", "linspace",
+    "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
+    "min", "minimum", "models", "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis",
+    "nextafter", "nn", "nonzero", "not_equal", "ones", "ones_like", "ops", "optim", "outer", "pad",
+    "permute_dims", "pi", "positive", "pow", "predict", "prod", "profile", "pure_callback", "quantile",
+    "random", "ravel", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round",
+    "rsqrt", "save", "scan", "scatter_add", "scatter_reduce", "searchsorted", "seed", "sequence",
+    "set_default_dtype", "set_num_threads", "sigmoid", "sign", "signbit", "sin", "sinh", "sort", "sparse",
+    "spatial", "special", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract",
+    "sum", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk",
+    "trace", "tree", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp",
+    "vmap", "where", "while_loop", "zeros", "zeros_like",
 ]

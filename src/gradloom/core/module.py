@@ -86,9 +86,9 @@ class Module(Watched):
             if state.trace is None and isinstance(value, Parameter | Module | list | tuple | dict):
                 _record_names({name: value})
 
-    def register_buffer(self, name: str, tensor: TensorLike | None) -> None:
-        """Keep a copy of `tensor` as state that is saved but not trained."""
-        super().__setattr__(name, None if tensor is None else Buffer(tensor))
+    def register_buffer(self, name: str, tensor: TensorLike | None, persistent: bool = True) -> None:
+        """Keep a copy of `tensor` as state that is not trained, and that is saved if it is `persistent`."""
+        super().__setattr__(name, None if tensor is None else Buffer(tensor, persistent=persistent))
 
     def _members(self, prefix: str = "", path: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
         """All modules, parameters and buffers below this one, under each of their dotted names."""
@@ -114,7 +114,7 @@ class Module(Watched):
         return {name: found for name, found in self._distinct(Parameter).items() if found.requires_grad}
 
     def _state(self) -> dict[str, Buffer]:
-        return {name: member for name, member in self._members() if isinstance(member, Buffer)}
+        return {name: x for name, x in self._members() if isinstance(x, Buffer) and x.persistent}
 
     def _extra_state(self) -> dict[str, Tensor]:
         """What describes its structure. It is saved, and only `_reshaping` reads it."""
@@ -137,7 +137,7 @@ class Module(Watched):
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A snapshot of all parameters and buffers, and of the structure of sparse ones."""
+        """A snapshot of all parameters and persistent buffers, and of the structure of sparse ones."""
         return {name: tensor.copy() for name, tensor in {**self._state(), **self._structure()}.items()}
 
     def _reshapings(self, state: Mapping[str, Any]) -> Iterator[Reshaping]:
@@ -296,7 +296,7 @@ def with_state(module: Module, old: Iterable[Buffer], new: Iterator[Any]) -> Mod
 
     def like(tensor: Buffer) -> Buffer:
         contents = as_tensor(next(new))
-        made = Parameter(0.0, tensor.requires_grad) if isinstance(tensor, Parameter) else Buffer(0.0)
+        made = Parameter(0.0, tensor.requires_grad) if isinstance(tensor, Parameter) else type(tensor)(0.0)
         made._become(contents.copy() if contents._steps else contents)
         return made
 

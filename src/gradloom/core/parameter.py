@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -23,9 +23,19 @@ def check_untraced() -> None:
 
 
 class Buffer(Tensor):
-    """A tensor that is part of a module's state: it is saved, and assigning to it writes it in place."""
+    """A tensor that is part of a module's state. It starts as a copy, and assigning to it writes it in place.
+
+    It is in the state dict unless `persistent` is false.
+    """
 
     __slots__ = ()
+    persistent: ClassVar[bool] = True
+
+    def __new__(cls, data: Any = None, dtype: Any = None, *, persistent: bool = True) -> Any:
+        return super().__new__(cls if persistent else _UnsavedBuffer)
+
+    def __init__(self, data: TensorLike, dtype: Any = None, *, persistent: bool = True) -> None:
+        super().__init__(data, dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return type(self)(self)
@@ -35,6 +45,13 @@ class Buffer(Tensor):
         check_untraced()
         self._become(as_tensor(contents, self.dtype).to_device(self.device).copy())
         clock.tick()
+
+
+class _UnsavedBuffer(Buffer):
+    """A class of its own, so that copies and pickles stay unsaved."""
+
+    __slots__ = ()
+    persistent = False
 
 
 class Parameter(Buffer):

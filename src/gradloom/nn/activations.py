@@ -37,25 +37,31 @@ def relu(input: TensorLike, inplace: bool = False) -> Tensor:
     return deliver(where(x <= 0, 0, x), x, inplace)
 
 
-def _along(name: str, input: TensorLike, dim: int, axis: int | None) -> tuple[Tensor, int]:
-    (x,) = promote(input, floating=True)
+def _along(name: str, input: TensorLike, dim: int, dtype: Any, axis: int | None) -> tuple[Tensor, int]:
+    (x,) = promote(input if dtype is None else as_tensor(input).astype(dtype), floating=True)
     return x, as_axis(name, dim if axis is None else axis, x.ndim)
 
 
-@per_frame
 @rounds_once
-def softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
-    """exp(x) / sum(exp(x)) along an axis, given as PyTorch's `dim` or as `axis`."""
-    x, axis = _along("softmax", input, dim, axis)
+def _softmax(x: Tensor, axis: int) -> Tensor:
     return compose(softmax_p, x, axis=axis)[0]
 
 
-@per_frame
 @rounds_once
-def log_softmax(input: TensorLike, dim: int = -1, *, axis: int | None = None) -> Tensor:
-    x, axis = _along("log_softmax", input, dim, axis)
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = x - stable_shift(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
+
+
+@per_frame
+def softmax(input: TensorLike, dim: int = -1, *, dtype: Any = None, axis: int | None = None) -> Tensor:
+    """exp(x) / sum(exp(x)) along an axis, given as PyTorch's `dim` or as `axis`, and in `dtype` if given."""
+    return _softmax(*_along("softmax", input, dim, dtype, axis))
+
+
+@per_frame
+def log_softmax(input: TensorLike, dim: int = -1, *, dtype: Any = None, axis: int | None = None) -> Tensor:
+    return _log_softmax(*_along("log_softmax", input, dim, dtype, axis))
 
 
 @per_frame

@@ -1,9 +1,8 @@
-"""Attention and the transformer's encoder layer, with PyTorch's arguments and parameter names."""
+"""Attention, with PyTorch's arguments and parameter names."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from gradloom.core.checks import check_flag, check_probability
@@ -15,11 +14,9 @@ from gradloom.core.placement import beside_operands
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import Shape
 from gradloom.ir.types import float32, kind_of
-from gradloom.nn.activations import gelu, relu
 from gradloom.nn.dense import Linear, linear
-from gradloom.nn.dropouts import Dropout
 from gradloom.nn.init import xavier_uniform_
-from gradloom.nn.normalization import LayerNorm
+from gradloom.nn.options import refuse_options
 from gradloom.ops import generator
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.attention import Attending, Extras, attend, attention_weights
@@ -182,13 +179,18 @@ class MultiheadAttention(Module):
         num_heads: int,
         dropout: float = 0.0,
         bias: bool = True,
-        *,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
         device: str | None = None,
         dtype: Any = None,
     ) -> None:
+        remedy = "append the extra key and value to the inputs"
+        refuse_options(
+            "MultiheadAttention", remedy, False, add_bias_kv=add_bias_kv, add_zero_attn=add_zero_attn
+        )
         if embed_dim < 1:
             raise ValueError(f"MultiheadAttention: expected an embed_dim of at least 1, got {embed_dim}")
         if num_heads < 1 or embed_dim % num_heads:
@@ -290,63 +292,3 @@ class MultiheadAttention(Module):
             return output, None
         weights = found[1].mean(1) if average_attn_weights else found[1]
         return output, weights if batched else weights[0]
-
-
-class TransformerEncoderLayer(Module):
-    """Self-attention, then two linear layers, each with a residual connection and layer normalisation."""
-
-    self_attn: MultiheadAttention
-    linear1: Linear
-    linear2: Linear
-    norm1: LayerNorm
-    norm2: LayerNorm
-    dropout: Dropout
-    activation: Callable[[Tensor], Tensor]
-    norm_first: bool
-
-    def __init__(
-        self,
-        d_model: int,
-        nhead: int,
-        dim_feedforward: int = 2048,
-        dropout: float = 0.1,
-        activation: str | Callable[[Tensor], Tensor] = "relu",
-        layer_norm_eps: float = 1e-5,
-        batch_first: bool = False,
-        norm_first: bool = False,
-        bias: bool = True,
-        device: str | None = None,
-        dtype: Any = None,
-    ) -> None:
-        function = {"relu": relu, "gelu": gelu}.get(activation) if isinstance(activation, str) else activation
-        if not callable(function):
-            raise ValueError(
-                f"TransformerEncoderLayer: expected 'relu', 'gelu' or a function, got {activation!r}"
-            )
-        self.self_attn = MultiheadAttention(
-            d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
-        )
-        self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
-        self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
-        self.norm1, self.norm2 = (
-            LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype) for _ in range(2)
-        )
-        self.dropout, self.activation, self.norm_first = Dropout(dropout), function, norm_first
-
-    def forward(
-        self,
-        src: TensorLike,
-        src_mask: TensorLike | None = None,
-        src_key_padding_mask: TensorLike | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        def attend(x: Tensor) -> Any:
-            return self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0]
-
-        def feed_forward(x: Tensor) -> Any:
-            return self.linear2(self.dropout(self.activation(self.linear1(x))))
-
-        x = as_tensor(src)
-        for block, norm in ((attend, self.norm1), (feed_forward, self.norm2)):
-            x = x + self.dropout(block(norm(x))) if self.norm_first else norm(x + self.dropout(block(x)))
-        return x

@@ -11,6 +11,7 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir.formulas import field
 from gradloom.ir.types import int64
 from gradloom.linalg import vector_norm
+from gradloom.nn.options import refuse_options
 from gradloom.ops import patterns
 from gradloom.ops.arguments import integers
 from gradloom.ops.arithmetic import clip
@@ -61,8 +62,11 @@ def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
 
 @per_frame
 @rounds_once
-def normalize(input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
+def normalize(
+    input: TensorLike, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12, out: None = None
+) -> Tensor:
     """Each vector along `dim` divided by its norm, or by `eps` if that is larger."""
+    refuse_options("normalize", "assign the result, as in out[...] = y", out=out)
     check_not_negative("normalize", "eps", eps)
     return as_tensor(input) / clip(vector_norm(input, axis=dim, keepdims=True, ord=p), eps)
 

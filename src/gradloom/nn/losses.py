@@ -16,6 +16,7 @@ from gradloom.ir.types import NARROW, kind_of
 from gradloom.nn.activations import log_softmax, logsigmoid
 from gradloom.nn.counting import divisor_of_mean
 from gradloom.nn.features import class_mask
+from gradloom.nn.options import refuse_old_reduction, refuse_options
 from gradloom.ops.arguments import common_shape
 from gradloom.ops.elementary import exp, log, log1p, sqrt
 from gradloom.ops.elementwise import where
@@ -27,7 +28,7 @@ from gradloom.sequence.packed import Packed, by_frame
 _LEAST_SPREAD = 9.999999960041972e-13  # PyTorch's: 1e-12 in float32
 
 
-def _reduce(name: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+def reduced(name: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
     if reduction == "none":
         return losses
     if reduction == "sum":
@@ -35,6 +36,23 @@ def _reduce(name: str, losses: Tensor, reduction: str, count: Tensor | None = No
     if reduction == "mean":
         return losses.mean() if count is None else losses.sum() / count
     raise ValueError(f"{name}: expected the reduction 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def at_loss_precision(loss: Function) -> Function:
+    """A loss computes in float32 at least. Under `autocast`, its result stays so."""
+    rounding = rounds_once(loss)
+
+    @functools.wraps(loss)
+    def at_precision(*args: Any, **kwargs: Any) -> Any:
+        if state.autocast is None:
+            return rounding(*args, **kwargs)
+        return loss(*map(_widened, args), **{key: _widened(x) for key, x in kwargs.items()})
+
+    return cast(Function, at_precision)
+
+
+def _widened(x: Any) -> Any:
+    return tree.map(lambda y: widened(as_tensor(y)), x) if getattr(x, "dtype", None) in NARROW else x
 
 
 def _over_frames(loss: Function) -> Function:
@@ -59,20 +77,12 @@ def _over_frames(loss: Function) -> Function:
         frames = input.mask.sum()
         if reduction == "batchmean":
             return losses.data.sum() / frames
-        return _reduce(loss.__name__, losses.data, reduction, frames * math.prod(losses.data.shape[2:]))
+        return reduced(loss.__name__, losses.data, reduction, frames * math.prod(losses.data.shape[2:]))
 
-    rounding = rounds_once(either)
-
-    @functools.wraps(loss)
-    def at_precision(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if state.autocast is not None and getattr(input, "dtype", None) in NARROW:
-            input = tree.map(lambda x: widened(as_tensor(x)), input)
-        return rounding(input, *args, **kwargs)
-
-    return cast(Function, at_precision)
+    return at_loss_precision(cast(Function, either))
 
 
-def _paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
+def paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
     prediction, target = promote(input, target, floating=True)
     if prediction.shape != target.shape:
         raise ValueError(
@@ -94,11 +104,24 @@ def _weighted(name: str, what: str, terms: Tensor, weight: TensorLike | None) ->
     return terms * weight
 
 
+def _refuse_weight(name: str, weight: None) -> None:
+    refuse_options(name, "pass reduction='none', and weigh what that gives", weight=weight)
+
+
 @_over_frames
-def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+def mse_loss(
+    input: TensorLike,
+    target: TensorLike,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    weight: None = None,
+) -> Tensor:
     """The squared difference."""
-    prediction, target = _paired("mse_loss", input, target)
-    return _reduce("mse_loss", (prediction - target) ** 2, reduction)
+    refuse_old_reduction("mse_loss", size_average, reduce)
+    _refuse_weight("mse_loss", weight)
+    prediction, target = paired("mse_loss", input, target)
+    return reduced("mse_loss", (prediction - target) ** 2, reduction)
 
 
 @rounds_once
@@ -109,41 +132,65 @@ def rmse_loss(input: TensorLike, target: TensorLike) -> Tensor:
 
 
 @_over_frames
-def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+def l1_loss(
+    input: TensorLike,
+    target: TensorLike,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    weight: None = None,
+) -> Tensor:
     """The absolute difference."""
-    prediction, target = _paired("l1_loss", input, target)
-    return _reduce("l1_loss", abs(prediction - target), reduction)
+    refuse_old_reduction("l1_loss", size_average, reduce)
+    _refuse_weight("l1_loss", weight)
+    prediction, target = paired("l1_loss", input, target)
+    return reduced("l1_loss", abs(prediction - target), reduction)
 
 
 @_over_frames
-def huber_loss(input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+def huber_loss(
+    input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0, weight: None = None
+) -> Tensor:
     """Half the squared difference up to `delta`, and a straight line beyond."""
+    _refuse_weight("huber_loss", weight)
     check_positive("huber_loss", "a delta", delta)
-    prediction, target = _paired("huber_loss", input, target)
+    prediction, target = paired("huber_loss", input, target)
     error = prediction - target
-    return _reduce(
+    return reduced(
         "huber_loss", where(abs(error) < delta, error**2 / 2, delta * (abs(error) - delta / 2)), reduction
     )
 
 
 @_over_frames
 def smooth_l1_loss(
-    input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
+    input: TensorLike,
+    target: TensorLike,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
 ) -> Tensor:
     """`huber_loss` divided by its `delta`, here `beta`."""
+    refuse_old_reduction("smooth_l1_loss", size_average, reduce)
     check_not_negative("smooth_l1_loss", "a beta", beta)
-    prediction, target = _paired("smooth_l1_loss", input, target)
+    prediction, target = paired("smooth_l1_loss", input, target)
     error = abs(prediction - target)
-    return _reduce("smooth_l1_loss", where(error < beta, error**2 / (2 * beta), error - beta / 2), reduction)
+    return reduced("smooth_l1_loss", where(error < beta, error**2 / (2 * beta), error - beta / 2), reduction)
 
 
 @_over_frames
 def binary_cross_entropy(
-    input: TensorLike, target: TensorLike, weight: TensorLike | None = None, *, reduction: str = "mean"
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     """The cross-entropy of probabilities. As in PyTorch, logarithms stop at -100 and slopes are finite."""
     name = "binary_cross_entropy"
-    chance, target = _paired(name, input, target)
+    refuse_old_reduction(name, size_average, reduce)
+    chance, target = paired(name, input, target)
     for what, x in (("inputs", chance), ("targets", target)):
         refuse(
             (x < 0) | (x > 1),
@@ -156,7 +203,7 @@ def binary_cross_entropy(
     p = where(edge, fixed, chance)
     losses = -(target * log(p).clip(-100) + (1 - target) * log1p(-p).clip(-100))
     losses = losses + where(edge, (chance - fixed) * (fixed - target) / _LEAST_SPREAD, 0)
-    return _reduce(name, _weighted(name, "weight", losses, weight), reduction)
+    return reduced(name, _weighted(name, "weight", losses, weight), reduction)
 
 
 @_over_frames
@@ -164,29 +211,84 @@ def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,
     weight: TensorLike | None = None,
-    *,
+    size_average: None = None,
+    reduce: None = None,
     reduction: str = "mean",
     pos_weight: TensorLike | None = None,
 ) -> Tensor:
     """The cross-entropy of sigmoid(input) with probabilities. `pos_weight` scales the positive term."""
     name = "binary_cross_entropy_with_logits"
-    logits, target = _paired(name, input, target)
+    refuse_old_reduction(name, size_average, reduce)
+    logits, target = paired(name, input, target)
     positive = _weighted(name, "pos_weight", target, pos_weight)
     losses = -(positive * logsigmoid(logits) + (1 - target) * logsigmoid(-logits))
-    return _reduce(name, _weighted(name, "weight", losses, weight), reduction)
+    return reduced(name, _weighted(name, "weight", losses, weight), reduction)
 
 
 @_over_frames
 def kl_div(
-    input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
+    input: TensorLike,
+    target: TensorLike,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
 ) -> Tensor:
     """The divergence of `target` from the log-probabilities `input`. "batchmean" gives its mean over rows."""
-    predicted, target = _paired("kl_div", input, target)
+    refuse_old_reduction("kl_div", size_average, reduce)
+    predicted, target = paired("kl_div", input, target)
     shares, logs = (exp(target), target) if log_target else (target, log(target))
     losses = where(shares == 0, 0, shares * (logs - predicted))
     if reduction == "batchmean":
         return losses.sum() / (losses.shape[0] if losses.ndim else 1)
-    return _reduce("kl_div", losses, reduction)
+    return reduced("kl_div", losses, reduction)
+
+
+@at_loss_precision
+def poisson_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: None = None,
+    eps: float = 1e-8,
+    reduce: None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-likelihood of counts, given their rates. `full` adds Stirling's log(target!)."""
+    name = "poisson_nll_loss"
+    refuse_old_reduction(name, size_average, reduce)
+    x, counts = paired(name, input, target)
+    losses = exp(x) - counts * x if log_input else x - counts * log(x + eps)
+    if full:
+        losses = losses + where(counts > 1, counts * log(counts) - counts + log(2 * math.pi * counts) / 2, 0)
+    return reduced(name, losses, reduction)
+
+
+@at_loss_precision
+def gaussian_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    var: TensorLike,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-likelihood of `target`, given means and variances. `full` adds the constant term."""
+    name = "gaussian_nll_loss"
+    mean, target = paired(name, input, target)
+    variance = as_tensor(var, mean.dtype)
+    if variance.shape == mean.shape[:-1]:
+        variance = variance[..., None]
+    if variance.ndim not in (0, mean.ndim):
+        raise ValueError(
+            f"{name}: expected a var for each element or each row of shape {mean.shape}, got {variance.shape}"
+        )
+    refuse(variance < 0, f"{name}: expected a var of zero or more, got {{}} below")
+    # As in PyTorch, a variance that is raised to `eps` keeps its gradient.
+    variance = where(variance < eps, variance - variance.detach() + eps, variance)
+    losses = (log(variance) + _weighted(name, "var", (mean - target) ** 2, 1 / variance)) / 2
+    return reduced(name, losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
 
 
 @_over_frames
@@ -194,12 +296,14 @@ def cross_entropy(
     input: TensorLike,
     target: TensorLike,
     weight: TensorLike | None = None,
-    *,
+    size_average: None = None,
     ignore_index: int = -100,
+    reduce: None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """The cross-entropy of logits (batch, classes, ...) with class indices or with probabilities."""
+    refuse_old_reduction("cross_entropy", size_average, reduce)
     check_probability("cross_entropy", "label_smoothing", label_smoothing)
     return _class_loss(
         "cross_entropy", log_softmax, input, target, weight, ignore_index, reduction, label_smoothing
@@ -211,11 +315,13 @@ def nll_loss(
     input: TensorLike,
     target: TensorLike,
     weight: TensorLike | None = None,
-    *,
+    size_average: None = None,
     ignore_index: int = -100,
+    reduce: None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """`cross_entropy`, for log-probabilities."""
+    refuse_old_reduction("nll_loss", size_average, reduce)
     return _class_loss("nll_loss", as_tensor, input, target, weight, ignore_index, reduction, 0.0)
 
 
@@ -269,7 +375,7 @@ def _class_loss(
         count = divisor_of_mean(count)
         # Dividing first has the count taken beforehand, so each row's gradient can follow its loss.
         return losses.sum() / count if losses.size == 0 else (losses / count).sum()
-    return _reduce(name, losses, reduction)
+    return reduced(name, losses, reduction)
 
 
 def _portion(share: float | Tensor, losses: Tensor) -> Tensor:

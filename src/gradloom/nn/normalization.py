@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom.core.checks import check_not_negative
-from gradloom.core.convert import as_tensor_beside, promote
+from gradloom.core.convert import as_tensor, as_tensor_beside, promote
 from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.narrow import rounds_once
@@ -190,6 +190,37 @@ def group_norm(
     return _affine("group_norm", standard.reshape(x.shape), weight, bias, x.shape[1:2], x.ndim - 2)
 
 
+@rounds_once
+def instance_norm(
+    input: TensorLike,
+    running_mean: TensorLike | None = None,
+    running_var: TensorLike | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Standardise each channel of each example. The running statistics move towards the batch's means."""
+    name, (x,) = "instance_norm", promote(input, floating=True)
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not use_input_stats):
+        raise ValueError(f"{name}: expected both running statistics or, with use_input_stats, neither")
+    if not use_input_stats:
+        return batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+    check_not_negative(name, "eps", eps)
+    count, channels, trailing = math.prod(x.shape[2:]), x.shape[1:2], x.ndim - 2
+    if count < 2:
+        raise ValueError(
+            f"{name}: expected (batch, channels, ...) with several values in each channel, got {x.shape}"
+        )
+    found = moments(x, range(2, x.ndim))
+    for given, sample in ((running_mean, found.mean), (running_var, found.variance * (count / (count - 1)))):
+        if given is not None and x.shape[0] != 0:
+            statistic = _shaped(name, x, given, channels, trailing)
+            statistic += momentum * (sample.detach().mean(0) - statistic)
+    return _affine(name, found.standardised(eps), weight, bias, channels, trailing)
+
+
 class _Scaled(Module):
     """A weight of ones and a bias of zeros, each optional."""
 
@@ -200,8 +231,8 @@ class _Scaled(Module):
         self.bias = Parameter(zeros(shape, dtype, device=device)) if weight and bias else None
 
 
-class _BatchNorm(_Scaled):
-    """With `momentum=None`, the running statistics are the plain mean over all batches."""
+class _Tracking(_Scaled):
+    """A normalisation of channels that may keep running statistics."""
 
     _ranks: tuple[int, ...]
 
@@ -214,8 +245,10 @@ class _BatchNorm(_Scaled):
         track_running_stats: bool = True,
         device: str | None = None,
         dtype: Any = None,
+        *,
+        bias: bool = True,
     ) -> None:
-        super().__init__(num_features, affine, True, device, dtype)
+        super().__init__(num_features, affine, bias, device, dtype)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         first = {
             "running_mean": zeros(num_features, dtype),
@@ -226,11 +259,17 @@ class _BatchNorm(_Scaled):
             self.register_buffer(name, tensor if track_running_stats else None)
         self._start_on(device)
 
-    def forward(self, input: TensorLike | Packed) -> Any:
-        shape = np.shape(input.rows if isinstance(input, Packed) else input)
+    def _check_rank(self, shape: Shape) -> None:
         if len(shape) not in self._ranks:
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(f"{type(self).__name__}: expected an input of {ranks} axes, got shape {shape}")
+
+
+class _BatchNorm(_Tracking):
+    """With `momentum=None`, the running statistics are the plain mean over all batches."""
+
+    def forward(self, input: TensorLike | Packed) -> Any:
+        self._check_rank(np.shape(input.rows if isinstance(input, Packed) else input))
         batches, momentum = self.num_batches_tracked, self.momentum
         if momentum is None and batches is not None:
             momentum = 1 / (batches + 1).astype(self.running_mean.dtype)
@@ -259,6 +298,60 @@ class BatchNorm2d(_BatchNorm):
     """Batch normalisation of (batch, channels, height, width)."""
 
     _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Batch normalisation of (batch, channels, depth, height, width)."""
+
+    _ranks = (5,)
+
+
+class _InstanceNorm(_Tracking):
+    """Unlike batch normalisation, it has neither weights nor running statistics unless asked."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: str | None = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def forward(self, input: TensorLike) -> Any:
+        return per_frame(self._normalised)(input) if self.running_mean is None else self._normalised(input)
+
+    def _normalised(self, input: TensorLike) -> Any:
+        x = as_tensor(input)
+        self._check_rank(x.shape)
+        batched, own = x.ndim == self._ranks[1], self.training or self.running_mean is None
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        momentum = 0.0 if self.momentum is None else self.momentum
+        y = instance_norm(x if batched else x[None], *tensors, own, momentum, self.eps)
+        return y if batched else y[0]
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Instance normalisation of (batch, channels, length)."""
+
+    _ranks = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Instance normalisation of (batch, channels, height, width)."""
+
+    _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Instance normalisation of (batch, channels, depth, height, width)."""
+
+    _ranks = (4, 5)
 
 
 class LayerNorm(_Scaled):
@@ -303,12 +396,14 @@ class GroupNorm(_Scaled):
         affine: bool = True,
         device: str | None = None,
         dtype: Any = None,
+        *,
+        bias: bool = True,
     ) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise ValueError(
                 f"GroupNorm: expected num_groups that divides {num_channels} channels, got {num_groups}"
             )
-        super().__init__(num_channels, affine, True, device, dtype)
+        super().__init__(num_channels, affine, bias, device, dtype)
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
 
     def forward(self, input: TensorLike) -> Tensor:

@@ -251,11 +251,20 @@ def _take(t: Translator, node: Node, table: str, indices: str) -> str:
     return t.op("Gather", table, _clamped(t, indices, node.inputs[0]))
 
 
-@rule("scatter", "scatter_add")
+_SCATTERS = {
+    "scatter": "none",
+    "scatter_add": "add",
+    "scatter_prod": "mul",
+    "scatter_max": "max",
+    "scatter_min": "min",
+}
+
+
+@rule(*_SCATTERS)
 def _scatter(t: Translator, node: Node, table: str, indices: str, rows: str) -> str:
     """By elements, since ONNX Runtime's ScatterND races on repeated indices."""
     shape, count = node.output.type.shape, node.inputs[1].type.size
-    width, reduction = math.prod(shape[1:]), "add" if node.primitive.name == "scatter_add" else "none"
+    width, reduction = math.prod(shape[1:]), _SCATTERS[node.primitive.name]
     places = t.expand(t.reshape(_clamped(t, indices, node.inputs[0]), (count, 1)), (count, width))
     flat = t.reshape(table, (shape[0], width)), places, t.reshape(rows, (count, width))
     return t.reshape(t.op("ScatterElements", *flat, reduction=reduction), shape)

@@ -1,7 +1,8 @@
 """Reading and writing rows at run-time indices, and checking those indices."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -126,8 +127,13 @@ take_p: Primitive = Primitive(
 )
 
 
-def _scatter(
-    name: str, change: Rule, combine: Rule, transpose: Rule, takes_narrow: bool = False
+def scatter_primitive(
+    name: str,
+    change: Rule,
+    combine: Rule,
+    transpose: Rule | None = None,
+    takes_narrow: bool = False,
+    derivative: Rule | None = None,
 ) -> Primitive:
     """`change(table, indices, rows)` works in place, in order. `combine(old, new)` gives one element."""
 
@@ -151,7 +157,7 @@ def _scatter(
         Kind.SCATTER,
         shape,
         reference,
-        linear(name),
+        derivative or linear(name),
         transpose,
         combine,
         batch=batch,
@@ -178,14 +184,14 @@ def _transpose_scatter(cotangent: Tensor, table: Any, indices: Tensor, rows: Any
     return [bind(scatter_p, cotangent, indices, zeros_of(rows)), None, by_rows]
 
 
-scatter_add_p: Primitive = _scatter(
+scatter_add_p: Primitive = scatter_primitive(
     "scatter_add",
     np.add.at,
     lambda old, new: old | new if old.dtype.kind == "b" else old + new,
     lambda cotangent, table, indices, rows: [cotangent, None, bind(take_p, cotangent, indices)],
 )
 # Of repeated indices the last wins, and alone gets a gradient.
-scatter_p: Primitive = _scatter(
+scatter_p: Primitive = scatter_primitive(
     "scatter",
     lambda table, indices, rows: assign_in_order(table, [indices], rows),
     lambda old, new: new,
@@ -278,7 +284,19 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis:
         raise TypeError(
             "scatter_add: expected (x, indices, values, axis), got an array as the axis; put it last"
         )
-    name, (x, values) = "scatter_add", promote(x, values)
+    return scatter_along("scatter_add", functools.partial(bind, scatter_add_p), x, indices, values, axis)
+
+
+def scatter_along(
+    name: str,
+    change: Callable[..., Tensor],
+    x: TensorLike,
+    indices: TensorLike,
+    values: TensorLike,
+    axis: int,
+) -> Tensor:
+    """The indexing of `scatter_add`, around any `change(table, indices, rows)`."""
+    x, values = promote(x, values)
     axis = as_axis(name, axis, x.ndim)
     valid = checked(name, indices, axis, x.shape[axis])
     whole_slices = valid.ndim == 1
@@ -291,7 +309,5 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis:
         )
     values = broadcast_to(values, shape)
     if whole_slices:
-        return moveaxis(
-            bind(scatter_add_p, moveaxis(x, axis, 0), valid, moveaxis(values, axis, 0)), 0, axis
-        ).copy()
-    return reshape(bind(scatter_add_p, *as_rows(name, x, grid(shape, valid, axis)), values), x.shape)
+        return moveaxis(change(moveaxis(x, axis, 0), valid, moveaxis(values, axis, 0)), 0, axis).copy()
+    return reshape(change(*as_rows(name, x, grid(shape, valid, axis)), values), x.shape)

@@ -7,8 +7,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind, bind_all
-from gradloom.core.narrow import promote_factors
+from gradloom.core.narrow import autocast, promote_factors, widened
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Shape
 from gradloom.ir.ranges import Range, covering
@@ -229,7 +230,9 @@ def convolve_transposed(
         return padded(y, [Slide(1, after=width) for width in beyond])
     first, (batch, channels, count) = slides[0], x.shape[:3]
     images = moveaxis(x, 2, 1).reshape(batch * count, channels, *x.shape[3:])
-    y = convolve_transposed(images, _taps_as_channels(weight), slides[1:], size[1:], groups)
+    with autocast(enabled=False):  # the taps are still to be added, so they are not rounded yet
+        operands = widened(images), widened(_taps_as_channels(weight))
+        y = convolve_transposed(*operands, slides[1:], size[1:], groups)
     taps = moveaxis(y.reshape(batch, count, weight.shape[1] * groups, first.size, *size[1:]), 1, 3)
     along_first = [first, *[Slide(1)] * (len(slides) - 1)]
-    return overlap_add([taps[:, :, k] for k in range(first.size)], along_first, size)
+    return as_tensor(overlap_add([taps[:, :, k] for k in range(first.size)], along_first, size), x.dtype)

@@ -7,15 +7,15 @@ import numpy as np
 from gradloom.core.dispatch import bind, constant
 from gradloom.core.tensor import Tensor
 from gradloom.graphs.evaluation import needed
-from gradloom.ir.types import int64, kind_of
+from gradloom.ir.types import int64
 from gradloom.onnx.operators.registry import Int, Numbers, chosen, operator
-from gradloom.ops import arithmetic, sorting
+from gradloom.ops import sorting
 from gradloom.ops.arguments import as_axis
-from gradloom.ops.creation import full, iota, ones_like
+from gradloom.ops.creation import full, iota
 from gradloom.ops.elementwise import where
-from gradloom.ops.gather import as_rows, checked, gather, grid, scatter_add_p, scatter_p, take, take_p
+from gradloom.ops.gather import as_rows, checked, gather, grid, scatter_p, take
 from gradloom.ops.manipulation import broadcast_to, moveaxis
-from gradloom.transforms.control import scan
+from gradloom.ops.scatter import reduce_rows
 
 
 @operator("Gather")
@@ -54,22 +54,10 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def _scattered(x: Tensor, places: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
     table, rows = as_rows("scatter", x, places)
     updates = updates.astype(x.dtype, copy=False)
-    if reduction in ("none", "add"):
-        return bind(scatter_add_p if reduction == "add" else scatter_p, table, rows, updates).reshape(x.shape)
-    if reduction == "mean":
-        sums, counts = (
-            _scattered(x, places, updates, "add"),
-            _scattered(ones_like(x), places, ones_like(updates), "add"),
-        )
-        return sums / counts if kind_of(x.dtype) == "f" else sums // counts
-    ways = {"mul": arithmetic.multiply, "max": arithmetic.maximum, "min": arithmetic.minimum}
-    combine = chosen("a reduction", reduction, ways)
-
-    def fold_in(table: Tensor, update: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
-        return bind(scatter_p, table, update[0], combine(bind(take_p, table, update[0]), update[1])), None
-
-    result: Tensor = scan(fold_in, table, (rows.ravel(), updates.reshape(rows.size, *table.shape[1:])))[0]
-    return result.reshape(x.shape)
+    if reduction == "none":
+        return bind(scatter_p, table, rows, updates).reshape(x.shape)
+    ways = {"add": "sum", "mean": "mean", "mul": "prod", "max": "amax", "min": "amin"}
+    return reduce_rows(table, rows, updates, chosen("a reduction", reduction, ways)).reshape(x.shape)
 
 
 @operator("ScatterElements", "Scatter")

@@ -1,23 +1,19 @@
 """Resizing images, and sampling them at given points."""
 
-import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
 from gradloom.ir.sizes import maximum
-from gradloom.ir.types import check_fits, float64, int64, kind_of
+from gradloom.ir.types import check_fits, float64
 from gradloom.onnx.operators.registry import Ints, Numbers, chosen, operator
+from gradloom.ops import resampling
 from gradloom.ops.arguments import as_axes
-from gradloom.ops.arithmetic import add, ceil, floor, multiply
+from gradloom.ops.arithmetic import ceil, floor
 from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
-from gradloom.ops.gather import gather, take_p
 from gradloom.ops.manipulation import moveaxis
 
 _MOST_EXACT = 16
@@ -27,12 +23,6 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "floor": floor,
     "ceil": ceil,
 }
-
-
-def _cubic(distance: Tensor, a: float) -> Tensor:
-    """Keys's kernel, for distances up to 2."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return where(distance <= 1, near, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
 def _sources(way: str, old: int, new: int, scale: Any, region: Sequence[float]) -> Tensor:
@@ -95,7 +85,7 @@ def resize(
         raise ValueError("expected scales or sizes, got neither")
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = roi.reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(named)
-    radius = chosen("a mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
+    radius = chosen("a mode", mode, resampling.RADII)
     for axis, new, scale, region in zip(named, sizes, factors, regions, strict=True):
         old = x.shape[axis]
         if not isinstance(scale, Tensor) and scale == 1 and tuple(region) == (0, 1):
@@ -105,30 +95,15 @@ def resize(
         column = (new, *[1] * (x.ndim - 1))
         if radius:
             squeeze = min(float(scale), 1) if antialias else 1  # shrinking widens the kernel
-            reach = math.ceil(radius / squeeze)
-            places = floor(sources) + (iota(2 * reach) + 1 - reach)[:, None]
-            distances = (abs(places - sources) * squeeze).clip(None, radius)
-            weights = _cubic(distances, cubic_coeff_a) if radius == 2 else 1 - distances
-            if exclude_outside:
-                weights = where((places >= 0) & (places < old), weights, 0)
-            weights = (weights / weights.sum(0)).astype(dtype if kind_of(dtype) == "f" else float64)
-            pairs = zip(places, weights, strict=True)
-            rows = _total([_rows_at(rows, tap) * share.reshape(column) for tap, share in pairs])
+            rows = resampling.rows_between(
+                rows, sources, radius, cubic_coeff_a, squeeze, bool(exclude_outside)
+            )
         else:
-            rows = _rows_at(rows, chosen("a nearest mode", nearest_mode, _ROUNDINGS)(sources))
+            rows = resampling.rows_near(rows, chosen("a nearest mode", nearest_mode, _ROUNDINGS)(sources))
         if crops:
             rows = where(((sources < 0) | (sources > old - 1)).reshape(column), extrapolation_value, rows)
         x = moveaxis(rows, 0, axis)
     return x if x.dtype == dtype else x.astype(dtype)
-
-
-def _rows_at(rows: Tensor, places: Tensor) -> Tensor:
-    """Beyond an edge, the row at that edge."""
-    return bind(take_p, rows, places.astype(int64))
-
-
-def _total(terms: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(add, terms)
 
 
 @operator("Resize", "Upsample")
@@ -138,40 +113,12 @@ def scale_up(x: Tensor, scales: Numbers, *, mode: str = "nearest") -> Tensor:
     )
 
 
-def _reflected(place: Tensor, low: float, high: float) -> Tensor:
-    span = high - low
-    return high - abs((place - low) % (2 * span) - span) if span else place * 0
-
-
 @operator("GridSample")
 def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Tensor:
-    radius = chosen("a mode", mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
-    reflects = chosen("a padding mode", padding_mode, {"zeros": False, "border": False, "reflection": True})
+    radius = chosen("a mode", mode.removeprefix("bi"), resampling.RADII)
+    chosen("a padding mode", padding_mode, dict.fromkeys(resampling.PADDINGS))
     if grid.shape[-1] != x.ndim - 2 or grid.shape[0] != x.shape[0]:
         raise ValueError(f"expected a grid of points in images of shape {x.shape}, got shape {grid.shape}")
-
-    def taps(unit: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
-        margin = 0 if align_corners else 0.5
-        place = (unit + 1) / 2 * (size - 1 + 2 * margin) - margin
-        found = []
-        for point in [floor(place) + step for step in range(1 - radius, radius + 1)] or [place.round()]:
-            step = point - place
-            distance = where(step > 0, step, -step)  # at a whole place, the slope is that towards the next
-            share = [distance * 0 + 1, 1 - distance, _cubic(distance, -0.75)][radius]
-            if padding_mode == "zeros":
-                share = where((point >= 0) & (point < size), share, 0)
-            point = _reflected(point, -margin, size - 1 + margin).round() if reflects else point
-            found.append((point.astype(int64).clip(0, size - 1), share))
-        return found
-
-    images, pixels = iota(x.shape[0]).reshape(x.shape[0], *[1] * (grid.ndim - 2)), moveaxis(x, 1, -1)
-    terms = [
-        gather("GridSample", pixels, [images, *(point for point, _ in corner)])
-        * functools.reduce(multiply, (share for _, share in corner))[..., None]
-        for corner in itertools.product(
-            *(taps(grid[..., -1 - axis], n) for axis, n in enumerate(x.shape[2:]))
-        )
-    ]
-    return moveaxis(_total(terms), -1, 1).astype(x.dtype, copy=False)
+    return resampling.sample(x, grid, radius, padding_mode, bool(align_corners))

@@ -14,7 +14,7 @@ from gradloom.ir import Array
 from gradloom.ir.sizes import ceil_div
 from gradloom.ir.types import float32, int64
 from gradloom.onnx.operators.registry import ElementType, Int, Ints, Untrained, chosen, operator
-from gradloom.ops import creation, manipulation, patterns
+from gradloom.ops import creation, manipulation, patterns, resampling
 from gradloom.ops.arguments import as_axes, as_axis
 from gradloom.ops.elementwise import where
 from gradloom.ops.manipulation import along, broadcast_shapes, broadcast_to
@@ -162,22 +162,17 @@ def one_hot(indices: Tensor, depth: Int, values: Untrained, *, axis: int = -1) -
     return where(manipulation.moveaxis(hot, -1, axis), values[1], values[0])
 
 
+def _channels_first(x: Tensor, mode: str) -> bool:
+    if x.ndim != 4:
+        raise ValueError(f"expected (batch, channels, height, width), got shape {x.shape}")
+    return chosen("a mode", mode, {"DCR": False, "CRD": True})
+
+
 @operator("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
-    channels //= blocksize**2
-    layouts = {
-        "DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)),
-        "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3)),
-    }
-    depth, order = chosen("a mode", mode, layouts)
-    blocks = x.reshape(batch, *depth, height, width).transpose(order)
-    return blocks.reshape(batch, channels, height * blocksize, width * blocksize)
+    return resampling.depth_to_space(x, blocksize, _channels_first(x, mode))
 
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    batch, channels, rows, columns = *x.shape[:2], *(size // blocksize for size in x.shape[2:])
-    order = chosen("a mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
-    blocks = x.reshape(batch, channels, rows, blocksize, columns, blocksize).transpose(order)
-    return blocks.reshape(batch, channels * blocksize**2, rows, columns)
+    return resampling.space_to_depth(x, blocksize, _channels_first(x, mode))
