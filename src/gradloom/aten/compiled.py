@@ -1,4 +1,4 @@
-"""The back end of `torch.compile`: a graph of Dynamo's as a compiled function, and as one node of autograd."""
+"""The back end of `torch.compile`: a graph of Dynamo's as a compiled function, and a node of autograd."""
 
 import contextlib
 import ctypes
@@ -226,7 +226,7 @@ class CompiledGraph:
         found |= {slots[place]: args[place] for place in self._tensors}
         sizes = Bindings((x, args[place]) for place, x in enumerate(slots) if not isinstance(x, Slot))
         for view in self._views:
-            base = found[view.root].detach() if view.is_detached else found[view.root]
+            base = found[view.root].detach() if view.detached else found[view.root]
             offset = base.storage_offset() + sizes(view.offset - view.root.offset)
             found[view] = base.as_strided([*map(sizes, view.shape)], [*map(sizes, view.strides)], offset)
         return [found[x] if isinstance(x, Slot) else sizes(x) for x in outputs]

@@ -90,6 +90,9 @@ rule("_conj", "conj_physical", "_conj_physical")(complex_parts.conj)
 rule("view_as_real")(lambda x: stack([x.real, x.imag], -1))
 rule("view_as_complex")(lambda x: x[..., 0] + x[..., 1] * 1j)
 rule("complex")(lambda real, imag: real + imag * 1j)
+rule("polar")(lambda size, angle: size * elementary.cos(angle) + size * elementary.sin(angle) * 1j)
+rule("fmax", casting=Casting.RESULT)(lambda x, other: where((x >= other) | logic.isnan(other), x, other))
+rule("fmin", casting=Casting.RESULT)(lambda x, other: where((x <= other) | logic.isnan(other), x, other))
 rule("pow", casting=Casting.RESULT)(lambda x, exponent: arithmetic.pow(x, exponent))
 
 
@@ -150,14 +153,24 @@ def _is_real(dtype: Any = None, **arguments: Any) -> bool:
     return arguments.get("generator") is None and not getattr(dtype, "is_complex", False)
 
 
-@rule("rand", "rand_like", "uniform", when=_is_real)
-def _uniform(_: Any, result: Type, to: float = 1.0) -> Tensor:
-    return random.uniform(result.shape, 0.0, to, result.dtype)
+@rule("rand", "rand_like", when=_is_real)
+def _uniform(_: Any, result: Type) -> Tensor:
+    return random.uniform(result.shape, dtype=result.dtype)
+
+
+@rule("uniform", when=_is_real, also=("from",))  # `from` cannot name a parameter
+def _uniform_within(x: Tensor, to: float, **bounds: float) -> Tensor:
+    return random.uniform(x.shape, bounds["from"], to, x.dtype)
 
 
 @rule("randn", "randn_like", "normal_functional", when=_is_real)
-def _normal(_: Any, result: Type, mean: float = 0.0, std: float = 1.0) -> Tensor:
-    return random.normal(result.shape, mean, std, computed_dtype(result.dtype))
+def _normal(_: Any, result: Type, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
+    return random.normal(result.shape, dtype=computed_dtype(result.dtype)) * std + mean
+
+
+rule("normal", when=_is_real, ignoring=("size",))(
+    lambda mean, std, result: _normal(None, result, mean, std).detach()
+)
 
 
 @rule("bernoulli")

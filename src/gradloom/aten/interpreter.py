@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,10 +26,10 @@ from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import constant
 from gradloom.core.narrow import autocast
 from gradloom.core.tensor import Number, Tensor
-from gradloom.core.tracing import state
+from gradloom.core.tracing import active_trace, state
 from gradloom.ir import DType, Type
 from gradloom.ir.devices import may_share_memory
-from gradloom.ir.types import computed_dtype, is_inexact
+from gradloom.ir.types import computed_dtype
 from gradloom.ops.manipulation import reshape
 from gradloom.transforms.checkpoint import checkpoint
 from gradloom.transforms.custom import custom_vjp
@@ -71,9 +72,19 @@ def _cast(x: Any, dtype: DType) -> Any:
     return as_tensor(x, dtype) if isinstance(x, Tensor) else x
 
 
+def _is_differentiated(x: Tensor) -> bool:
+    return bool(state.order) and active_trace().is_differentiated(x._value())
+
+
+@dataclass
 class _Interpreter:
-    def __init__(self, written: set[Slot], sizes: Bindings, values: MutableMapping[Slot, Tensor]) -> None:
-        self._written, self._sizes, self._values = written, sizes, values
+    """Memory has one value, and so one gradient. Slots of any origin but its owner read it detached."""
+
+    _written: set[Slot]
+    _sizes: Bindings
+    _values: MutableMapping[Slot, Tensor]
+    _owners: dict[Slot, Slot] = field(default_factory=dict)  # by root, where it is not that root itself
+    _lost: set[Slot] = field(default_factory=set)  # origins that had a gradient when they ceased to own
 
     def results(self, block: Block) -> list[Any]:
         for step in block.steps:
@@ -81,7 +92,7 @@ class _Interpreter:
         return list(map(self._read, block.results))
 
     def _inner(self, values: dict[Slot, Tensor]) -> "_Interpreter":
-        return _Interpreter(self._written, self._sizes, ChainMap(values, self._values))
+        return replace(self, _values=ChainMap(values, self._values))
 
     def _take(self, step: Step) -> None:
         if isinstance(step, CheckpointStep):
@@ -103,23 +114,32 @@ class _Interpreter:
             return [self._read(item, has_gradient) for item in x]
         if not isinstance(x, Slot):
             return self._sizes(x)
+        if has_gradient and x.origin in self._lost:
+            raise NotImplementedError("a gradient for a tensor after one was written to its detached view")
         tensor = self._tensor(x)
-        if (x.is_detached or not has_gradient) and state.order and is_inexact(x.dtype):
-            # What has no gradient stays itself, since batch norm writes its statistics.
-            if state.trace is None or state.trace.is_differentiated(tensor._value()):
-                return tensor.detach()
+        # What has no gradient stays itself, since batch norm writes its statistics.
+        if not (has_gradient and self._owns(x)) and _is_differentiated(tensor):
+            return tensor.detach()
         return tensor
+
+    def _owns(self, slot: Slot) -> bool:
+        return slot.origin is self._owners.get(slot.root, slot.root)
 
     def _type(self, slot: Slot) -> Type:
         return Type(tuple(map(self._sizes, slot.shape)), slot.dtype)
 
     def _write(self, step: OpStep) -> None:
         slot = step.arguments["self"]
-        target, source = self._tensor(slot), as_tensor(self._read(step.arguments["src"]), slot.dtype)
-        if (slot.is_detached or not step.has_gradient) and state.order and is_inexact(slot.dtype):
-            source = source.detach()
-            if state.trace is not None and state.trace.is_differentiated(target._value()):
-                source = source + (target - target.detach())  # the gradient is as if nothing were written
+        target = self._tensor(slot)
+        source = as_tensor(self._read(step.arguments["src"], step.has_gradient), slot.dtype)
+        if not self._owns(slot) and _is_differentiated(source):
+            whole = self._tensor(slot.root)
+            if _is_differentiated(whole):
+                self._lost.add(self._owners.get(slot.root, slot.root))
+                whole[...] = whole.detach()
+            self._owners[slot.root] = slot.origin
+        elif not (step.has_gradient and self._owns(slot)) and _is_differentiated(target):
+            source = source + (target - target.detach())  # the gradient is as if nothing were written
         target[...] = source
 
     def _apply(self, step: OpStep) -> Sequence[Any]:
@@ -166,7 +186,7 @@ class _Interpreter:
 
         def backward(residuals: list[Tensor], cotangents: list[Tensor]) -> tuple[Any, ...]:
             values = dict(zip((*saved, *step.cotangents), (*residuals, *cotangents), strict=True))
-            return _Interpreter(self._written, self._sizes, values).results(step.backward), None, None
+            return replace(self, _values=values, _lost=set()).results(step.backward), None, None
 
         function = custom_vjp(lambda operands, values, residuals: [x.copy() for x in values])
         function.defvjp(lambda operands, values, residuals: (values, residuals), backward)

@@ -10,6 +10,7 @@ from gradloom import nn
 from gradloom.aten.registry import Casting, rule
 from gradloom.core.tensor import Tensor
 from gradloom.nn import recurrent
+from gradloom.ops.products import einsum
 
 _REDUCTIONS = "none", "mean", "sum"
 
@@ -21,9 +22,34 @@ rule("scaled_dot_product_attention")(nn.scaled_dot_product_attention)
 rule("one_hot", when=lambda num_classes, **_: num_classes >= 0)(nn.one_hot)
 
 
-@rule("embedding", ignoring=("sparse",))
-def _embedding(weight: Tensor, indices: Tensor, padding_idx: int) -> Tensor:
-    return nn.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
+rule("instance_norm")(nn.instance_norm)
+rule("im2col")(nn.unfold)
+rule("col2im")(nn.fold)
+
+
+@rule("bilinear")
+def _bilinear(x: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = einsum("...i,oij,...j->...o", x, weight, input2)
+    return product if bias is None else product + bias
+
+
+@rule("embedding")
+def _embedding(weight: Tensor, indices: Tensor, padding_idx: int, sparse: bool) -> Tensor:
+    return nn.embedding(indices, weight, None if padding_idx < 0 else padding_idx, sparse=sparse)
+
+
+@rule("embedding_bag", also=("sparse", "per_sample_weights", "include_last_offset", "padding_idx"))
+def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, **options: Any) -> Tensor:
+    """PyTorch's other results serve only its own gradient."""
+    return nn.embedding_bag(indices, weight, offsets, mode=("sum", "mean", "max")[mode], **options)
+
+
+@rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(
+    x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
+    mode = ("bilinear", "nearest", "bicubic")[interpolation_mode]
+    return nn.grid_sample(x, grid, mode, ("zeros", "border", "reflection")[padding_mode], align_corners)
 
 
 def _with_plain_lists(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
@@ -54,7 +80,7 @@ def _interpolation(mode: str) -> Callable[..., Tensor]:
     return call
 
 
-for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"):
+for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
     rule(f"upsample_{_name}.vec")(_interpolation(_name[:-2]))
 
 
@@ -68,7 +94,7 @@ def _loss(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 rule("cross_entropy_loss")(_loss(nn.cross_entropy))
 rule("nll_loss_nd", "nll_loss", "nll_loss2d")(_loss(nn.nll_loss))
-for _name in ("binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"):
+for _name in ("ctc_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"):
     rule(_name)(_loss(getattr(nn, _name)))
 for _name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"):
     rule(_name, when=lambda self, target, **_: self.shape == target.shape)(_loss(getattr(nn, _name)))
@@ -98,21 +124,31 @@ def _layers(
     return [output.swapaxes(0, 1) if batch_first else output, *final]
 
 
-RECURRENT = {
+_RECURRENT = {
     torch.ops.aten.lstm.input: recurrent.lstm_update,
     torch.ops.aten.gru.input: recurrent.gru_update,
     torch.ops.aten.rnn_tanh.input: functools.partial(recurrent.elman_update, "tanh"),
     torch.ops.aten.rnn_relu.input: functools.partial(recurrent.elman_update, "relu"),
 }
-for _op, _update in RECURRENT.items():
+for _op, _update in _RECURRENT.items():
     rule(_op.__name__)(functools.partial(_layers, _update))
 
 
-def recurrent_results(
+def _recurrent_results(
     input: Any, hx: Any, bidirectional: bool, batch_first: bool, **_: Any
 ) -> tuple[Any, ...]:
-    """Fake ones. PyTorch would find them by unrolling the loop, which pins its length."""
     states = hx if isinstance(hx, list) else [hx]
     steps, batch = input.shape[:2][:: -1 if batch_first else 1]
     output = input.new_empty(steps, batch, states[0].shape[-1] * (1 + bidirectional))
     return output.transpose(0, 1) if batch_first else output, *(x.new_empty(x.shape) for x in states)
+
+
+def _ctc_result(log_probs: Any, reduction: int, **_: Any) -> Any:
+    return log_probs.new_empty(() if reduction else log_probs.shape[1:-1])
+
+
+# Fake results for the ops where PyTorch's own would unroll a loop, which pins its length, or read values.
+FAKE_RESULTS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(_RECURRENT, _recurrent_results),
+    **dict.fromkeys((torch.ops.aten.ctc_loss.Tensor, torch.ops.aten.ctc_loss.IntList), _ctc_result),
+}

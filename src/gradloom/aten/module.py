@@ -1,4 +1,4 @@
-"""A `torch.nn.Module` as one of Gradloom's. It is recorded for each mode, and again for sizes that need it."""
+"""A `torch.nn.Module` as one of Gradloom's. It is recorded for each mode, and for sizes that need it."""
 
 from __future__ import annotations
 

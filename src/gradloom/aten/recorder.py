@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from gradloom.aten import elementwise, layers, reductions, shapes  # noqa: F401  (they fill the table)
-from gradloom.aten.layers import RECURRENT, recurrent_results
+from gradloom.aten.layers import FAKE_RESULTS
 from gradloom.aten.registry import rule_for
 from gradloom.aten.sizes import SYMBOLIC, expression, hint
 from gradloom.aten.steps import Block, OpStep, Recording, Slot, op_steps, slots_in
@@ -97,11 +97,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 stack.enter_context(context)
             yield
 
-    def declare(self, fake: Any, base: Slot | None = None) -> Slot:
+    def declare(self, fake: Any) -> Slot:
         if reason := obstacle(fake):
             raise Untraceable(reason)
         shape, strides = (tuple(map(expression, sizes)) for sizes in (fake.shape, fake.stride()))
-        slot = Slot(shape, DTYPES[fake.dtype], strides, expression(fake.storage_offset()), _order(fake), base)
+        slot = Slot(shape, DTYPES[fake.dtype], strides, expression(fake.storage_offset()), _order(fake))
         self._slots[id(fake)] = fake, slot
         return slot
 
@@ -147,12 +147,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         args, kwargs = self._fake(args), {name: self._fake(x) for name, x in (kwargs or {}).items()}
         arguments = {x.name: kwargs.get(x.name, x.default_value) for x in op._schema.arguments}
         arguments.update(zip(arguments, args, strict=False))
-        if (known := self._known_flag(op, args)) is not None:
-            return known
+        if torch.Tag.data_dependent_output in op.tags or op is aten.is_nonzero.default:
+            return self._number(op, args)
+        if op is aten.lift_fresh.default:  # what `torch.tensor` gives may be written
+            op = aten.lift_fresh_copy.default
         if (rule := rule_for(op, arguments)) is not None:
-            results = recurrent_results(**arguments) if op in RECURRENT else op(*args, **kwargs)
+            results = FAKE_RESULTS[op](**arguments) if op in FAKE_RESULTS else op(*args, **kwargs)
         elif op._schema.is_mutable and _functional(op) is not None:
-            return self._write(op, args, kwargs)
+            return self._write(op, arguments)
         elif (results := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return results
         elif op._schema.is_mutable or op.overloadpacket in _BATCH_NORMS:
@@ -177,14 +179,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._note_write(step.arguments["self"])
         elif not tensors or (id(tensors[0]) in self._slots and len(tensors) == 1):
             return  # a question about sizes, or an op that gives its operand back
+        elif step.op is aten.detach.default and self._is_just_made(source := step.arguments["self"]):
+            self._slots[id(tensors[0])] = tensors[0], source
+            return
         else:
-            for tensor in tensors:
-                viewed = [self.noted(x) for x in operands[:1] if _memory(x) == _memory(tensor)]
-                step.results.append(slot := self.declare(tensor, viewed[0].root if viewed else None))
-                if viewed:
-                    slot.is_detached = (
-                        viewed[0].is_detached or step.op is aten.detach.default or not step.has_gradient
-                    )
+            step.results.extend(self._result(step, tensor, operands[:1]) for tensor in tensors)
         if step.op.overloadpacket in _BATCH_NORMS and arguments.get(
             "training", arguments.get("use_input_stats")
         ):
@@ -192,20 +191,35 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._note_write(slot)
         self.recording.steps.append(step)
 
+    def _is_just_made(self, slot: Slot) -> bool:
+        """Under a mode, PyTorch detaches what `zeros` and its kin give."""
+        last = self.recording.steps[-1] if self.recording.steps else None
+        if not isinstance(last, OpStep) or last.results != [slot]:
+            return False
+        return "pin_memory" in last.arguments and not last.op.__name__.startswith(("to.", "_to_copy."))
+
+    def _result(self, step: OpStep, tensor: Any, operands: Sequence[Any]) -> Slot:
+        slot = self.declare(tensor)
+        for viewed in (self.noted(x) for x in operands if _memory(x) == _memory(tensor)):
+            detaches = step.op is aten.detach.default or not step.has_gradient
+            slot.base, slot.detached = viewed.root, slot if detaches else viewed.detached
+        return slot
+
     def _note_write(self, target: Slot) -> None:
         if target.root.constant is not None:
             raise Untraceable("a write to a tensor that is no parameter, buffer or argument")
         self.recording.written.add(target.root)
 
-    def _write(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        outs = [kwargs.pop(x.name) for x in op._schema.arguments if x.is_out]
+    def _write(self, op: Any, arguments: dict[str, Any]) -> Any:
+        outs = [arguments.pop(x.name) for x in op._schema.arguments if x.is_out]
+        args = list(arguments.values())
         with self:
-            found = _functional(op)(*args, **kwargs)
+            found = _functional(op)(**arguments)
         if torch.Tag.inplace_view in op.tags:
             if any(self.noted(args[0]) is x for x in self.recording.inputs) or op is aten.resize_.default:
                 raise Untraceable(f"{op.overloadpacket}, which changes the shape of a tensor in place")
             self._slots[id(args[0])] = args[0], self.noted(found)
-            return args[0] if op is aten.detach_.default else op(*args, **kwargs)
+            return args[0] if op is aten.detach_.default else op(**arguments)
         targets = outs or args[:1]
         with self:
             for target, value in zip(tree_leaves(targets), tree_leaves(found), strict=True):
@@ -233,13 +247,23 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             del steps[start:]
         return NotImplemented
 
-    def _known_flag(self, op: Any, args: Sequence[Any]) -> bool | None:
-        """`if torch.rand([]) < p` is false at p = 0, as in models that could drop layers but do not."""
-        steps = self.recording.steps
-        if op is not aten.is_nonzero.default or len(steps) < 2:
-            return None
-        draw, test = steps[-2:]
-        if not (isinstance(draw, OpStep) and isinstance(test, OpStep) and test.op is aten.lt.Scalar):
-            return None
-        is_that = draw.op is aten.rand.default and test.results == [self.noted(args[0])]
-        return False if is_that and test.arguments == {"self": draw.results[0], "other": 0} else None
+    def _number(self, op: Any, args: Sequence[Any]) -> Any:
+        """What Python asks of a tensor's values. Those of constants and of floats from outside are known."""
+        tensor = args[0]
+        if op in (aten.item.default, aten._local_scalar_dense.default) and tensor.item_memo is not None:
+            return tensor.item_memo
+        if all(x.constant is not None for x in args if isinstance(x, torch.Tensor)):
+            with _disable_current_modes():
+                return op(*(getattr(x, "constant", x) for x in args))
+        if op is aten.is_nonzero.default and self._is_draw_below_zero(self.noted(tensor)):
+            return False
+        raise Untraceable("Python code that depends on a tensor's values")
+
+    def _is_draw_below_zero(self, flag: Slot) -> bool:
+        """As in `if torch.rand([]) < p`, with which models drop layers, at p = 0."""
+        makers = {slot: step for step in op_steps(self.recording.steps) for slot in step.results}
+        test = makers.get(flag)
+        if test is None or test.op is not aten.lt.Scalar or test.arguments["other"] != 0:
+            return False
+        draw = test.arguments["self"]
+        return draw in makers and makers[draw].op is aten.rand.default and draw not in self.recording.written

@@ -9,7 +9,7 @@ from gradloom.aten.registry import Casting, rule
 from gradloom.core.convert import as_tensor
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Type
-from gradloom.ops import cumulative, products, reduction, sorting
+from gradloom.ops import cumulative, products, reduction, sorting, statistics
 from gradloom.ops.gather import pick_along
 
 
@@ -68,6 +68,15 @@ def _deviation(x: Tensor, dim: Sequence[int] | None, correction: float | None) -
     return reduction.std(x, _axes(dim), correction=1 if correction is None else correction)
 
 
+rule("var_mean.correction")(lambda x, dim, correction: (_variance(x, dim, correction), x.mean(_axes(dim))))
+rule("std_mean.correction")(lambda x, dim, correction: (_deviation(x, dim, correction), x.mean(_axes(dim))))
+rule("median.default", "median.dim")(lambda x, dim=None: statistics.median(x, dim))
+rule("quantile.default", "quantile.scalar")(
+    lambda x, q, dim, interpolation: statistics.quantile(x, q, dim, interpolation=interpolation)
+)
+rule("histc")(statistics.histc)
+
+
 @rule("linalg_vector_norm")
 def _norm(x: Tensor, ord: float, dim: Sequence[int] | None, result: Type) -> Tensor:
     x = x if x.dtype.kind == "c" else as_tensor(x, result.dtype)
@@ -78,7 +87,16 @@ rule("matmul")(lambda x, other: products.matmul(x, other))
 rule("mm.default", "bmm.default")(lambda x, mat2: products.matmul(x, mat2))
 rule("mv")(lambda x, vec: products.matmul(x, vec))
 rule("dot")(lambda x, tensor: products.matmul(x, tensor))
-rule("einsum", ignoring=("path",))(lambda equation, tensors: products.einsum(equation, *tensors))
+
+
+def _keeps_ellipsis(equation: str, **_: Any) -> bool:
+    """PyTorch also sums over one, which NumPy refuses."""
+    return "..." not in equation or "->" not in equation or "..." in equation.partition("->")[2]
+
+
+rule("einsum", when=_keeps_ellipsis, ignoring=("path",))(
+    lambda equation, tensors: products.einsum(equation, *tensors)
+)
 
 
 def _added(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -105,6 +123,11 @@ rule("linalg_solve_triangular", when=_is_real)(
 )
 rule("cholesky_solve", when=_is_real)(lambda x, input2, upper: linalg.cholesky_solve(x, input2, upper=upper))
 rule("linalg_svdvals", when=_is_real)(linalg.svdvals)
+rule("linalg_svd", when=_is_real)(linalg.svd)
+rule("linalg_qr", when=lambda A, mode: mode != "r" and not A.is_complex())(linalg.qr)
+rule("linalg_eigh", when=_is_real)(lambda x, UPLO: linalg.eigh(x if UPLO in "Ll" else x.mT))
+rule("linalg_eigvalsh", when=_is_real)(lambda x, UPLO: linalg.eigvalsh(x if UPLO in "Ll" else x.mT))
+rule("linalg_pinv.atol_rtol_float", "linalg_pinv.atol_rtol_tensor", when=_is_real)(linalg.pinv)
 
 
 @rule("linalg_solve", when=_is_real)

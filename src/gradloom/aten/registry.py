@@ -52,11 +52,15 @@ def rule(
     casting: Casting = Casting.NONE,
     when: Callable[..., Any] | None = None,
     ignoring: tuple[str, ...] = (),
+    also: tuple[str, ...] = (),
 ) -> Callable[[Function], Function]:
-    """`when` gets all of a call's arguments as keywords. A parameter `result` gets the result's type."""
+    """`when` gets all of a call's arguments as keywords. A parameter `result` gets the result's type.
+
+    The function is not given the arguments that it is `ignoring`, and takes those in `also` by `**`.
+    """
 
     def register(function: Function) -> Function:
-        parameters = tuple(inspect.signature(function).parameters)[1:]
+        parameters = tuple(inspect.signature(function).parameters)[1:] + also
         for name in names:
             rules[name].append(OpRule(function, parameters, _IMPLIED.union(ignoring), casting, when))
         return function

@@ -21,6 +21,7 @@ from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_rows, checked, grid, scatter_add, scatter_add_p, scatter_p, take
 from gradloom.ops.manipulation import broadcast_to, moveaxis, reshape
+from gradloom.ops.scatter import scatter_reduce
 from gradloom.ops.selection import repeat
 
 _LAST = 2**63 - 1
@@ -203,6 +204,28 @@ rule("scatter_add.default")(functools.partial(_scatter, scatter_add_p))
 @rule("index_add.default")
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
     return scatter_add(x, index.reshape(-1), scaled(source, alpha), dim)
+
+
+@rule("scatter_reduce.two")
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    table, places = _elements("scatter_reduce", x, dim, index)
+    rows = src[tuple(map(slice, index.shape))].reshape(-1)
+    return scatter_reduce(table, places.reshape(-1), rows, reduce, include_self=include_self).reshape(x.shape)
+
+
+@rule("index_reduce")
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    return scatter_reduce(x, index.reshape(-1), source, reduce, dim, include_self=include_self)
+
+
+@rule("diagonal_scatter")
+def _diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    places = patterns.diagonal(iota(x.size).reshape(x.shape), offset, dim1, dim2)
+    return bind(scatter_p, x.reshape(-1), places, src).reshape(x.shape)
 
 
 @rule("slice_scatter")

@@ -20,12 +20,17 @@ class Slot:
     offset: Any
     order: tuple[int, ...]  # of its axes in memory
     base: Slot | None = None  # what it is a view of, if anything
-    is_detached: bool = False  # a view that no gradient passes through
+    detached: Slot | None = None  # the latest view on the way from there that no gradient passes through
     constant: Array | None = None
 
     @property
     def root(self) -> Slot:
         return self.base or self
+
+    @property
+    def origin(self) -> Slot:
+        """The slots of one origin have one history in autograd. Memory may have several."""
+        return self.detached or self.root
 
 
 class OpStep(NamedTuple):

@@ -16,7 +16,7 @@ from gradloom.ir import Array
 from gradloom.ir.devices import CPU
 from gradloom.ir.formulas import shown
 from gradloom.ir.sizes import atoms_in
-from gradloom.ir.symbols import NeedsConstant
+from gradloom.ir.symbols import NeedsConstant, Symbols
 from gradloom.ops.arguments import integers
 from gradloom.transforms.jit.arguments import Arguments, Static
 from gradloom.transforms.jit.dynamic import symbols_for, traced_variants
