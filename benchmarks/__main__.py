@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.workloads import ONLY_ON_REQUEST, THREADS, WORKLOADS
 
 OURS = "gradloom"
-OWN_SCRIPTS = ("crowding", "depth", "few-rows", "growth", "sizes", "tables", "workers")
+OWN_SCRIPTS = ("crowding", "depth", "few-rows", "growth", "sizes", "tables", "torch-models", "workers")
 ROUNDS = 7
 STARTS = 5
 HOPELESS = 3  # a peer that takes this many times as long as another gets no more rounds
@@ -191,7 +191,7 @@ def main():
         )
     for name in OWN_SCRIPTS:
         if name in chosen:
-            module, threads = name.replace("-", "_"), THREADS if name == "few-rows" else 1
+            module, threads = name.replace("-", "_"), THREADS if name in ("few-rows", "torch-models") else 1
             subprocess.run(
                 [sys.executable, "-m", f"benchmarks.{module}"], env=environment_for(threads), check=True
             )

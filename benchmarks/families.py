@@ -14,6 +14,7 @@ class Scale(NamedTuple):
     vocabulary: int
 
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TINY, SMALL = Scale(32, 1, 2, 99), Scale(256, 4, 4, 8000)
 
 
@@ -76,12 +77,17 @@ def waveforms(model, batch, length):
 
 
 class Family(NamedTuple):
-    build: Callable
+    build: Callable  # of a scale, which a pretrained model ignores
     inputs: Callable
+    batch: int = 8
 
 
 def _small(kind, inputs, settings):
     return Family(lambda scale: kind(kind.config_class(**settings(scale))), inputs)
+
+
+def _pretrained(kind, inputs, name, batch):
+    return Family(lambda _: kind.from_pretrained(name, dtype=torch.float32), inputs, batch)
 
 
 def _stages(scale, count):
@@ -89,7 +95,7 @@ def _stages(scale, count):
 
 
 FAMILIES = {
-    "bert": _small(hf.BertForSequenceClassification, labelled_texts, _text_encoder),
+    "bert": _pretrained(hf.BertForSequenceClassification, labelled_texts, MINILM, 8),
     "deberta": _small(
         hf.DebertaV2ForSequenceClassification,
         labelled_texts,
@@ -100,18 +106,7 @@ FAMILIES = {
             "position_buckets": 32,
         },
     ),
-    "gpt2": _small(
-        hf.GPT2LMHeadModel,
-        continued_texts,
-        lambda s: {
-            "n_embd": s.width,
-            "n_layer": s.layers,
-            "n_head": s.heads,
-            "vocab_size": s.vocabulary,
-            "bos_token_id": 1,
-            "eos_token_id": 2,
-        },
-    ),
+    "gpt2": _pretrained(hf.GPT2LMHeadModel, continued_texts, "distilbert/distilgpt2", 4),
     "llama": _small(hf.LlamaForCausalLM, continued_texts, _decoder),
     "bloom": _small(
         hf.BloomForCausalLM,
@@ -160,16 +155,7 @@ FAMILIES = {
             "image_size": 32 * s.heads,
         },
     ),
-    "whisper": _small(
-        hf.WhisperForConditionalGeneration,
-        spectrograms,
-        lambda s: {
-            **_both_stacks(s),
-            "max_source_positions": s.width // 2,
-            **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1),
-            "begin_suppress_tokens": None,
-        },
-    ),
+    "whisper": _pretrained(hf.WhisperForConditionalGeneration, spectrograms, "openai/whisper-tiny", 2),
     "wav2vec2": _small(
         hf.Wav2Vec2ForSequenceClassification,
         waveforms,

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +11,8 @@ import numpy as np
 import sympy
 import torch
 
-from gradloom.aten.functions import checkpointed, recording_functions
+from gradloom.aten.dynamo import recorded
 from gradloom.aten.interpreter import from_order, in_order, run
-from gradloom.aten.recorder import Recorder, Untraceable
 from gradloom.aten.sizes import Bindings
 from gradloom.aten.steps import Recording, Slot, op_steps, slots_in
 from gradloom.aten.tensors import array_of, torch_tensor
@@ -61,47 +59,9 @@ def _on_pytorchs_threads() -> contextlib.AbstractContextManager[None]:
     return own_threads(torch.get_num_threads(), _pytorchs_threads())
 
 
-class _GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, graph: Any, recorder: Recorder) -> None:
-        super().__init__(graph)
-        self.extra_traceback, self._recorder = False, recorder
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.higher_order.tag_activation_checkpoint:
-            return checkpointed(self._recorder, _GraphRunner(args[0], self._recorder).run, *args[1:])
-        return target(*args, **kwargs)
-
-
-def _recorded(graph: Any, examples: Sequence[Any]) -> Recording:
-    context = torch._guards.TracingContext.get()
-    recorder, fakes = Recorder(context.fake_mode), []
-    for x in examples:
-        if isinstance(x, torch.Tensor):
-            if type(x) not in (torch.Tensor, torch.nn.Parameter):
-                raise Untraceable(f"a tensor of the class {type(x).__name__}")
-            known = context.tensor_to_context[x]  # with which it gets Dynamo's own symbols
-            x = context.fake_mode.from_tensor(
-                x, symbolic_context=known, source=known.tensor_source, trace=False
-            )
-        # A float that varies comes as a tensor, of which the graph takes the item.
-        recorder.add_input(x if getattr(x, "item_memo", None) is None else x.item_memo)
-        fakes.append(x)
-    with recorder.active(), recording_functions(recorder):
-        recorder.recording.outputs = recorder.noted(_GraphRunner(graph, recorder).run(*fakes))
-    tensors = [
-        (x, slot) for x, slot in zip(fakes, recorder.recording.inputs, strict=True) if isinstance(slot, Slot)
-    ]
-    users = Counter(x.untyped_storage()._cdata for x, _ in tensors)
-    if any(
-        slot in recorder.recording.written and users[x.untyped_storage()._cdata] > 1 for x, slot in tensors
-    ):
-        raise Untraceable("a write to an input that shares its memory with another")
-    return recorder.recording
-
-
 def compiled(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:
     try:
-        recording = _recorded(graph, examples)
+        recording = recorded(graph, examples)
     except NotImplementedError as error:
         return _uncompiled(graph, error)
     for name in recording.missing:
@@ -131,7 +91,7 @@ class CompiledGraph:
         self._tensors = [place for place, x in enumerate(inputs) if isinstance(x, Slot)]
         self._wanted = [place for place in self._tensors if wanted[place]]
         self._written = [place for place in self._tensors if inputs[place] in recording.written]
-        self._views = self._shared_outputs()
+        self._views = recording.shared_outputs
         computed = (x.root if x in self._views else x for x in slots_in(recording.outputs))
         self._results = [x for x in dict.fromkeys(computed) if x not in inputs]
         if self._wanted:  # then it writes copies, which autograd must see assigned
@@ -142,12 +102,6 @@ class CompiledGraph:
         counts = [inputs[place] for place in self._numbers if inputs[place].is_integer]
         self._jitted = _SizedAsInPyTorch(self._traced, [*axes, *(n for count in counts for n in (count, 0))])
         self._read_on_resuming: dict[Variant, list[int]] = {}
-
-    def _shared_outputs(self) -> set[Slot]:
-        """Those that are views of an input or of the same memory as another output. PyTorch makes them."""
-        outputs = set(slots_in(self._recording.outputs))
-        users = Counter([*(x.root for x in outputs), *slots_in(self._recording.inputs)])
-        return {x for x in outputs if x.base is not None and users[x.root] > 1 and x.dtype == x.root.dtype}
 
     def _numbers_used(self, axes: set[Any]) -> list[int]:
         """The places of the inputs that are symbols which steps need, and are no tensor's extent."""

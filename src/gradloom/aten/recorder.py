@@ -41,7 +41,7 @@ def _order(tensor: Any) -> tuple[int, ...]:
     return tuple(next(ranked) if axis in real else axis for axis in range(tensor.ndim))
 
 
-def _memory(tensor: Any) -> int:
+def memory_of(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -79,6 +79,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.has_gradients = torch.is_grad_enabled()
         self._slots: dict[int, tuple[Any, Slot]] = {}  # by the id of the tensor, which is kept alive
         self._fakes: dict[int, tuple[Any, Any]] = {}  # likewise, for real tensors
+        self._floats: dict[int, Any] = {}
         self._decomposing: list[Any] = []
 
     @contextlib.contextmanager
@@ -110,6 +111,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.recording.inputs.append(self.declare(x) if isinstance(x, torch.Tensor) else expression(x))
         if real is not None:
             self._fakes[id(real)] = real, x
+
+    def add_float(self, fake: Any) -> None:
+        """Dynamo passes a float that varies as a tensor, of which its graph takes the item."""
+        self._floats[id(fake)] = fake.item_memo
+        self.add_input(fake.item_memo)
 
     def _fake(self, x: Any) -> Any:
         """A real tensor that is no input is a constant."""
@@ -144,6 +150,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
             return op(*args)
+        if op is aten.item.default and id(args[0]) in self._floats:
+            return self._floats[id(args[0])]
         args, kwargs = self._fake(args), {name: self._fake(x) for name, x in (kwargs or {}).items()}
         arguments = {x.name: kwargs.get(x.name, x.default_value) for x in op._schema.arguments}
         arguments.update(zip(arguments, args, strict=False))
@@ -200,7 +208,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _result(self, step: OpStep, tensor: Any, operands: Sequence[Any]) -> Slot:
         slot = self.declare(tensor)
-        for viewed in (self.noted(x) for x in operands if _memory(x) == _memory(tensor)):
+        for viewed in (self.noted(x) for x in operands if memory_of(x) == memory_of(tensor)):
             detaches = step.op is aten.detach.default or not step.has_gradient
             slot.base, slot.detached = viewed.root, slot if detaches else viewed.detached
         return slot
@@ -248,14 +256,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return NotImplemented
 
     def _number(self, op: Any, args: Sequence[Any]) -> Any:
-        """What Python asks of a tensor's values. Those of constants and of floats from outside are known."""
-        tensor = args[0]
-        if op in (aten.item.default, aten._local_scalar_dense.default) and tensor.item_memo is not None:
-            return tensor.item_memo
+        """What Python asks of a tensor's values. Those of constants are known."""
         if all(x.constant is not None for x in args if isinstance(x, torch.Tensor)):
             with _disable_current_modes():
                 return op(*(getattr(x, "constant", x) for x in args))
-        if op is aten.is_nonzero.default and self._is_draw_below_zero(self.noted(tensor)):
+        if op is aten.is_nonzero.default and self._is_draw_below_zero(self.noted(args[0])):
             return False
         raise Untraceable("Python code that depends on a tensor's values")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -92,3 +93,10 @@ class Recording:
     def missing(self) -> list[str]:
         """The ops that have no rule."""
         return sorted({str(step.op.overloadpacket) for step in op_steps(self.steps) if step.rule is None})
+
+    @property
+    def shared_outputs(self) -> set[Slot]:
+        """Those that are views of an input, or of the same memory as another output."""
+        outputs = set(slots_in(self.outputs))
+        users = Counter([*(x.root for x in outputs), *slots_in(self.inputs)])
+        return {x for x in outputs if x.base is not None and users[x.root] > 1 and x.dtype == x.root.dtype}
