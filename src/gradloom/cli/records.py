@@ -100,7 +100,7 @@ def load_settings(folder: Path) -> Saved:
                 raise ValueError(f"`$.{part}` has the unknown name {min(unknown)!r}")
         saved.encoding.decimal = saved.encoding.decimal or saved.settings.decimal
         _check_encoding(saved.encoding)
-        saved.settings.strategy()
+        saved.settings.server()
     except (msgspec.ValidationError, ValueError, TypeError) as error:
         raise ValueError(f"{path}: is damaged ({error}); mend it, or train again") from None
     return saved

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gradloom.cli.folders import TrainingState, read_checkpoint
-from gradloom.cli.settings import RunSettings
+from gradloom.cli.settings import MPI, RunSettings
 from gradloom.cli.terminal import note
 
 # The data may move, since its contents are checked.
@@ -17,7 +17,9 @@ _FREE = ("epochs", "patience", "threads", "device", "backend", "address", "data"
 
 def resumed(folder: Path, earlier: RunSettings, given: dict[str, Any]) -> RunSettings:
     for name, value in given.items():
-        if name not in _FREE and value != (own := getattr(earlier, name)):
+        own = getattr(earlier, name)
+        is_free = name in _FREE and not (name == "backend" and MPI in (own, value))
+        if not is_free and value != own:
             raise ValueError(
                 f"--resume: the run has {name.replace('_', '-')} {_shown(own)}, not {_shown(value)}; leave "
                 "that out, or start another run"
@@ -50,6 +52,8 @@ def _check_length(settings: RunSettings, earlier: RunSettings, state: TrainingSt
         note([f"--patience counts only the epochs after {state.epoch}, since no earlier weights were kept"])
 
 
-def command_to_resume(model: str, folder: Path) -> str:
-    words = ["gradloom", "train", model, "--out", str(folder), "--resume"]
+def command_to_resume(settings: RunSettings, folder: Path) -> str:
+    words = ["gradloom", "train", settings.model, "--out", str(folder), "--resume"]
+    if settings.backend == MPI:
+        words = ["mpiexec", "-n", str(settings.workers), *words, "--backend", MPI]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

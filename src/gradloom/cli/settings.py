@@ -13,11 +13,14 @@ from msgspec import Meta
 from gradloom import nn, optim
 from gradloom.data import Encoding, Pipeline
 from gradloom.data.targets import Task
-from gradloom.distributed import ParameterServer
+from gradloom.distributed import AllReduce, ParameterServer
 from gradloom.models import LeNet
 from gradloom.spatial import Network
 
 Count = Annotated[int, Meta(ge=1)]
+
+MPI = "mpi"
+_BACKENDS = ("local", "ray", MPI)
 
 
 class Model(StrEnum):
@@ -67,9 +70,20 @@ class RunSettings:
     header: bool | None = None
     precision: Precision = Precision.float32
 
-    def strategy(self) -> ParameterServer | None:
+    def strategy(self) -> AllReduce | ParameterServer | None:
+        return AllReduce() if self.backend == MPI else self.server()
+
+    def server(self) -> ParameterServer | None:
+        """The parameter server, if there is one. This checks the workers' options, and starts nothing."""
+        if self.backend not in (None, *_BACKENDS):
+            raise ValueError(f"--backend: expected a backend among {_BACKENDS}, got {self.backend!r}")
         names = [field.name for field in dataclasses.fields(ParameterServer)]
         given = {name: value for name in names if (value := getattr(self, name, None)) is not None}
+        if self.backend == MPI:
+            if unused := [name for name in given if name not in ("workers", "backend")]:
+                option = unused[0].replace("_", "-")
+                raise ValueError(f"--{option}: is for a parameter server; leave it out with --backend mpi")
+            return None
         if given and self.workers is None:
             raise ValueError(f"--{next(iter(given)).replace('_', '-')}: expected --workers too")
         if self.every and self.every.isdecimal():

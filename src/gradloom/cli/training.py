@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
-from gradloom.cli import folders, records
+from gradloom.cli import folders, on_mpi, records
 from gradloom.cli.arrays import settled_target
 from gradloom.cli.changes import check_unchanged, fingerprint
 from gradloom.cli.options import DecimalMark
@@ -20,12 +20,13 @@ from gradloom.cli.records import Saved
 from gradloom.cli.replacing import claimed, starting_afresh
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores, scoring
-from gradloom.cli.settings import Model, Precision, RunSettings, build
+from gradloom.cli.settings import MPI, Model, Precision, RunSettings, build
 from gradloom.cli.sources import Pair, Source, source_of, training_data
 from gradloom.cli.terminal import note, say
-from gradloom.data import Batches, Encoding, Rows
+from gradloom.data import Batches, Encoding, Pipeline, Rows
 from gradloom.data.targets import Task
 from gradloom.data.wording import counted, listed
+from gradloom.distributed.ranks import Ranks
 from gradloom.formats.weights import save
 from gradloom.ir.devices import CPU, as_device
 from gradloom.training import Checkpoint, EarlyStopping, History, Run, fit
@@ -120,7 +121,10 @@ def train(
     partition: Annotated[
         str | None, _option("Workers", "contiguous, round_robin, random or overlap.", "random")
     ] = None,
-    backend: Annotated[str | None, _option("Workers", "local, for threads, or ray.", "local")] = None,
+    backend: Annotated[
+        str | None,
+        _option("Workers", "local, for threads; ray; or mpi, for an all-reduce under mpiexec.", "local"),
+    ] = None,
     reduce: Annotated[str | None, _option("Workers", "How pushes combine: mean or sum.", "mean")] = None,
     staleness: Annotated[
         int | None, _option("Workers", "For ssp: the pushes that one may be ahead.", "2")
@@ -156,27 +160,52 @@ def train(
     given = {
         name: x for name, x in locals().items() if name in RunSettings.__dataclass_fields__ and x is not None
     }
+    out = out and out.expanduser()
+    ranks = on_mpi.ranks_for(backend, out if resume else None)
+    if ranks is not None and ranks.rank > 0:
+        with on_mpi.following(ranks):
+            _follow(ranks)
+        return
+    with ranks.together() if ranks else contextlib.nullcontext():
+        _lead(_checked(given), out, resume, overwrite, ranks)
+
+
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
+    """The options, with their paths settled."""
+    lr, held_out, target = given.get("lr"), given.get("held_out"), given.get("target")
     if lr is not None and not math.isfinite(lr):
         raise ValueError(f"--lr: expected a finite number, got {lr}")
     if held_out is not None and not 0 < held_out < 1:
         raise ValueError(f"--held-out: expected a fraction between 0 and 1, got {held_out}")
+    settled = dict(given)
+    if "data" in given:
+        path = given["data"].expanduser().absolute()
+        settled["data"] = str(path)
+        if target and source_of(path) is Source.arrays:
+            settled["target"] = settled_target(path, target)
+    return settled
+
+
+def _lead(
+    given: dict[str, Any], out: Path | None, resume: bool, overwrite: bool, ranks: Ranks | None
+) -> None:
     if resume and (out is None or overwrite):
         raise ValueError("--resume: expected the run's folder as --out, and no --overwrite")
-    path = data.expanduser().absolute() if data else None
-    if path:
-        given["data"] = str(path)
-    if target and path and source_of(path) is Source.arrays:
-        given["target"] = settled_target(path, target)
     with contextlib.ExitStack() as held:
         earlier, is_claimed = None, False
         if out is not None:
-            out = out.expanduser()
             if is_claimed := out.is_dir():
                 held.enter_context(claimed(out))
             earlier = _earlier_run(out, resume, overwrite)
         settings = resumed(out, earlier.settings, given) if out and earlier else RunSettings(**given)
         _note_unused(settings, given)
+        if settings.backend == MPI:
+            _count_ranks(settings, ranks)
+        if ranks is not None:
+            ranks.from_first((settings, earlier))
         saved, training, test = _prepared(settings, earlier)
+        if ranks is not None:
+            ranks.from_first(saved.fingerprint)
         if out is not None and not is_claimed:  # made only now, so that a mistake leaves no folder behind
             held.enter_context(claimed(out))
             folders.check_folder(out, may_hold_run=overwrite)
@@ -184,6 +213,26 @@ def train(
             _run(saved, training, test, out, is_new=earlier is None)
         except FloatingPointError as error:
             raise ValueError(f"{str(error).partition(';')[0]}; try a lower --lr") from None
+
+
+def _follow(ranks: Ranks) -> None:
+    """Read the data and train, with rank 0's settings."""
+    settings, earlier = ranks.from_first(None)
+    saved, training, test = _prepared(settings, earlier)
+    if ranks.from_first(None) != saved.fingerprint:
+        raise ValueError(f"{settings.data}: is not what rank 0 has read; give every machine the same data")
+    _Training(saved, training, test).fit(None)
+
+
+def _count_ranks(settings: RunSettings, ranks: Ranks | None) -> None:
+    if ranks is None:  # its settings were set aside when `ranks_for` looked
+        raise ValueError("--resume: the run is on MPI; pass --backend mpi")
+    if settings.workers not in (None, ranks.count):
+        raise ValueError(
+            f"--backend mpi: the run has {counted(settings.workers or 0, 'worker')}, but MPI has started "
+            f"{ranks.count}; start it with mpiexec -n {settings.workers}"
+        )
+    settings.workers = ranks.count
 
 
 def _earlier_run(out: Path, resume: bool, overwrite: bool) -> Saved | None:
@@ -219,7 +268,7 @@ def _kept_in(out: Path, saved: Saved, is_new: bool) -> Iterator[None]:
             yield
         except KeyboardInterrupt:
             if Checkpoint(out).path.exists():
-                note([f"To go on: {command_to_resume(saved.settings.model, out)}"])
+                note([f"To go on: {command_to_resume(saved.settings, out)}"])
             raise
 
 
@@ -227,9 +276,9 @@ def _prepared(settings: RunSettings, earlier: Saved | None) -> tuple[Saved, Pair
     """The run's record, and its parts to train and to test on. Bad options are refused before the data."""
     as_device(settings.device)
     set_num_threads(settings.threads or get_num_threads())
-    if settings.workers:  # a file's rows may be sorted by class
+    if settings.workers and settings.backend != MPI:  # a file's rows may be sorted by class
         settings.partition = settings.partition or "random"
-    settings.strategy()
+    settings.server()
     encoding, training, test = training_data(settings, earlier.encoding if earlier else None)
     saved = Saved(settings, encoding, fingerprint(training, test))
     if earlier:
@@ -238,44 +287,62 @@ def _prepared(settings: RunSettings, earlier: Saved | None) -> tuple[Saved, Pair
     return saved, training, test
 
 
-def _run(saved: Saved, training: Pair, test: Pair, out: Path | None, is_new: bool) -> None:
-    settings = saved.settings
-    device, strategy = as_device(settings.device), settings.strategy()
-    threads = settings.threads or get_num_threads()
-    _describe(saved.encoding, training, test)
-    random.seed(settings.seed)
-    pipeline, optimizer = build(settings, saved.encoding)
-    pipeline.to_device(device)
-    prefetch = 2 if isinstance(training[0], Rows) else 0
-    batches = Batches(training, settings.batch_size, shuffle=True, prefetch=prefetch)
-    enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / (batches.count or 1))), _MOST_EPOCHS)
-    settings.epochs, settings.lr, settings.threads = settings.epochs or enough, optimizer.lr, threads
-    size = sum(parameter.size for parameter in pipeline.parameters().values())
-    if strategy:
-        where = f" on {counted(strategy.workers, 'worker')}"
-    elif device == CPU:
-        where = f", compiled for {counted(threads, 'thread')}"
-    else:
-        where = ", compiled for the GPU"
-    say(f"Training {settings.model} ({size:,} parameters){where}")
-    started = time.perf_counter()
-    stopping = EarlyStopping(patience=settings.patience or 0, restore_best_weights=True)
-    with _kept_in(out, saved, is_new) if out else contextlib.nullcontext():
-        history = fit(
-            pipeline,
-            optimizer=optimizer,
-            data=batches,
-            **scoring(pipeline),
-            epochs=settings.epochs,
+class _Training:
+    """The network and its training. It settles the settings that were left to their defaults."""
+
+    def __init__(self, saved: Saved, training: Pair, test: Pair) -> None:
+        self._settings = settings = saved.settings
+        random.seed(settings.seed)
+        self.pipeline, self._optimizer = build(settings, saved.encoding)
+        self.pipeline.to_device(settings.device)
+        prefetch = 2 if isinstance(training[0], Rows) else 0
+        self._batches = Batches(training, settings.batch_size, shuffle=True, prefetch=prefetch)
+        self._test = test
+        ranks = (settings.workers or 1) if settings.backend == MPI else 1
+        steps = math.ceil((self._batches.count or 1) / ranks)
+        enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / steps)), _MOST_EPOCHS)
+        settings.epochs = self.epochs = settings.epochs or enough
+        settings.lr, settings.threads = self._optimizer.lr, settings.threads or get_num_threads()
+        self.stopping = EarlyStopping(patience=settings.patience or 0, restore_best_weights=True)
+
+    def fit(self, out: Path | None) -> History:
+        settings = self._settings
+        return fit(
+            self.pipeline,
+            optimizer=self._optimizer,
+            data=self._batches,
+            **scoring(self.pipeline),
+            epochs=self.epochs,
             batch_size=settings.batch_size,
-            validation=test,
-            callbacks=[_check_held_out_loss, stopping] if settings.patience else [_check_held_out_loss],
-            strategy=strategy,
+            validation=self._test,
+            callbacks=[_check_held_out_loss, self.stopping] if settings.patience else [_check_held_out_loss],
+            strategy=settings.strategy(),
             precision=settings.precision,
             checkpoint=out and Checkpoint(out),
         )
+
+
+def _announce(settings: RunSettings, pipeline: Pipeline) -> None:
+    size = sum(parameter.size for parameter in pipeline.parameters().values())
+    if settings.workers:
+        where = f" on {counted(settings.workers, 'rank' if settings.backend == MPI else 'worker')}"
+    elif as_device(settings.device) == CPU:
+        where = f", compiled for {counted(get_num_threads(), 'thread')}"
+    else:
+        where = ", compiled for the GPU"
+    say(f"Training {settings.model} ({size:,} parameters){where}")
+
+
+def _run(saved: Saved, training: Pair, test: Pair, out: Path | None, is_new: bool) -> None:
+    _describe(saved.encoding, training, test)
+    job = _Training(saved, training, test)
+    settings, pipeline, stopping = saved.settings, job.pipeline, job.stopping
+    _announce(settings, pipeline)
+    started = time.perf_counter()
+    with _kept_in(out, saved, is_new) if out else contextlib.nullcontext():
+        history = job.fit(out)
     scores, seconds = Scores(pipeline, saved.encoding, test), time.perf_counter() - started
-    if (done := len(history["loss"])) < settings.epochs:
+    if (done := len(history["loss"])) < job.epochs:
         say(f"Stopped early, after epoch {done}; with a larger --patience, it would go on")
     if stopping.best_epoch:
         since = "" if stopping.best <= min(history["val_loss"]) else " since --patience was given"

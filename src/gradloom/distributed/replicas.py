@@ -65,8 +65,8 @@ class ModuleReplica:
         self.update = self._learner.update
         self.state_dict = self._learner.state_dict
         self.load_state_dict = self._learner.load_state_dict
-        _record_gradient_keys(model)
-        self._buffers = _buffers_of(model)
+        record_gradient_keys(model)
+        self._buffers = buffers_of(model)
         self._tensors = {**model.parameters(), **self._buffers}
 
     @property
@@ -82,7 +82,7 @@ class ModuleReplica:
 
     def outline(self) -> Outline:
         model = self._learner.model
-        return Outline(self.owned, carried=[*model.parameters().values(), *_buffers_of(model).values()])
+        return Outline(self.owned, carried=[*model.parameters().values(), *buffers_of(model).values()])
 
     def weights(self, with_optimizer: bool) -> Any:
         arrays = {name: np.array(x) for name, x in self._tensors.items()}
@@ -113,7 +113,7 @@ class FunctionReplica:
         self._aggregate = aggregate
         self._hyperparams = hyperparams
         for module in self._modules():
-            _record_gradient_keys(module)
+            record_gradient_keys(module)
 
     @property
     def owned(self) -> Any:
@@ -139,7 +139,7 @@ class FunctionReplica:
         return [part for part in tree.parts(self.model) if isinstance(part, Module)]
 
     def _buffers(self) -> list[Buffer]:
-        return [buffer for module in self._modules() for buffer in _buffers_of(module).values()]
+        return [buffer for module in self._modules() for buffer in buffers_of(module).values()]
 
     def statistics(self) -> Any:
         return [np.array(x) for x in self._buffers()]
@@ -192,13 +192,13 @@ class FunctionReplica:
         self.model = tree.unflatten(structure, own.values())
 
 
-def _record_gradient_keys(module: Module) -> None:
-    """The server steps without ever calling `grad`, which would do this."""
+def record_gradient_keys(module: Module) -> None:
+    """For a model that steps without ever calling `grad`, which would do this."""
     for name, parameter in module.parameters().items():
         parameter.record_gradient_key(name)
 
 
-def _buffers_of(module: Module) -> dict[str, Buffer]:
+def buffers_of(module: Module) -> dict[str, Buffer]:
     return {name: x for name, x in state_of(module).items() if not isinstance(x, Parameter)}
 
 

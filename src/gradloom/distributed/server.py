@@ -69,11 +69,6 @@ class Report(NamedTuple):
     state: dict[str, Any] | None  # only at an epoch's end
 
 
-def _labels(work: Work) -> float:
-    """What its loss is a mean over, which leaves out ignored labels."""
-    return work.means.divisors.get("loss", work.means.weight)
-
-
 class Server:
     def __init__(
         self,
@@ -178,7 +173,7 @@ class Server:
                 check_loss(push.contents.means.totals.get("loss", 0), where)
                 self._means[epoch].merge(push.contents.means)
                 self._batches[epoch] += push.batches
-            if works := [push.contents for push in verdict.applied if _labels(push.contents)]:
+            if works := [push.contents for push in verdict.applied if push.contents.means.labels]:
                 self._apply(works)
                 self._step += 1
                 self._weights = None
@@ -188,7 +183,7 @@ class Server:
     def _apply(self, works: Sequence[Work]) -> None:
         plan = self._plan
         replica = self._replica
-        sizes = [_labels(work) for work in works]
+        sizes = [work.means.labels for work in works]
         shares = [size / sum(sizes) for size in sizes]
         results = [work.result for work in works]
         if plan.averages_models:

@@ -57,11 +57,11 @@ def batches_for(
     return batches
 
 
-def mean_scores(model: Module, step: Callable[[Any], Any], batches: Iterable[Any]) -> dict[str, float]:
+def means_over(model: Module, step: Callable[[Any], Any], batches: Iterable[Any]) -> Means:
     means, step = Means(), _in_evaluation_mode(model, step)
     for batch in filter(weight_of, batches):
         means.add(step(batch), batch)
-    return means.scores()
+    return means
 
 
 def evaluate(
@@ -75,7 +75,8 @@ def evaluate(
 ) -> dict[str, float]:
     """The mean "loss" and metrics over `data`, in evaluation mode."""
     score = scorer(loss, objective, metrics)
-    return mean_scores(model, jit(lambda batch: score(model, batch)[1]), batches_for(model, data, batch_size))
+    step = jit(lambda batch: score(model, batch)[1])
+    return means_over(model, step, batches_for(model, data, batch_size)).scores()
 
 
 def predict(model: Module, inputs: Any, *, batch_size: int = 256) -> Any:

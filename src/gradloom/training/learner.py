@@ -45,6 +45,7 @@ class Learner:
         def update(found: Any) -> None:
             optimizer.step(found)
 
+        self.differentiate = gradients  # not compiled, for a step of another kind to build on
         self.gradients, self.train_step = map(self.usual["training"].compiled, (gradients, train_step))
         self.validation_step, self.update = self.usual["validation"].compiled(validation_step), jit(update)
 
@@ -67,8 +68,11 @@ class Learner:
         self.update(found)
         return scores
 
+    def usual_shapes(self) -> str:
+        return json.dumps({use: usual.shapes for use, usual in self.usual.items()})
+
     def state_dict(self) -> dict[str, Any]:
-        shapes = json.dumps({use: usual.shapes for use, usual in self.usual.items()})
+        shapes = self.usual_shapes()
         return {"model": self.model.state_dict(), **optimizer_state(self.optimizer), "usual_shapes": shapes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from gradloom import random
 from gradloom.core.module import Module
@@ -16,17 +16,25 @@ from gradloom.training.callbacks import Callback, Run, as_callbacks
 from gradloom.training.checkpoints import Checkpoint
 from gradloom.training.divergence import check_loss
 from gradloom.training.history import History
-from gradloom.training.inference import batches_for, mean_scores
+from gradloom.training.inference import batches_for, means_over
 from gradloom.training.learner import Learner, check_optimizer
 from gradloom.training.progress import Progress
 from gradloom.training.scoring import Means, Metrics, Score, scorer
 from gradloom.training.session import Interrupted, Session
+from gradloom.training.team import Step, Team
 
 
 class Strategy(Protocol):
     """Another way to take a run's steps, such as `gl.distributed.ParameterServer`."""
 
     def fit(self, session: Session, learner: Learner, batches: Batches, batch_size: int | None) -> None: ...
+
+
+@runtime_checkable
+class Collective(Protocol):
+    """A strategy under which several processes each run `fit`'s loop, such as `gl.distributed.AllReduce`."""
+
+    def join(self, learner: Learner) -> tuple[Team, Step]: ...
 
 
 def fit(
@@ -43,7 +51,7 @@ def fit(
     callbacks: Sequence[Callback | Callable[[Run], Any]] = (),
     objective: Score | None = None,
     checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
-    strategy: Strategy | None = None,
+    strategy: Strategy | Collective | None = None,
     drop_last: bool = False,
     progress: bool = True,
     debug: bool = False,
@@ -60,31 +68,42 @@ def fit(
     """
     if operator.index(epochs) < 0:
         raise ValueError(f"fit: expected zero or more epochs, got {epochs}")
-    if strategy is not None and (debug or not hasattr(strategy, "fit")):
+    is_collective = isinstance(strategy, Collective) and not isinstance(strategy, type)
+    if strategy is not None and (debug or not (is_collective or hasattr(strategy, "fit"))):
         raise TypeError(
-            f"fit: expected a strategy such as a ParameterServer, and no debug with it, got {strategy!r}"
+            "fit: expected a strategy such as a ParameterServer or an AllReduce, and no debug with it, "
+            f"got {strategy!r}"
         )
     check_optimizer(model, optimizer)
     learner = Learner(model, optimizer, scorer(loss, objective, metrics, precision))
     batches = batches_for(model, data, batch_size, shuffle, drop_last)
     held_out = None if validation is None else batches_for(model, validation, batch_size)
+    if isinstance(strategy, Collective):
+        team, step = strategy.join(learner)
+    else:
+        team, step = Team(), _counting(learner.careful_step if debug else learner.train_step)
 
     def validate() -> dict[str, float]:
         assert held_out is not None
-        return mean_scores(model, learner.validation_step, _until_interrupted(held_out, session))
+        own = means_over(model, learner.validation_step, _until_interrupted(held_out, session))
+        return team.total(own).scores()
 
-    run, shown = Run(model, optimizer), Progress(epochs, batches.count, progress)
-    validates = held_out is not None and held_out.count != 0
-    session = Session(
-        run, learner, epochs, validate if validates else None, as_callbacks(callbacks), checkpoint, shown
-    )
-    with _in_training_mode(model), session.deferring_interrupts():
-        if strategy is None:
-            _train(session, learner.careful_step if debug else learner.train_step, batches)
-        else:
-            strategy.fit(session, learner, batches, batch_size)
-    session.end()
+    with team.together():
+        batches, held_out = team.share(batches), held_out and team.share(held_out)
+        run, shown = Run(model, optimizer), Progress(epochs, batches.count, progress and team.is_first)
+        validating = validate if held_out is not None and held_out.count != 0 else None
+        session = Session(run, learner, epochs, validating, as_callbacks(callbacks), checkpoint, shown, team)
+        with _in_training_mode(model), session.deferring_interrupts():
+            if strategy is None or isinstance(strategy, Collective):
+                _train(session, step, batches)
+            else:
+                strategy.fit(session, learner, batches, batch_size)
+        session.end()
     return run.history
+
+
+def _counting(step: Callable[[Any], Any]) -> Step:
+    return lambda batch, means: means.add(step(batch), batch) if weight_of(batch) else None
 
 
 @contextmanager
@@ -106,7 +125,7 @@ def _until_interrupted(batches: Batches, session: Session) -> Iterator[Any]:
         yield batch
 
 
-def _train(session: Session, step: Callable[[Any], Any], batches: Batches) -> None:
+def _train(session: Session, step: Step, batches: Batches) -> None:
     settings = ("rows", "batch_size", "count", "shuffle", "seed")
     place = session.start({name: getattr(batches, name) for name in settings})
     while not session.is_over:
@@ -135,12 +154,11 @@ class _Epoch:
         means = dataclasses.asdict(self._means)
         self._session.save({"batches": self._done, "means": means, "random": self._first_random})
 
-    def scores(self, step: Callable[[Any], Any]) -> dict[str, float]:
+    def scores(self, step: Step) -> dict[str, float]:
         session = self._session
         for batch in self._batches:
             self._done += 1
-            if weight_of(batch):
-                self._take(step, batch)
+            if self._take(step, batch):
                 if session.run.stopped:
                     break
                 if session.interrupted:
@@ -156,17 +174,22 @@ class _Epoch:
             self._save()
             raise session.interruption() from None
 
-    def _take(self, step: Callable[[Any], Any], batch: Any) -> None:
+    def _take(self, step: Step, batch: Any) -> bool:
+        """It says whether the batch had anything to train on."""
         session, run = self._session, self._session.run
         where = f"at step {self._done} of epoch {run.epoch + 1}"
         try:
-            scores = step(batch)
+            scores = step(batch, self._means)
         except FloatingPointError as error:
             raise FloatingPointError(f"training diverged {where}: {error}") from None
-        run.scores = self._means.add(scores, batch)
+        if scores is None:
+            return False
+        run.scores = scores
         check_loss(self._means.totals["loss"], where)
         loss = self._means.mean("loss")
         run.step += 1
         session.progress.advance(self._done, self._means.rows, None if math.isnan(loss) else loss)
         for callback in session.callbacks:
             callback.on_step(run)
+        session.team.agree(run)
+        return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -153,6 +153,18 @@ class Means:
 
     def __post_init__(self) -> None:
         self.divisors = {name: self.divisors.get(name, self.weight) for name in self.totals}
+
+    @classmethod
+    def of_all(cls, parts: Iterable[Means]) -> Means:
+        joint = cls()
+        for part in parts:
+            joint.merge(part)
+        return joint
+
+    @property
+    def labels(self) -> float:
+        """What the loss is a mean over, which leaves out ignored labels."""
+        return self.divisors.get("loss", self.weight)
 
     def add(self, scores: Mapping[str, Any], batch: Any) -> dict[str, float]:
         """Count a batch's scores in, and give them as numbers."""

@@ -13,6 +13,7 @@ from gradloom.training.callbacks import Callback, Run
 from gradloom.training.checkpoints import Checkpoint
 from gradloom.training.divergence import diverged
 from gradloom.training.progress import Progress
+from gradloom.training.team import Team
 
 
 class Interrupted(BaseException):
@@ -35,16 +36,25 @@ class Session:
         callbacks: Sequence[Callback],
         checkpoint: Any,
         progress: Progress,
+        team: Team | None = None,
     ) -> None:
         self.run = run
         self.learner = learner
         self.epochs = epochs
         self.callbacks = callbacks
         self.progress = progress
+        self.team = team or Team()
         self.checkpoint = checkpoint if isinstance(checkpoint, Checkpoint | None) else Checkpoint(checkpoint)
-        self.interrupted, self._validate = False, validate
+        path = self.team.from_first(self.checkpoint and self.checkpoint.path)
+        if not self.team.is_first:  # it never opens the file, which may be on another machine
+            self.checkpoint = Checkpoint(path, every_seconds=None) if path else None
+        self._validate = validate
         self.seed: int | None = None  # of the workers' orders and draws, if it has workers
         self._has_warned_of_validation = False
+
+    @property
+    def interrupted(self) -> bool:
+        return self.team.interrupted
 
     @property
     def is_over(self) -> bool:
@@ -55,13 +65,22 @@ class Session:
 
         That place holds only for the same `arrangement` of the data.
         """
-        self._arrangement = dict(arrangement)
+        self._arrangement = {**arrangement, **self.team.arrangement()}
+        self.team.align(self.run)
         for callback in self.callbacks:
             callback.on_start(self.run)
+        place = self._resume()
+        self.team.align(self.run)
+        return place
+
+    def _resume(self) -> dict[str, Any] | None:
         if self.checkpoint is None:
             return None
-        self.checkpoint.prepare()
-        if (state := self.checkpoint.read()) is None:
+        state = None
+        if self.team.is_first:
+            self.checkpoint.prepare()
+            state = self.checkpoint.read()
+        if (state := self.team.from_first(state)) is None:
             return None
         try:
             self._restore(state)
@@ -72,7 +91,8 @@ class Session:
             ) from None
         for callback in self.callbacks:
             callback.on_resume(self.run)
-        self._announce(self.checkpoint, state)
+        if self.team.is_first:
+            self._announce(self.checkpoint, state)
         place: dict[str, Any] | None = state["place"]
         return place
 
@@ -106,7 +126,7 @@ class Session:
         changes = self._changes(state["arrangement"])
         if state["place"] is not None and changes:
             raise ValueError(f"it stopped within an epoch, and {changes}")
-        self.learner.load_state_dict(state)
+        self.learner.load_state_dict(self.team.own_state(state))
         for name, callback in self._named_callbacks().items():
             if name in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][name])
@@ -131,10 +151,11 @@ class Session:
             "history": {name: list(scores) for name, scores in self.run.history.items()},
             "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks().items()},
             "arrangement": self._arrangement,
+            **self.team.state_dict(),
         }
 
     def save(self, place: Mapping[str, Any] | None) -> None:
-        if self.checkpoint is not None:
+        if self.checkpoint is not None and self.team.is_first:
             self.checkpoint.write({**self.learner.state_dict(), **self.record(), "place": place})
 
     def validated(self, scores: Mapping[str, float]) -> dict[str, float]:
@@ -156,9 +177,11 @@ class Session:
             run.history.setdefault(name, []).append(score)
         for callback in self.callbacks:
             callback.on_epoch(run)
+        self.team.align(run)
         for name in [name for name in run.scores if name not in scores]:
             run.history.setdefault(name, []).append(float(run.scores[name]))
-        if not math.isfinite(scores.get("val_loss", 0)) and not self._has_warned_of_validation:
+        may_warn = self.team.is_first and not self._has_warned_of_validation
+        if may_warn and not math.isfinite(scores.get("val_loss", 0)):
             self._has_warned_of_validation = True
             warnings.warn(
                 f"the validation loss is {scores['val_loss']} after epoch {run.epoch}; check the validation "
@@ -169,9 +192,11 @@ class Session:
     def end(self) -> None:
         for callback in self.callbacks:
             callback.on_end(self.run)
+        self.team.align(self.run)
 
     def interruption(self) -> KeyboardInterrupt:
         assert self.checkpoint is not None
+        self.team.agree(self.run)  # so that none ends the job while the first is writing
         self.progress.say(f"Interrupted after step {self.run.step:,}, and saved {self.checkpoint.path}")
         return KeyboardInterrupt()
 
@@ -185,7 +210,7 @@ class Session:
             return
 
         def defer(*_: Any) -> None:
-            self.interrupted = True
+            self.team.interrupt()
             signal.signal(signal.SIGINT, usual)
 
         signal.signal(signal.SIGINT, defer)
