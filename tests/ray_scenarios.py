@@ -122,6 +122,11 @@ def _interrupting(model, driver, x, ids):
     return _marks(model, driver, x, ids)
 
 
+class _Decaying(gl.Callback):
+    def on_step(self, run):
+        run.optimizer.lr *= 0.9
+
+
 def modes_and_errors():
     ray.init(num_cpus=2, include_dashboard=False)
 
@@ -136,6 +141,15 @@ def modes_and_errors():
         _fit(strategy=ParameterServer(2, backend="ray", **options))
         == _fit(strategy=ParameterServer(2, **options))
     ).all()
+    on_actors, on_threads = (
+        _fit(
+            strategy=ParameterServer(2, backend=x, push_precision="bfloat16"),
+            callbacks=[_Decaying()],
+            epochs=1,
+        )
+        for x in ("ray", "local")
+    )
+    assert (on_actors == on_threads).all()
     for where in ("gradients", "aggregate"):
         with pytest.raises(ZeroDivisionError) as caught:
             train(ParameterServer(2, backend="ray"), **{where: _faulty})

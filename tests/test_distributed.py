@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 import threading
 import traceback
@@ -10,6 +11,7 @@ import types
 
 import numpy as np
 import pytest
+import torch
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -824,11 +826,111 @@ def test_early_stopping_restores_a_module_that_its_optimiser_goes_on_holding(tmp
     assert optimizer.param_groups[0].params["weight"] is trained.weight
 
 
+# Callbacks after each step
+
+
+class _EachStep(gl.Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step(self, run):
+        self.action(run)
+
+
+def test_on_step_sees_and_changes_what_it_would_in_one_process():
+    def outcome(**options):
+        (model, optimizer), seen = _setup(), []
+
+        def act(run):
+            seen.extend([run.epoch, run.step, run.scores["loss"], *_flat(run.model)])
+            optimizer.lr *= 0.9
+            model[0].weight[...] *= 0.99
+            model[0].bias.requires_grad = run.step < 2
+            if run.step == 5:
+                run.stop()
+
+        options |= {"shuffle": False, "validation": (X, Y[:, None]), "callbacks": [_EachStep(act)]}
+        history = _fit(model, optimizer, **options)
+        return np.concat([_flat(model), history["loss"], history["val_loss"], seen])
+
+    assert_close(outcome(strategy=ParameterServer(2, partition="round_robin")), outcome(batch_size=16), 1e-12)
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+def test_on_step_sees_each_step_once_and_may_replace_the_model(sync):
+    seen = []
+
+    def act(run):
+        seen.append((run.step, *run.model))
+        run.model = [run.model[0], run.model[1] + 10]
+
+    found = _train(
+        ParameterServer(3, sync), aggregate=lambda m, *_: [m[0] + 1, m[1]], callbacks=[_EachStep(act)]
+    )
+    assert [(n, a[0], b[0]) for n, a, b in seen] == [(n + 1, n + 1, 10 * n) for n in range(len(seen))]
+    assert found[1][0] == 10 * len(seen)
+    assert len(seen) in {"bsp": [8], "backup": range(1, 9)}.get(sync, [22])
+
+
+@pytest.mark.parametrize("step", [2, 4, 8])  # within an epoch, at its end, and at the run's
+def test_ctrl_c_saves_what_on_step_has_done(step, tmp_path):
+    def interrupting(run):
+        if run.step == step:
+            signal.raise_signal(signal.SIGINT)
+
+    halving = _EachStep(_halving_the_model)
+    with pytest.raises(KeyboardInterrupt):
+        _train(ParameterServer(3), callbacks=[_EachStep(interrupting), halving], checkpoint=tmp_path)
+    assert gl.load(tmp_path / "checkpoint.safetensors")["step"] == step
+    resumed = _train(ParameterServer(3), callbacks=[halving], checkpoint=tmp_path)
+    assert np.array_equal(resumed, _train(ParameterServer(3), callbacks=[halving]))
+
+
+def test_a_run_that_on_step_stops_is_saved_as_finished(tmp_path):
+    _train(ParameterServer(3), callbacks=[_EachStep(gl.Run.stop)], checkpoint=tmp_path)
+    saved = gl.load(tmp_path / "checkpoint.safetensors")
+    assert [saved[key] for key in ("epoch", "step", "stopped", "place")] == [1, 1, True, None]
+
+
+# Pushes in bfloat16
+
+
+def test_pushes_are_rounded_to_bfloat16_and_added_in_full_precision():
+    model, rows = START, np.arange(37)
+    for groups in 2 * list(itertools.zip_longest(*(_groups(rows[n::3], 2) for n in range(3)))):
+        totals, _, sizes = zip(*(_pushed(model, group) for group in groups if group), strict=True)
+        rounded = torch.tensor(np.array(totals)).bfloat16().double().numpy()
+        model = aggregate(model, HYPER, [np.average(rounded, 0, sizes)])
+    found = _train(ParameterServer(3, every=2, partition="round_robin", push_precision="bfloat16"))
+    assert_close(found, model, 1e-12)
+
+
+def test_a_push_in_bfloat16_is_half_as_large(monkeypatch):
+    sizes, push = [], Server.push
+    monkeypatch.setattr(Server, "push", lambda self, x: sizes.append(len(pickle.dumps(x))) or push(self, x))
+    found, x = [], np.ones((1, 5000), np.float32) / 3
+    for precision in ("float32", "bfloat16"):
+        model = nn.Linear(5000, 1, bias=False)
+        model.weight[...] = 0
+        options = {"strategy": ParameterServer(1, push_precision=precision), "progress": False}
+        gl.fit(model, lambda y, _: y.sum(), optim.SGD(model, 1.0), (x, x), **options)
+        found.append(-model.weight[0, 0].item())
+    assert found == [x[0, 0], 171 / 512]
+    assert sizes[0] - sizes[1] == pytest.approx(10_000, abs=300)
+
+
+def test_push_precision_is_checked():
+    with pytest.raises(ValueError, match="push_precision among"):
+        ParameterServer(2, push_precision="float16")
+    with pytest.raises(ValueError, match="push_precision 'float32' for model_averaging"):
+        ParameterServer(2, push_precision="bfloat16", model_averaging=True)
+
+
 # Calls that come twice, as they do when a connection breaks
 
 
 def _repeat_calls(monkeypatch):
-    """The first answer to each call is lost. All earlier calls of `carry_on` come again before each push."""
+    """The first answer to each call is lost. The driver's earlier calls all come again before each push."""
     earlier = []
 
     def twice(method):
@@ -838,13 +940,13 @@ def _repeat_calls(monkeypatch):
                     call()
             with contextlib.suppress(ZeroDivisionError, OSError):
                 method(*args)
-            if method.__name__ == "carry_on":
+            if method.__name__ in ("carry_on", "after_step"):
                 earlier.append(lambda: method(*args))
             return method(*args)
 
         return repeated
 
-    for name in ("join", "latest", "push", "finish", "carry_on", "stop"):
+    for name in ("join", "latest", "push", "finish", "carry_on", "after_step", "stop"):
         monkeypatch.setattr(Server, name, twice(getattr(Server, name)))
 
 
@@ -852,7 +954,7 @@ def _halving_the_model(run):
     run.model = [x / 2 for x in run.model]
 
 
-@pytest.mark.parametrize("callbacks", [[], [_halving_the_model]])
+@pytest.mark.parametrize("callbacks", [[], [_halving_the_model], [_EachStep(_halving_the_model)]])
 @pytest.mark.parametrize("settings", [{}, {"every": 2, "model_averaging": True}])
 def test_repeated_calls_change_nothing(settings, callbacks, monkeypatch):
     expected = _train(ParameterServer(3, **settings), epochs=3, callbacks=callbacks)

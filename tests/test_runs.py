@@ -200,6 +200,9 @@ def test_resuming(command):
 def test_workers(command):
     assert "on 2 workers" in command(BIRDS + " --workers 2 --sync ssp --every 2 --batch-size 8")
     assert _metrics()["test_accuracy"] == 1
+    command(BIRDS + " --workers 2 --push-precision bfloat16 --batch-size 8 --overwrite")
+    assert json.loads(Path("run/settings.json").read_text())["settings"]["push_precision"] == "bfloat16"
+    assert _metrics()["test_accuracy"] == 1
 
 
 @pytest.mark.slow

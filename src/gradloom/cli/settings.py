@@ -69,6 +69,7 @@ class RunSettings:
     verbatim: list[str] = field(default_factory=list)
     header: bool | None = None
     precision: Precision = Precision.float32
+    push_precision: Precision | None = None
 
     def strategy(self) -> AllReduce | ParameterServer | None:
         return AllReduce() if self.backend == MPI else self.server()

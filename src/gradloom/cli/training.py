@@ -155,6 +155,9 @@ def train(
     precision: Annotated[
         Precision | None, _option("Training", "That of products. Weights stay float32.", "float32")
     ] = None,
+    push_precision: Annotated[
+        Precision | None, _option("Workers", "That of gradients on their way to the server.", "float32")
+    ] = None,
 ) -> None:
     """Train a network, and report how it does on held-out examples."""
     given = {

@@ -1,4 +1,4 @@
-"""Sums and means of what workers push."""
+"""Sums and means of what workers push, and its precision on the way."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 
 from gradloom.core import tree
 from gradloom.core.tensor import Tensor
-from gradloom.ir.types import kind_of
+from gradloom.ir.types import bfloat16, kind_of
 
 
 def copy_like(original: Any, value: Any) -> Any:
@@ -18,6 +18,31 @@ def copy_like(original: Any, value: Any) -> Any:
     if isinstance(original, np.ndarray | np.generic):
         return np.array(value)
     return Tensor(value) if isinstance(value, Tensor | np.ndarray) else copy.deepcopy(value)
+
+
+def narrowed_push(gradients: Any) -> tuple[Any, list[Any]]:
+    """With its arrays of floats in bfloat16, and the dtypes that they had, with None for other leaves."""
+    dtypes = []
+
+    def narrowed(leaf: Any) -> Any:
+        is_float = isinstance(leaf, Tensor | np.ndarray) and kind_of(leaf.dtype) == "f"
+        dtypes.append(leaf.dtype if is_float else None)
+        return leaf.astype(bfloat16) if is_float else leaf
+
+    return tree.map(narrowed, gradients), dtypes
+
+
+def widened_push(gradients: Any, dtypes: Sequence[Any] | None) -> Any:
+    """What `narrowed_push` was given, but for rounding. Pushes are added only after this."""
+    if dtypes is None:
+        return gradients
+    remaining = iter(dtypes)
+
+    def widened(leaf: Any) -> Any:
+        dtype = next(remaining)
+        return leaf if dtype is None else leaf.astype(dtype)
+
+    return tree.map(widened, gradients)
 
 
 def weighted_sum(nestings: Sequence[Any], weights: Sequence[float]) -> Any:

@@ -23,7 +23,7 @@ class Push:
     worker: int
     start: Position
     batches: int
-    issued: int  # the epochs that the server had ended when its worker took the model
+    issued: int  # the pauses that the server had ended when its worker took the model
     contents: Any = None
     turns: int = 1  # the pushes that it stands for, with those that its worker skipped to catch up
 
@@ -111,6 +111,11 @@ class Rules:
         """Have the pushes that wait made again."""
         self.places, self.clocks = self.settled()
         self._pending = {}
+
+    def skip_to(self, epoch: int) -> None:
+        """Leave out what is left of the epochs before it."""
+        self.withdraw()
+        self.places = [max(place, Position(epoch)) for place in self.places]
 
     def settled(self) -> tuple[list[Position], list[int]]:
         """The places and clocks as if the pushes that wait had never come. A run can go on from these."""

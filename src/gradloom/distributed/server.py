@@ -1,7 +1,8 @@
 """The server: it applies what the rules let through, and writes the checkpoints.
 
 Workers and the driver call it from threads of their own, directly or through Ray. When the last worker has
-finished an epoch, it stands still until the driver has validated the model and run the callbacks.
+finished an epoch, it stands still until the driver has validated the model and run the callbacks. If any
+of those has `on_step`, it does so after each step too.
 
 Any call may come twice, at once or much later, since one whose answer is lost is sent again.
 """
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from gradloom.distributed.combining import blended, weighted_sum
+from gradloom.distributed.combining import blended, weighted_sum, widened_push
 from gradloom.distributed.protocol import Position, Push, Rules, Verdict
 from gradloom.distributed.replicas import Replica
 from gradloom.training.checkpoints import Checkpoint
@@ -40,6 +41,8 @@ class RunPlan:
     backups: int
     epochs: int
     seed: int
+    narrows_pushes: bool = False
+    reports_steps: bool = False
 
     @property
     def steps_privately(self) -> bool:
@@ -52,21 +55,23 @@ class Work(NamedTuple):
     result: Any
     statistics: Any
     means: Means
+    dtypes: Sequence[Any] | None = None  # that the result's leaves had, if they travel in bfloat16
 
 
 class Order(NamedTuple):
     place: Position
     weights: Any
     skips: int  # pushes to leave out first
-    issued: int  # the epochs that the server has ended
-    version: int  # the epoch after which the replica was last sent whole
+    issued: int  # the pauses that the server has ended
+    version: int  # the pause in which the replica was last sent whole
 
 
 class Report(NamedTuple):
     step: int
     batches: int
     means: Means
-    state: dict[str, Any] | None  # only at an epoch's end
+    state: dict[str, Any] | None  # only in a pause
+    step_scores: dict[str, float] | None = None  # only in the pause after a step
 
 
 class Server:
@@ -98,13 +103,15 @@ class Server:
         self._weights: Any = None
         self._version = 0
         self._packed: PackedReplica | None = None
-        self._valid_from_epoch = 0  # pushes that were issued before this epoch are made again
+        self._pauses: int = record["epoch"]
+        self._valid_from = 0  # pushes that were issued before this pause ended are made again
+        self._step_scores: dict[str, float] | None = None  # while the driver has a step to see
         self._failure: BaseException | None = None
         self.stopped = False
 
     @property
     def _is_paused(self) -> bool:
-        return bool(self._rules.completed > self._record["epoch"])
+        return self._step_scores is not None or self._rules.completed > self._record["epoch"]
 
     def join(self, worker: int) -> Order | None:
         """Wait until the worker may start. None ends it."""
@@ -122,7 +129,7 @@ class Server:
             place = rules.places[worker]
             has_scores = self._means.get(place.epoch, Means()).rows > 0
             skips = rules.missed(worker) if has_scores else 0  # an epoch that all skip would have no loss
-            return Order(place, self._weights, skips, self._record["epoch"], self._version)
+            return Order(place, self._weights, skips, self._pauses, self._version)
 
     def latest(self) -> tuple[int, PackedReplica]:
         """For a worker whose replica is of an earlier version."""
@@ -132,7 +139,7 @@ class Server:
 
     def push(self, push: Push) -> Order | None:
         with self._condition:
-            if self._wait_for_driver() and push.issued >= self._valid_from_epoch:
+            if self._wait_for_driver() and push.issued >= self._valid_from:
                 self._carry_out(self._rules.push(push))
             return self.join(push.worker)
 
@@ -177,15 +184,17 @@ class Server:
                 self._apply(works)
                 self._step += 1
                 self._weights = None
-                if self._checkpoint is not None and self._checkpoint.is_due(self._step):
-                    self._save()
+                if self._plan.reports_steps:
+                    self._step_scores = Means.of_all(work.means for work in works).scores()
+                else:
+                    self._save_if_due()
 
     def _apply(self, works: Sequence[Work]) -> None:
         plan = self._plan
         replica = self._replica
         sizes = [work.means.labels for work in works]
         shares = [size / sum(sizes) for size in sizes]
-        results = [work.result for work in works]
+        results = [widened_push(work.result, work.dtypes) for work in works]
         if plan.averages_models:
             replica.load(blended(results, [1 / len(works)] * len(works) if plan.sums else shares))
             return
@@ -196,6 +205,10 @@ class Server:
             statistics.append(replica.statistics())
             shares = [part, 1 - part]
         replica.load_statistics(blended(statistics, shares))
+
+    def _save_if_due(self) -> None:
+        if self._checkpoint is not None and self._checkpoint.is_due(self._step):
+            self._save()
 
     def _save(self) -> None:
         if self._checkpoint is None:
@@ -222,9 +235,24 @@ class Server:
             self._raise_any_failure()
             epoch = self._record["epoch"]
             means = dataclasses.replace(self._means[epoch], totals=dict(self._means[epoch].totals))
+            if not ended:
+                return Report(self._step, self._batches[epoch], means, None)
             return Report(
-                self._step, self._batches[epoch], means, self._replica.state_dict() if ended else None
+                self._step, self._batches[epoch], means, self._replica.state_dict(), self._step_scores
             )
+
+    def after_step(
+        self, state: Mapping[str, Any] | PackedReplica, record: dict[str, Any], goes_on: bool
+    ) -> None:
+        """Take back what `on_step` has left. Unless the run `goes_on`, it stays paused until its end."""
+        with self._condition, self._changing():
+            self._raise_any_failure()
+            if self._step_scores is None or record["step"] != self._step:
+                return  # a repeat
+            self._take_back(state, record, withdraws=callable(state))
+            if goes_on:
+                self._step_scores = None
+                self._save_if_due()
 
     def carry_on(self, state: Mapping[str, Any] | PackedReplica, record: dict[str, Any]) -> None:
         """Take back the state, or the whole replica, as the callbacks left it, and start the next epoch."""
@@ -232,22 +260,31 @@ class Server:
             self._raise_any_failure()
             if record["epoch"] <= self._record["epoch"]:
                 return  # a repeat, which would undo the steps made since
-            if callable(state):
-                self._replica = state()
-                self._packed = state
-                self._version = record["epoch"]
-            else:
-                self._replica.load_state_dict(state)
-            # Work under way may not fit a new replica, and a whole model would undo what callbacks wrote.
-            if callable(state) or self._plan.averages_models:
-                self._rules.withdraw()
-                self._valid_from_epoch = record["epoch"]
             for totals in (self._means, self._batches):
                 totals.pop(self._record["epoch"], None)
-            self._record = record
-            self._weights = None
+            # Work under way may not fit a new replica, and a whole model would undo what callbacks wrote.
+            self._take_back(state, record, withdraws=callable(state) or self._plan.averages_models)
+            if self._step_scores is not None:  # `on_step` has cut the epoch short
+                self._step_scores = None
+                self._rules.skip_to(record["epoch"])
             self.stopped = record["stopped"]
             self._save()
+
+    def _take_back(
+        self, state: Mapping[str, Any] | PackedReplica, record: dict[str, Any], withdraws: bool
+    ) -> None:
+        self._pauses += 1
+        if callable(state):
+            self._replica = state()
+            self._packed = state
+            self._version = self._pauses
+        else:
+            self._replica.load_state_dict(state)
+        if withdraws:
+            self._rules.withdraw()
+            self._valid_from = self._pauses
+        self._record = record
+        self._weights = None
 
     def stop(self, saves: bool = False) -> int:
         """End the workers, and give the number of steps taken."""

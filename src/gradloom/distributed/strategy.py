@@ -1,4 +1,4 @@
-"""`ParameterServer`: its settings, and the driver that starts a run and follows it."""
+"""`ParameterServer`: its settings, and how a run starts."""
 
 import operator
 import os
@@ -11,10 +11,11 @@ from gradloom.core import tree
 from gradloom.data.batching import Batches, new_seed
 from gradloom.data.rows import Rows, as_columns, count_rows
 from gradloom.distributed.copying import copied, warn_of_fixed_names
+from gradloom.distributed.driver import Driver
 from gradloom.distributed.on_threads import Threads
 from gradloom.distributed.protocol import SYNCS
 from gradloom.distributed.replicas import FunctionReplica, ModuleReplica, Replica
-from gradloom.distributed.server import PackedReplica, Report, RunPlan
+from gradloom.distributed.server import RunPlan
 from gradloom.distributed.shares import PARTITIONS, is_batch, shares_of, writable
 from gradloom.training import Callback, Checkpoint, History, Run
 from gradloom.training.callbacks import as_callbacks
@@ -23,6 +24,7 @@ from gradloom.training.progress import Progress
 from gradloom.training.session import Interrupted, Session
 
 MOST_WORKERS = 1024
+_PRECISIONS = ("float32", "bfloat16")
 
 
 @dataclass
@@ -34,7 +36,7 @@ class ParameterServer:
     pushes after `every` "batch", "epoch" or so many batches. Pushes are averaged by their rows, unless
     `reduce` is "sum". With `model_averaging`, workers push whole models. `backend` is "local", for threads,
     or "ray", for actors on the cluster at `address` or on a Ray of its own. `ray_options` replace its own
-    placing of the workers.
+    placing of the workers. With the `push_precision` "bfloat16", gradients are rounded to that for the way.
     """
 
     workers: int
@@ -49,6 +51,7 @@ class ParameterServer:
     model_averaging: bool = False
     address: str | None = None
     ray_options: Mapping[str, Any] = field(default_factory=dict)
+    push_precision: str = "float32"
     history: History = field(default_factory=History, init=False, repr=False)  # of the latest `train`
 
     def __post_init__(self) -> None:
@@ -73,6 +76,10 @@ class ParameterServer:
             _expect(fits, f"fewer backup_workers than the {self.workers} workers", self.backup_workers)
         if self.model_averaging:
             _expect(self.sync in ("bsp", "backup"), "sync 'bsp' or 'backup' for model_averaging", self.sync)
+        precision = self.push_precision
+        _expect(str(precision) in _PRECISIONS, f"push_precision among {_PRECISIONS}", precision)
+        if self.model_averaging:  # a small step would be rounded away
+            _expect(str(precision) == "float32", "push_precision 'float32' for model_averaging", precision)
         if self.address is not None or self.ray_options:
             _expect(self.backend == "ray", "backend 'ray' with an address or ray_options", self.backend)
 
@@ -132,11 +139,6 @@ class ParameterServer:
         return run.model
 
     def _drive(self, session: Session, replica: Replica, batches: Batches, batch_size: int | None) -> None:
-        if stepping := [x for x in session.callbacks if type(x).on_step is not Callback.on_step]:
-            raise TypeError(
-                f"ParameterServer: steps are not the driver's, so {type(stepping[0]).__name__} cannot have "
-                "on_step"
-            )
         arrangement = {name: getattr(self, name) for name in ("workers", "sync", "every", "partition")}
         place = session.start(
             arrangement | {name: getattr(batches, name) for name in ("rows", "batch_size", "shuffle")}
@@ -153,6 +155,8 @@ class ParameterServer:
             backups=self.backup_workers,
             epochs=session.epochs,
             seed=session.seed,
+            narrows_pushes=str(self.push_precision) == "bfloat16",
+            reports_steps=any(map(_watches_steps, session.callbacks)),
         )
         shares = shares_of(batches, batch_size, self.partition, self.workers, plan.seed)
         if session.is_over:
@@ -163,21 +167,17 @@ class ParameterServer:
         warn_of_fixed_names(replica.owned)
         parts = plan, replica, shares, session.checkpoint, session.record(), place
         if self.backend == "ray":
-            team = import_module("gradloom.distributed.on_ray").Actors(
+            deployment = import_module("gradloom.distributed.on_ray").Actors(
                 *parts, address=self.address, options=self.ray_options
             )
         else:
-            team = Threads(*parts)
-        with team:
-            team.start()
+            deployment = Threads(*parts)
+        with deployment:
+            deployment.start()
             try:
-                while not session.is_over:
-                    scores = _follow_epoch(session, team.call)
-                    team.call("carry_on", _end_epoch(session, scores, replica, team.pack), session.record())
-                    if session.interrupted:
-                        raise Interrupted
+                Driver(session, replica, deployment, plan.reports_steps).follow()
             except Interrupted:
-                session.run.step = team.call("stop", True)
+                session.run.step = deployment.call("stop", True)
                 raise session.interruption() from None
 
 
@@ -187,29 +187,11 @@ def _batches_per_push(every: str | int) -> int | None:
     return every
 
 
-def _follow_epoch(session: Session, call: Callable[..., Any]) -> dict[str, float]:
-    with session.progress.epoch(session.run.epoch + 1):
-        report: Report = call("report")
-        while report.state is None:
-            if session.interrupted:
-                raise Interrupted
-            if report.means.rows:
-                session.progress.advance(report.batches, report.means.rows, report.means.scores().get("loss"))
-            report = call("report")
-        session.learner.load_state_dict(report.state)
-        session.run.step = report.step
-        return session.validated(report.means.scores())
-
-
-def _end_epoch(
-    session: Session, scores: dict[str, float], replica: Replica, pack: Callable[[Replica], PackedReplica]
-) -> dict[str, Any] | PackedReplica:
-    """Run the callbacks. It gives the whole replica only if need be, since a new one compiles again."""
-    before = replica.outline() if session.callbacks else None
-    session.end_epoch(scores)
-    if before is None or before.matches(replica.outline()):
-        return replica.state_dict()
-    return pack(replica)
+def _watches_steps(callback: Callback) -> bool:
+    """The server pauses after each step only for a callback of the user's that has a use for it."""
+    if isinstance(callback, _ShowingModel | _TakingModel):
+        return False
+    return getattr(callback.on_step, "__func__", None) is not Callback.on_step
 
 
 def _has_rows(validation: Any) -> bool:
@@ -235,6 +217,9 @@ class _ShowingModel(Callback):
     def on_epoch(self, run: Run) -> None:
         run.model = self._replica.model
 
+    def on_step(self, run: Run) -> None:
+        self.on_epoch(run)
+
 
 class _TakingModel(Callback):
     """The last callback. Training goes on with a copy of any model that the others have assigned."""
@@ -243,6 +228,9 @@ class _TakingModel(Callback):
         self._replica = replica
 
     def on_start(self, run: Run) -> None:
+        self.on_epoch(run)
+
+    def on_step(self, run: Run) -> None:
         self.on_epoch(run)
 
     def on_epoch(self, run: Run) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradloom import random
 from gradloom.data.batching import weight_of
-from gradloom.distributed.combining import weighted_sum
+from gradloom.distributed.combining import narrowed_push, weighted_sum
 from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.replicas import Replica
 from gradloom.distributed.server import Order, PackedReplica, RunPlan, Work
@@ -116,4 +116,7 @@ class Worker:
         if plan.averages_models and latest is not None:
             replica.update(latest)
             return count, Work(replica.weights(with_optimizer=True), None, means)
-        return count, Work(total, replica.statistics(), means)
+        dtypes = None
+        if plan.narrows_pushes:
+            total, dtypes = narrowed_push(total)
+        return count, Work(total, replica.statistics(), means, dtypes)

@@ -184,12 +184,9 @@ class _Epoch:
             raise FloatingPointError(f"training diverged {where}: {error}") from None
         if scores is None:
             return False
-        run.scores = scores
         check_loss(self._means.totals["loss"], where)
         loss = self._means.mean("loss")
         run.step += 1
         session.progress.advance(self._done, self._means.rows, None if math.isnan(loss) else loss)
-        for callback in session.callbacks:
-            callback.on_step(run)
-        session.team.agree(run)
+        session.end_step(scores)
         return True

@@ -162,6 +162,12 @@ class Session:
         held_out = self._validate() if self._validate else {}
         return {**scores, **{f"val_{name}": float(score) for name, score in held_out.items()}}
 
+    def end_step(self, scores: dict[str, float]) -> None:
+        self.run.scores = scores
+        for callback in self.callbacks:
+            callback.on_step(self.run)
+        self.team.agree(self.run)
+
     def end_epoch(self, scores: dict[str, float]) -> None:
         run = self.run
         if math.isinf(scores.get("loss", 0)):  # a strategy's steps are not checked one by one here
