@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import signal
 import sys
 import time
@@ -123,6 +124,15 @@ def equals_one_process(team, folder):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+def weighs_sequences_by_their_frames(team, folder):
+    def outcome(**options):
+        model, ends = _linear(), [1, 5, 7, 14, 17, 22, 30]
+        history = _fit(model, (np.split(X, ends), np.split(Y, ends)), **options)
+        return [*_weights(model), *history["loss"]]
+
+    _assert_close(outcome(batch_size=2, strategy=team), outcome(batch_size=6))
+
+
 def adds_gradients_of_several_dtypes(team, folder):
     def outcome(**options):
         gl.seed(0)
@@ -181,6 +191,16 @@ def only_rank_0_prints_and_writes(team, folder):
     assert len(printed.getvalue().splitlines()) == (3 if team.rank == 0 else 0)
     assert history == _fit(undisturbed := _linear(), strategy=team)
     assert np.array_equal(_weights(model), _weights(undisturbed))
+
+
+def goes_on_from_a_checkpoint_of_one_process(team, folder):
+    path = folder / str(team.rank)
+    _fit(_linear(), epochs=1, batch_size=12, checkpoint=path)
+    _fit(_linear(), strategy=team, checkpoint=path)
+    if team.rank == 0:
+        _fit(model := _linear(), epochs=3, batch_size=12, checkpoint=path)
+        _fit(expected := _linear(), epochs=3, batch_size=12)
+        _assert_close(_weights(model), _weights(expected))
 
 
 def stops_early(team, folder):
@@ -264,6 +284,14 @@ def refuses_ranks_that_differ(team, folder):
     assert ["different arrays" in str(x.message) for x in caught] == ([True] if team.rank == 0 else [])
 
 
+def runs_the_manuals_script(team, folder):
+    """It is not among the pages' other examples, since those run without a launcher or a guard."""
+    page = (Path(__file__).parent.parent / "docs" / "distributed.md").read_text("utf-8")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], {})
+    assert ("3 ranks reached a loss of 0.0" in printed.getvalue()) == (team.rank == 0)
+
+
 IN_ONE_JOB = [
     equals_descent_on_numpy,
     takes_every_third_row,
@@ -273,10 +301,13 @@ IN_ONE_JOB = [
     draws_other_numbers_on_each_rank,
     trains_on_a_gpu,
     only_rank_0_prints_and_writes,
+    goes_on_from_a_checkpoint_of_one_process,
     stops_early,
     saves_at_ctrl_c_on_any_rank,
     an_error_on_one_rank_reaches_all,
     refuses_ranks_that_differ,
+    runs_the_manuals_script,
+    weighs_sequences_by_their_frames,
 ]
 
 

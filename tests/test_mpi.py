@@ -68,6 +68,13 @@ def test_a_timeout_is_checked(timeout):
         AllReduce(timeout=timeout)
 
 
+@pytest.mark.parametrize("strategy", ["mpi", AllReduce])
+def test_a_name_or_a_class_is_no_strategy(strategy):
+    model = gl.nn.Linear(3, 1)
+    with pytest.raises(TypeError, match="such as a ParameterServer or an AllReduce"):
+        gl.fit(model, gl.nn.mse_loss, gl.optim.SGD(model, 0.1), [], strategy=strategy)
+
+
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(ranks, "_connected", None)
     monkeypatch.setitem(sys.modules, "mpi4py", None)

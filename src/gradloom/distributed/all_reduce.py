@@ -51,7 +51,7 @@ class AllReduce:
         """How many processes there are."""
         return self._ranks.count
 
-    def join(self, learner: Learner) -> tuple[Team, Step]:
+    def team_for(self, learner: Learner) -> tuple[Team, Step]:
         """What `gl.fit` calls."""
         self._ranks.timeout = self.timeout
         return RankTeam(self._ranks, learner), JointStep(self._ranks, learner)

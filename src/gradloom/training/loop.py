@@ -34,7 +34,7 @@ class Strategy(Protocol):
 class Collective(Protocol):
     """A strategy under which several processes each run `fit`'s loop, such as `gl.distributed.AllReduce`."""
 
-    def join(self, learner: Learner) -> tuple[Team, Step]: ...
+    def team_for(self, learner: Learner) -> tuple[Team, Step]: ...
 
 
 def fit(
@@ -79,7 +79,7 @@ def fit(
     batches = batches_for(model, data, batch_size, shuffle, drop_last)
     held_out = None if validation is None else batches_for(model, validation, batch_size)
     if isinstance(strategy, Collective):
-        team, step = strategy.join(learner)
+        team, step = strategy.team_for(learner)
     else:
         team, step = Team(), _counting(learner.careful_step if debug else learner.train_step)
 
