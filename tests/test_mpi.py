@@ -114,6 +114,9 @@ def test_a_killed_job_resumes_to_the_same_bits(tmp_path):
     assert "after epoch 1 and step 4" in done.stdout
     assert done.stdout.count("the same bits") == 2, done.stderr
     assert done.returncode != 0 and "ConnectionError: rank 1 has ended its program" in done.stderr
+    # Each rank's own shapes stay constants in its code, which may round otherwise with run-time sizes.
+    shapes = map(json.loads, gl.load(tmp_path / "checkpoint.safetensors")["rank_shapes"])
+    assert [[inputs[0] for inputs, _ in own["training"]] for own in shapes] == [[8, 3], [8, 2]]
 
 
 @pytest.mark.slow
