@@ -72,9 +72,17 @@ class Writer:
         self.variables.append({0: pair(id), 1: name or f"v{id}", 3 + self.newer: self.array(value)})
         return id
 
-    def placeholder(self, name, shape):
-        id = next(self.ids)
-        self.variables.append({0: pair(id), 1: name, 2: np.int8(5), 3: np.array(shape, "i8"), 6: np.int8(3)})
+    def text(self, *strings, counted=True, order=">"):
+        id, encoded = self.variable(np.zeros(len(strings))), [string.encode() for string in strings]
+        header = [0, *itertools.accumulate(map(len, encoded))]
+        header = [len(strings), *header] if counted else header
+        contents = np.array(header, f"{order}i8").tobytes() + b"".join(encoded)
+        self.variables[-1][3 + self.newer] |= {1: np.frombuffer(contents, "u1"), 2: np.int8(50)}
+        return id
+
+    def placeholder(self, name, shape, dtype="float32"):
+        id, code = next(self.ids), np.int8(CODES[dtype])
+        self.variables.append({0: pair(id), 1: name, 2: code, 3: np.array(shape, "i8"), 6: np.int8(3)})
         return id
 
     def node(

@@ -83,6 +83,15 @@ FILTERS = np.random.default_rng(3).normal(size=(4, 3, 3, 2)).astype(np.float32)
 TI, TF = torch.tensor(IMAGES), torch.tensor(FILTERS)
 SAME = F.conv2d(F.pad(TI, (0, 1, 0, 1)), TF, stride=2).permute(0, 2, 3, 1)
 LAST = IMAGES.transpose(0, 2, 3, 1)
+VOLUMES = np.random.default_rng(4).normal(size=(1, 2, 4, 5, 3)).astype(np.float32)
+TV = torch.tensor(VOLUMES)
+DEEP = np.concatenate([LAST[:, i::2, j:4:2] for i in (0, 1) for j in (0, 1)], -1)
+
+
+def _phases(rows, columns):
+    padded = np.pad(LAST, [(0, 0), (0, 0), (1, 0), (0, 0)])
+    return np.concatenate([padded[:, i::rows, j::columns] for i in range(rows) for j in range(columns)])
+
 
 # layouts, op, inputs, settings, result
 OPS = [
@@ -177,6 +186,39 @@ OPS = [
     ("A", (1, 5), [-X], {"dimensions": [1]}, X.sum(1)),
     ("A", (3, 4), [X], {"scalar": 2}, 2 / X),
     ("A", (5, 5), [X, X[0]], {}, np.less(X, X[0])),
+    ("A", (0, 8), [[0.5, 1.5, -2.6]], {}, [0, 2, -3]),
+    ("AB", "lin_space", [2.0, -1.0, 4], {}, [2, 1, 0, -1]),
+    ("AB", "lin_space", [], {"floats": [2, 3], "integers": [1]}, [2]),
+    ("B", (20, 4), [0.0, 1.0, 3], {}, [0, 0.5, 1]),
+    ("AB", "fill", [[2, 1], 3.0], {}, [[3], [3]]),
+    ("AB", "fill", [[2]], {"floats": [4]}, [4, 4]),
+    ("AB", "matrix_diag_part", [X], {}, X.diagonal(0, 1, 2)),
+    (
+        "AB",
+        "maxpool3dnew",
+        [VOLUMES],
+        {"integers": [2, 3, 2, 2, 1, 1, 1, 0, 1, 1, 1, 2, 0, 0, 0]},
+        F.max_pool3d(TV, (2, 3, 2), (2, 1, 1), (1, 0, 1), (1, 1, 2)),
+    ),
+    (
+        "AB",
+        "avgpool3dnew",
+        [np.moveaxis(VOLUMES, 1, -1)],
+        {"integers": [3, 3, 1, 1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 0, 1]},
+        F.avg_pool3d(TV, (3, 3, 1), 1, (1, 1, 0), count_include_pad=False).movedim(1, -1),
+    ),
+    (
+        "B",
+        "avgpool3dnew",
+        [VOLUMES],
+        {"integers": [2, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1, 0, 1]},
+        F.avg_pool3d(TV, 2, 2, 1),
+    ),
+    ("AB", "space_to_batch", [LAST, [3, 2], [[0, 0], [1, 0]]], {}, _phases(3, 2)),
+    ("B", "space_to_batch", [LAST, [[0, 0], [1, 0]]], {"integers": [2]}, _phases(2, 2)),
+    ("AB", "batch_to_space_nd", [_phases(3, 2), [3, 2], [[0, 2], [1, 0]]], {}, LAST[:, :4]),
+    ("AB", "space_to_depth", [LAST[:, :, :4]], {"integers": [2, 1]}, DEEP),
+    ("AB", "depth_to_space", [DEEP.transpose(0, 3, 1, 2)], {"integers": [2, 0]}, IMAGES[..., :4]),
 ]
 
 
@@ -192,6 +234,8 @@ def test_ops(layouts, op, inputs, settings, expected, tmp_path):
 
 def test_every_legacy_number_names_an_op(tmp_path):
     for (layout, type, number), (family, name) in LEGACY.items():
+        if name == "lin_space":  # it takes no array, and is among OPS
+            continue
         writer, binary = Writer(layout), (layout, type) in (("A", 5), ("B", 14), ("B", 15))
         writer.node((type, number), *map(writer.variable, [X, X[0]][: 1 + binary]), scalar=0.5)
         found = gl.samediff.load(writer.save(tmp_path))()
@@ -272,6 +316,16 @@ def test_a_constant_branch_and_two_branches_on_one_predicate(tmp_path, mode):
     writer.cond(flag, lambda v: [writer.node("square", *v)], lambda v: v, y)
     graph = mode(gl.samediff.load(writer.save(tmp_path)))
     assert (graph(1.0).item(), graph(12.0).item()) == (100, -12)
+
+
+def test_a_branch_between_constants_takes_the_predicate_of_its_name_scope(tmp_path, mode):
+    writer = Writer()
+    for scope in "ab":
+        flag = writer.placeholder(scope, [], "bool")
+        writer.node("merge", writer.variable(1.0), writer.variable(2.0), name=f"{scope}/Merge")
+        writer.node("switch", flag, flag, name=f"{scope}/Switch")
+    graph = mode(gl.samediff.load(writer.save(tmp_path)))
+    assert [x.item() for x in graph(np.array(True), np.array(False))] == [2, 1]
 
 
 def test_placeholders_of_unknown_batch_stay_symbolic(tmp_path):
@@ -394,6 +448,7 @@ def test_mutated_files_load_or_raise_value_error(seed, tmp_path):
 @pytest.mark.slow
 def test_mutated_reference_files_load_or_raise_value_error(tmp_path, rng):
     files = [path.read_bytes() for path in sorted(reference_data("samediff").rglob("*.fb"))]
+    files += [path.read_bytes() for path in sorted(reference_data("samediff-ops").glob("*.fb"))]
     assert (
         0.2 < _survey((_mutated(file, rng) for file in files for _ in range(200)), tmp_path / "mutant.fb") < 1
     )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Tensor
+from gradloom.graphs.crossing import Crossing, check_not_growing, crossed, typed_by
 from gradloom.graphs.evaluation import MISUSE, Body, known, needed
 from gradloom.transforms.control import cond, while_loop
 from gradloom.transforms.control.nesting import runs_in_python
@@ -48,23 +49,32 @@ def check_unrolled(trips: int) -> None:
 
 
 def branch(flag: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+    def compiled(crossing: Crossing) -> Any:
+        return cond(flag, lambda: crossing.packed(then_branch()), lambda: crossing.packed(else_branch()))
+
     def decided() -> Sequence[Any]:
         return then_branch() if holds(flag) else else_branch()
 
     if known(flag) is not None:
         return tuple(decided())
-    return tuple(compiled_or_unrolled(then_branch, lambda: cond(flag, then_branch, else_branch), decided))
+    depth = max(then_branch.program.depth, else_branch.program.depth)
+    return tuple(compiled_or_unrolled(then_branch, lambda: crossed(compiled, depth), decided))
 
 
-def repeat_while(*initial: Tensor, test: Body, body: Body) -> tuple[Tensor, ...]:
-    def compiled() -> Any:
-        return while_loop(lambda state: test(*state)[0], lambda state: body(*state), list(initial))
+def repeat_while(*initial: Any, test: Body, body: Body) -> tuple[Any, ...]:
+    def compiled(crossing: Crossing) -> Any:
+        def trip(state: Sequence[Any]) -> list[Any]:
+            following = body(*crossing.unpacked(state))
+            check_not_growing(initial, following)
+            return crossing.packed(following)
+
+        return while_loop(lambda state: test(*crossing.unpacked(state))[0], trip, crossing.packed(initial))
 
     def unrolled() -> Any:
         state, trips = list(initial), 0
         while holds(test(*state)[0]):
             check_unrolled(trips := trips + 1)
             state = body(*state)
-        return state
+        return state if trips else typed_by(body, state)
 
-    return tuple(compiled_or_unrolled(body, compiled, unrolled))
+    return tuple(compiled_or_unrolled(body, lambda: crossed(compiled, body.program.depth), unrolled))

@@ -1,8 +1,8 @@
 """Running a program with ordinary ops, so that `jit` and `grad` see it as they see any function.
 
-A value is a tensor, a list of them, or None. While compiling, one that is already known is kept as a NumPy
-array, which stays known inside branches and loops. That is how shape arithmetic is folded, on run-time sizes
-too.
+A value is a tensor, a list of them, a tensor array, or None. While compiling, one that is already known is
+kept as a NumPy array, which stays known inside branches and loops. That is how shape arithmetic is folded, on
+run-time sizes too.
 """
 
 from __future__ import annotations

@@ -21,6 +21,7 @@ from gradloom.core.tracing import active_trace
 from gradloom.graphs.evaluation import MOST_FOLDED, Body, needed
 from gradloom.graphs.listing import listing, printable
 from gradloom.graphs.program import Dataflow, Declared
+from gradloom.graphs.tensor_arrays import TensorArray
 from gradloom.ir import Array, DType, Type
 from gradloom.ir.types import NARROW, kind_of
 from gradloom.transforms.control.nesting import runs_in_python
@@ -208,6 +209,8 @@ def _is_inside(program: Dataflow, name: str) -> bool:
 
 def _detached(result: Any) -> Any:
     """A result that is an input or a variable must not share its memory."""
+    if isinstance(result, TensorArray):
+        raise TypeError("Graph: a tensor array cannot be a result; ask for what is read or gathered from it")
     if isinstance(result, list):
         return [x.copy() for x in result]
     return None if result is None else result.copy()

@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 
 from gradloom.core.errors import TracingError
-from gradloom.core.parameter import Buffer
+from gradloom.core.parameter import Buffer, Parameter
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import Trace
+from gradloom.core.tracing import Trace, active_trace
 from gradloom.formats.files import read_whole
 from gradloom.graphs.graph import Graph, as_variables
-from gradloom.graphs.program import Dataflow, Step, UnsupportedError, unsupported
-from gradloom.ir import Type, Value
+from gradloom.graphs.program import Dataflow, Step, UnsupportedError, check_size, unsupported
+from gradloom.ir import Array, Type, Value
 from gradloom.samediff import operators, records
+from gradloom.samediff.passing import array_ports, without_strings
 from gradloom.samediff.records import NodeRecord, Port, VariableRecord
 from gradloom.samediff.structuring import Structure, role
+from gradloom.transforms.control.nesting import runs_in_python
 
 _LARGEST_FILE = 2**31 - 1  # bytes, in a FlatBuffer
 
@@ -40,6 +42,12 @@ class SameDiffGraph(Graph):
 
     def _name_of(self, key: Hashable) -> Hashable:
         return self._alias_of(key) or key
+
+    def _reading(self, variable: Buffer) -> Tensor | Array:
+        """Stored partitions and indices set shapes however many they are."""
+        if not runs_in_python() and not isinstance(variable, Parameter):
+            active_trace().specialise(variable._storage)
+        return super()._reading(variable)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
@@ -72,23 +80,35 @@ def _graph_of(
     if repeated := [id for id, count in ids.items() if count > 1]:
         raise ValueError(f"the id {repeated[0]} is used twice")
     found = _operators(listed)
-    names = _names(variables, {node: _output_count(node, found.get(node)) for node in listed})
+    counts = {id: _output_count(node, found.get(id)) for id, node in nodes.items()}
+    check_size(sum(counts.values()))
+    names = _names(variables, {node: counts[id] for id, node in nodes.items()})
     for user, port in [
         *((f"node {n.name!r}", p) for n in listed for p in n.inputs),
         *(("the graph", p) for p in declared),
     ]:
         if port not in names:
             raise ValueError(f"{user} reads output {port.output} of id {port.id}, which does not exist")
+    nodes, texts = without_strings(nodes, found, variables, names)
+    if not texts.isdisjoint(declared):
+        raise UnsupportedError("Gradloom does not support strings as a graph's output")
+    variables = [variable for variable in variables if variable.port not in texts]
+    names = {port: name for port, name in names.items() if port not in texts}
 
     def step_of(node: NodeRecord) -> Step:
-        operator, lists = found[node], ("integers", "floats", "flags", "dimensions", "scalar")
-        outputs = tuple(names[Port(node.id, place)] for place in range(_output_count(node, operator)))
+        operator, lists = found[node.id], ("integers", "floats", "flags", "dimensions", "scalar", "message")
+        outputs = tuple(names[Port(node.id, place)] for place in range(counts[node.id]))
         settings = {key: getattr(node, key) for key in lists if getattr(node, key)}
-        run = functools.partial(operator.run, node)
-        return Step(node.name, operator.name, (), outputs, run, settings, fixed=operator.fixed)
+        run, fixed = functools.partial(operator.run, node), operator.fixed_inputs(node)
+        return Step(node.name, operator.name, (), outputs, run, settings, fixed=fixed, effect=operator.effect)
 
-    structure, read = Structure(nodes, names, step_of), {port for node in listed for port in node.inputs}
-    ends = [port for port in names if port.id in nodes and port not in read and structure.is_outermost(port)]
+    structure = Structure(nodes, names, step_of)
+    read = {port for node in listed for port in node.inputs}
+    hidden = {*read, *array_ports(nodes, found)}
+    hidden.update(Port(id, place) for id, own in found.items() if Port(id) in read for place in own.spare)
+    ends = [
+        port for port in names if port.id in nodes and port not in hidden and structure.is_outermost(port)
+    ]
     if not (declared or ends) or not all(map(structure.is_outermost, declared)):
         raise ValueError("the graph has no output outside its branches and loops")
     program = Dataflow(
@@ -108,26 +128,28 @@ def _graph_of(
     return graph
 
 
-def _operators(nodes: Sequence[NodeRecord]) -> dict[NodeRecord, operators.NativeOp]:
+def _operators(nodes: Sequence[NodeRecord]) -> dict[int, operators.NativeOp]:
+    """By id, for all but the nodes of control flow."""
     found, missing = {}, defaultdict[str, list[str]](list)
     for node in (node for node in nodes if not role(node)):
         if operator := operators.find(node):
-            found[node] = operator
+            found[node.id] = operator
         else:
             missing[f"{node.op_name or 'the op'} of type {node.type} and number {node.number}"].append(
                 node.name
             )
     if missing:
         raise unsupported(missing)
-    for node, operator in found.items():
-        if not operator.takes(len(node.inputs)):
+    for node in nodes:
+        if (operator := found.get(node.id)) and not operator.takes(len(node.inputs)):
             raise ValueError(f"node {node.name!r}: {operator.name} cannot take {len(node.inputs)} inputs")
     return found
 
 
 def _output_count(node: NodeRecord, operator: operators.NativeOp | None) -> int:
-    name = operator.name if operator else str(role(node))
-    return {"switch": 2, "identity_n": len(node.inputs), "noop": 0}.get(name, 1)
+    if operator:
+        return operator.output_count(node)
+    return 2 if role(node) == "switch" else 1
 
 
 def _names(variables: Sequence[VariableRecord], counts: Mapping[NodeRecord, int]) -> dict[Port, str]:

@@ -16,9 +16,9 @@ _B_COMPARISONS = (
 _LEGACY = {
     ("A", 0): (
         "plain",
-        "0 abs 1 ceil 2 cos 3 exp 4 floor 5 log 6 neg 10 sigmoid 11 sign 12 sin 13 softplus 14 sqrt 15 tanh "
-        "16 acos 17 asin 18 atan 20 softsign 27 identity 33 relu 63 sinh 64 cosh 65 tan 74 swish 76 rsqrt "
-        "77 log1p 78 erf 79 isinf 80 isnan 91 expm1",
+        "0 abs 1 ceil 2 cos 3 exp 4 floor 5 log 6 neg 8 round 10 sigmoid 11 sign 12 sin 13 softplus 14 sqrt "
+        "15 tanh 16 acos 17 asin 18 atan 20 softsign 27 identity 33 relu 63 sinh 64 cosh 65 tan 74 swish "
+        "76 rsqrt 77 log1p 78 erf 79 isinf 80 isnan 91 expm1",
     ),
     ("A", 1): ("reduce", "0 mean 1 sum 3 max 4 min 5 norm1 6 norm2 8 prod 20 any 21 all"),
     ("A", 3): (
@@ -33,7 +33,7 @@ _LEGACY = {
         "21 floormod 22 squaredsubtract",
     ),
     ("B", 0): ("plain", "1 sqrt 3 rsqrt"),
-    ("B", 1): ("plain", "0 abs 1 sign 3 neg 11 reciprocal 12 square 15 identity 17 ceil 18 floor"),
+    ("B", 1): ("plain", "0 abs 1 sign 3 neg 4 round 11 reciprocal 12 square 15 identity 17 ceil 18 floor"),
     ("B", 2): ("plain", "1 isinf 2 isnan 3 isfinite 7 boolean_not"),
     ("B", 3): (
         "plain",
@@ -55,6 +55,7 @@ _LEGACY = {
         "18 floordiv 19 floormod 20 squaredsubtract",
     ),
     ("B", 15): ("plain", _B_COMPARISONS),
+    ("B", 20): ("plain", "4 lin_space"),
 }
 LEGACY = {
     (layout, type, int(number)): (family, name)

@@ -1,5 +1,6 @@
 """The variables and nodes of a file, in either layout: A is that of May 2018, and B that of 2019 onward."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class VariableRecord:
     declared: Declared
     value: Array | None
     is_result: bool
+    text: str | None = None  # in place of a value, for an array of strings
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +51,12 @@ class NodeRecord:
     flags: list[bool]
     dimensions: list[int]
     scalar: Any
+    message: str = ""  # of an assertion
 
 
 def dtype_of(code: int) -> DType:
     if code == _TEXT:
-        raise UnsupportedError("Gradloom does not support arrays of strings")
+        raise UnsupportedError("Gradloom supports strings only as the stored text of an assertion")
     if code not in _STORED:
         raise ValueError(f"{code} is the code of no dtype")
     if code == _BOOL:
@@ -84,6 +87,8 @@ def _variable(table: FlatTable, layout: str) -> VariableRecord:
     port, name, stored = _port(table.table(0)), table.text(1), table.table(4 if newer else 3)
     if newer and table.number(6, "i1") == _NODE_RESULT:
         return VariableRecord(port, name, Declared(), None, is_result=True)
+    if stored is not None and stored.number(2, "i1") == _TEXT:
+        return VariableRecord(port, name, Declared(), None, is_result=False, text=_text(stored))
     if stored is not None:
         value = _array(stored, layout)
         return VariableRecord(port, name, Declared(value.dtype), value, is_result=False)
@@ -119,6 +124,24 @@ def _array(table: FlatTable, layout: str) -> Array:
         return np.asarray(array.astype(np.uint32) << 16).view(float32)
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return array.astype(dtype, order="C")
+
+
+def _text(table: FlatTable) -> str:
+    """An array's strings, joined. Their offsets come before their bytes, and the end is one of them.
+
+    Some exporters put the count first, and some write little-endian offsets whatever order they declare.
+    """
+    info, contents = table.vector(0, "<i8").tolist(), table.vector(1, "u1").tobytes()
+    count = math.prod(info[1 : info[0] + 1]) if info and 0 <= info[0] <= _MOST_AXES else -1
+    for skipped, order in itertools.product((0, 1), "><"):
+        start = 8 * (skipped + count + 1)
+        if count < 0 or start > len(contents):
+            continue
+        offsets = np.frombuffer(contents, f"{order}i8", count + 1, 8 * skipped).tolist()
+        if offsets[0] == 0 and offsets[-1] == len(contents) - start and offsets == sorted(offsets):
+            strings = (contents[start + first : start + end] for first, end in itertools.pairwise(offsets))
+            return b" ".join(strings).decode(errors="replace")
+    raise ValueError(f"an array of strings has offsets that do not fit its {len(contents):,} bytes")
 
 
 def _node(table: FlatTable, layout: str) -> NodeRecord:

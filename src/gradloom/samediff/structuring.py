@@ -25,6 +25,19 @@ def role(node: NodeRecord | None) -> str | None:
     return CONTROL.get(node.number) if node is not None and node.type == CONTROL_TYPE else None
 
 
+def _name_scope(node: NodeRecord) -> str:
+    return node.name.rpartition("/")[0]
+
+
+def _pivots(nodes: Iterable[NodeRecord]) -> dict[str, NodeRecord]:
+    """By name scope, its one Switch of a predicate on itself. TensorFlow starts each branch with one."""
+    found = defaultdict[str, list[NodeRecord]](list)
+    for node in nodes:
+        if role(node) == "switch" and len(set(node.inputs)) == 1:
+            found[_name_scope(node)].append(node)
+    return {scope: own[0] for scope, own in found.items() if scope and len(own) == 1}
+
+
 def _fault(node: NodeRecord, text: str) -> ValueError:
     return ValueError(f"node {node.name!r} ({role(node)}) {text}")
 
@@ -36,6 +49,7 @@ class _LoopFrame:
     variables: dict[NodeRecord, tuple[Port, Port]] = field(default_factory=dict)
     condition: Port | None = None
     exits: dict[NodeRecord, NodeRecord] = field(default_factory=dict)  # to the Merge of each
+    effects: dict[Unit, bool] = field(default_factory=dict)  # and whether each is in the body, or the test
 
     @property
     def name(self) -> str:
@@ -49,14 +63,18 @@ class _LoopFrame:
 
 @dataclass(eq=False)
 class _Branch:
-    """Merges on one predicate that do not depend on each other, with their false and true inputs."""
+    """Merges on one predicate that do not depend on each other, with their false and true inputs.
+
+    Or else no Merge, but an effect on one side.
+    """
 
     predicate: Port
     merges: dict[NodeRecord, tuple[Port, Port]] = field(default_factory=dict)
+    effects: dict[Unit, bool] = field(default_factory=dict)  # and whether each is on the true side
 
     @property
     def name(self) -> str:
-        return next(iter(self.merges)).name
+        return next(iter(self.merges or self.effects)).name
 
     @property
     def ports(self) -> list[Port]:
@@ -64,6 +82,10 @@ class _Branch:
 
 
 Unit: TypeAlias = NodeRecord | _LoopFrame | _Branch  # what becomes one step
+
+
+def _effects(unit: _LoopFrame | _Branch, side: bool) -> list[Unit]:
+    return [effect for effect, own in unit.effects.items() if own == side]
 
 
 class Structure:
@@ -87,6 +109,7 @@ class Structure:
         self._aliases: dict[Port, Port] = {}
         self._origins: dict[Port, Port] = {}  # the same, but seeing through identities too
         self._placed = 0
+        self._pivots = _pivots(nodes.values())
         self._find_loops()
         unit: Unit
         for unit in in_order(
@@ -96,6 +119,9 @@ class Structure:
                 self._close_loop(unit)
             else:
                 self._mark(unit)
+        for node, step in self._plain.items():
+            if step.effect:
+                self._house(node)
         for unit in in_order(self._unit_marks, self._feeding, lambda unit: unit.name):
             self._steps[unit] = self._built(unit)
         self.steps = tuple(step for unit, step in self._steps.items() if not self._unit_marks[unit])
@@ -152,6 +178,8 @@ class Structure:
         if unit in self._loops:
             loop = self._loops[unit]
             return [loop] if unit in loop.exits else self._sources(loop.variables[unit][:1])
+        if role(unit) == "merge" and (pivot := self._pivots.get(_name_scope(unit))):
+            return [*self._sources(unit.inputs), pivot]
         return self._sources(unit.inputs)
 
     def _sources(self, ports: Iterable[Port]) -> list[NodeRecord]:
@@ -204,6 +232,10 @@ class Structure:
         """One input may lack the mark: a constant in a branch has no Switch before it."""
         first, second = (self._marks[port] for port in node.inputs)
         sides = [mark for mark in first ^ second if isinstance(mark, tuple)]
+        if not sides and (pivot := self._pivots.get(_name_scope(node))):
+            # Both may. Then TensorFlow's habits tell: its pivot has the predicate, and false comes first.
+            sides = [(self._origin(pivot.inputs[1]), 1)]
+            second, marks = second | set(sides), marks | self._joined(pivot.inputs)
         opposed = [(test, side) for test, side in sides if side and (test, 0) in sides] or sides
         if len(opposed) != 1 or any(
             {(opposed[0][0], 0), (opposed[0][0], 1)} <= own for own in (first, second)
@@ -226,39 +258,65 @@ class Structure:
         for exit, merge in loop.exits.items():
             self._alias(Port(exit.id), Port(firsts[merge].id), marks)
 
+    def _house(self, effect: Unit) -> None:
+        """No Merge or Exit leads to an assertion. So put it in its loops, and in branches of its own."""
+        while marks := self._unit_marks[effect]:
+            loops = [mark for mark in marks if isinstance(mark, _LoopFrame)]
+            bodies = {(loop.condition, 1) for loop in loops}
+            sides = [mark for mark in marks if isinstance(mark, tuple) and mark not in bodies]
+            outer = frozenset[Hashable]().union(
+                *(self._unit_marks[loop] for loop in loops), *(self._marks[test] for test, _ in sides)
+            )
+            host: _Branch | _LoopFrame
+            if inner_sides := sorted(side for side in sides if side not in outer):
+                test, side = inner_sides[0]
+                host = _Branch(test, effects={effect: bool(side)})
+                self._unit_marks[host] = marks - {(test, side)}
+            elif len(inner_loops := [loop for loop in loops if loop not in outer]) == 1:
+                host, housed = inner_loops[0], bool(inner_loops[0].effects)
+                host.effects[effect] = (host.condition, 1) in marks
+                if housed:
+                    return
+            else:
+                raise ValueError(f"node {effect.name!r} lies in loops that are not nested")
+            effect = host
+
     def _feeding(self, unit: Unit) -> Iterable[Unit]:
-        ports: Sequence[Port] = unit.inputs if isinstance(unit, NodeRecord) else unit.ports
-        return filter(None, (self._makers.get(self.name(port)) for port in ports))
+        ports, effects = (unit.inputs, {}) if isinstance(unit, NodeRecord) else (unit.ports, unit.effects)
+        return [*filter(None, (self._makers.get(self.name(port)) for port in ports)), *effects]
 
     def _built(self, unit: Unit) -> Step:
         if isinstance(unit, NodeRecord):
             return replace(self._plain[unit], inputs=tuple(map(self.name, unit.inputs)))
         if isinstance(unit, _Branch):
-            scopes = {
-                title: self._scope((), [pair[side] for pair in unit.merges.values()], (unit.predicate, side))
-                for title, side in (("then_branch", 1), ("else_branch", 0))
-            }
+            scopes = {}
+            for title, side in (("then_branch", 1), ("else_branch", 0)):
+                ports = [pair[side] for pair in unit.merges.values()]
+                scopes[title] = self._scope((), ports, (unit.predicate, side), _effects(unit, bool(side)))
             outputs = tuple(self._names[Port(merge.id)] for merge in unit.merges)
-            return Step(outputs[0], "cond", (self.name(unit.predicate),), outputs, branch, scopes=scopes)
+            name, flag = outputs[0] if outputs else unit.name, self.name(unit.predicate)
+            return Step(name, "cond", (flag,), outputs, branch, scopes=scopes, effect=bool(unit.effects))
         starts, following = zip(*unit.variables.values(), strict=True)
         state = tuple(self._names[Port(merge.id)] for merge in unit.variables)
         scopes = {
-            "test": self._scope(state, unit.ports[:1], unit),
-            "body": self._scope(state, following, unit),
+            "test": self._scope(state, unit.ports[:1], unit, _effects(unit, False)),
+            "body": self._scope(state, following, unit, _effects(unit, True)),
         }
         exits = {merge: self.name(Port(exit.id)) for exit, merge in unit.exits.items()}
         outputs = tuple(exits.get(merge, ABSENT) for merge in unit.variables)
-        return Step(
-            state[0], "while_loop", tuple(map(self.name, starts)), outputs, repeat_while, scopes=scopes
-        )
+        inputs, effect = tuple(map(self.name, starts)), bool(unit.effects)
+        return Step(state[0], "while_loop", inputs, outputs, repeat_while, scopes=scopes, effect=effect)
 
-    def _scope(self, inputs: tuple[str, ...], ports: Sequence[Port], mark: Hashable) -> Dataflow:
+    def _scope(
+        self, inputs: tuple[str, ...], ports: Sequence[Port], mark: Hashable, effects: Iterable[Unit]
+    ) -> Dataflow:
         def inside(names: Iterable[str]) -> Iterable[Step]:
             units = filter(None, map(self._makers.get, names))
             return (self._steps[unit] for unit in units if mark in self._unit_marks[unit])
 
         outputs = tuple(map(self.name, ports))
-        steps = in_order(inside(outputs), lambda step: inside(step.reads), lambda step: step.name)
+        ends = [*(self._steps[unit] for unit in effects), *inside(outputs)]
+        steps = in_order(ends, lambda step: inside(step.reads), lambda step: step.name)
         self._placed += len(steps)
         if self._placed > MOST_STEPS:
             raise ValueError(
