@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradloom.core.checks import check_positive
-from gradloom.core.tracing import state
 from gradloom.ir import Array
-from gradloom.ops.complex_parts import as_reals
+from gradloom.optim.line_search import Objective, Trial
 from gradloom.optim.optimizer import Optimizer
 
 _DECREASE, _CURVATURE, _MOST_TRIALS = 1e-4, 0.9, 30  # Wolfe's conditions, and the points tried on one line
-
-
-class _Trial(NamedTuple):
-    place: Array
-    loss: float
-    gradient: Array
 
 
 def _direction(gradient: Array, history: list[Array]) -> Array:
@@ -35,13 +28,13 @@ def _direction(gradient: Array, history: list[Array]) -> Array:
     return direction
 
 
-def _searched(evaluate: Callable[[Array], _Trial], start: _Trial, direction: Array, length: float) -> _Trial:
+def _searched(evaluate: Callable[[Array], Trial], start: Trial, direction: Array, length: float) -> Trial:
     """Doubles and halves the length until Wolfe's conditions hold. A loss that is not finite is too far."""
     best, slope, short, long = start, start.gradient @ direction, 0.0, math.inf
     for _ in range(_MOST_TRIALS):
         trial = evaluate(start.place + length * direction)
         own = trial.gradient @ direction
-        if not (trial.loss <= start.loss + _DECREASE * length * slope and math.isfinite(trial.loss + own)):
+        if not (start.is_improved_by(trial.loss, length * slope, _DECREASE) and math.isfinite(own)):
             long = length
         elif abs(own) <= -_CURVATURE * slope:
             return trial
@@ -77,32 +70,8 @@ class LBFGS(Optimizer):
 
     def step(self, closure: Callable[[], tuple[Any, Any]]) -> float:  # type: ignore[override]
         """Take up to `max_iter` steps, and give the last loss. `closure()` gives a loss and its gradients."""
-        if not callable(closure) or state.trace is not None:
-            raise TypeError(
-                "LBFGS.step: expected a function such as lambda: gl.value_and_grad(loss)(model); "
-                "compile that function and not the step, and call it in a loop of your own in place of fit"
-            )
-        loss, gradients = closure()
-        tensors = {name: self._states[name].parameter for name in self._gradients(gradients)}
-        ends = np.cumsum([as_reals(x).size for x in tensors.values()])
-
-        def flat(named: Mapping[str, Any]) -> Array:
-            return np.concat([np.asarray(as_reals(named[name]), np.float64).ravel() for name in tensors])
-
-        def move_to(place: Array) -> None:
-            for x, part in zip(tensors.values(), np.split(place, ends), strict=False):
-                x[...] = (part.view(np.complex128) if x.dtype.kind == "c" else part).reshape(x.shape)
-
-        def evaluate(place: Array) -> _Trial:
-            move_to(place)
-            loss, gradients = closure()
-            return _Trial(flat(tensors), float(loss), flat(self._gradients(gradients)))
-
-        here = _Trial(flat(tensors), float(loss), flat(self._gradients(gradients)))
-        if not np.isfinite([here.loss, *here.gradient]).all():
-            raise FloatingPointError(
-                f"LBFGS: expected a finite loss and gradient to start from, got {here.loss}"
-            )
+        objective = Objective(self, closure)
+        here = objective.start
         if self._history and self._history[0].shape[1] != len(here.place):
             self._history.clear()
         try:
@@ -111,14 +80,15 @@ class LBFGS(Optimizer):
                     break
                 length = float(self.param_groups[0].rate_at(self._steps))
                 length *= 1 if self._history else min(1, 1 / abs(here.gradient).sum())
-                last, here = here, _searched(evaluate, here, _direction(here.gradient, self._history), length)
+                direction = _direction(here.gradient, self._history)
+                last, here = here, _searched(objective.evaluate, here, direction, length)
                 step, change = here.place - last.place, here.gradient - last.gradient
                 if step @ change > 0:
                     self._history[:] = [*self._history, np.stack([step, change])][-self.history_size :]
                 if min(abs(step).max(), last.loss - here.loss) <= self.tolerance_change:
                     break
         finally:
-            move_to(here.place)  # and not the last trial, even if that raised
+            objective.move_to(here.place)  # and not the last trial, even if that raised
         self._steps[...] += 1
         return here.loss
 
