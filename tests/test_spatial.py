@@ -114,6 +114,20 @@ def test_what_was_learned_and_the_optimisers_state_survive_a_change(change, mode
     assert other(x).tolist() == network(x).tolist()
 
 
+@pytest.mark.parametrize("change", ["grow", "widen"])
+def test_growing_and_widening_keep_the_function_and_the_new_edges_learn(change):
+    network, x = spatial.Network(6, 3, 100, rays=8, dtype=gl.float64), gl.random.normal((6, 2, 9))
+    network.bias += gl.random.uniform(network.bias.shape)
+    before = [network(frames[..., :6]) for frames in (x, x[0])]
+    CHANGES[change](network)
+    x = x[..., : network.inputs]
+    for frames, expected in zip((x, x[0]), before, strict=True):
+        np.testing.assert_allclose(network(frames)[..., :3], expected, rtol=0, atol=1e-13)
+    slopes = np.asarray(gl.grad(lambda m: (m(x) ** 2).sum())(network)["weight.values"])
+    silent, sources = np.asarray(network.weight.values) == 0, np.asarray(network.weight.indices)
+    assert set(sources[silent & (slopes != 0)]) == set(sources[silent]) != set()
+
+
 def test_a_copied_optimiser_follows_its_own_network():
     network, x = spatial.Network(4, 2, 80), gl.random.normal((8, 4))
     pairs = [(network, optim.Adam(network))]

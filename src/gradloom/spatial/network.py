@@ -69,7 +69,7 @@ class Network(SparseStateSpace):
         self.cell_radius, self.density = cell_radius, density
         self.register_buffer("positions", np.zeros((size, 3)))
         self.register_buffer("glia", np.zeros((0, 3)))
-        self.grow(cells)
+        self._add_cells(cells, silent=False)
 
     @property
     def hidden(self) -> int:
@@ -80,19 +80,27 @@ class Network(SparseStateSpace):
         return geometry.ball_radius(self.hidden + len(self.glia), self.density)
 
     def grow(self, cells: int) -> None:
-        """Add cells, after moving the others apart to keep the density, and wire the new neurons."""
+        """Add cells, after moving the others apart to keep the density, and wire the new neurons.
+
+        Edges from them to the old ones start at zero, so the network computes what it did.
+        """
+        self._add_cells(cells, silent=True)
+
+    def _add_cells(self, cells: int, silent: bool) -> None:
         if not isinstance(cells, int | np.integer) or cells < 0:
             raise ValueError(f"Network: expected a whole number of cells, zero or more, got {cells}")
         scale = np.cbrt(1 + cells / max(self.hidden + len(self.glia), 1))
         hidden, glia = self._hidden_positions() * scale, np.asarray(self.glia) * scale
         neurons, more = geometry.place(cells, self.cell_radius, self.density, np.concat([hidden, glia]))
         former = np.insert(np.arange(len(self.bias)), self.inputs + self.hidden, np.full(len(neurons), -1))
-        self._renumber(
-            former, self.inputs, self.outputs, np.concat([hidden, neurons]), np.concat([glia, more])
-        )
+        hidden, glia = np.concat([hidden, neurons]), np.concat([glia, more])
+        self._renumber(former, self.inputs, self.outputs, hidden, glia, silent=silent)
 
     def resize(self, inputs: int | None = None, outputs: int | None = None) -> None:
-        """Add or drop inputs and outputs at their ends, and keep all that the others have learned."""
+        """Add or drop inputs and outputs at their ends, and keep all that the others have learned.
+
+        Edges from new inputs start at zero, so the old outputs compute what they did.
+        """
         inputs = self.inputs if inputs is None else inputs
         outputs = self.outputs if outputs is None else outputs
         _check_sizes(inputs, outputs)
@@ -169,8 +177,12 @@ class Network(SparseStateSpace):
         hidden: Array,
         glia: Array,
         edges: _Edges | None = None,
+        silent: bool = True,
     ) -> None:
-        """`former` has each neuron's old number, or -1 for a new one, which is then wired."""
+        """`former` has each neuron's old number, or -1 for a new one, which is then wired.
+
+        With `silent`, new edges into old neurons weigh nothing. They have gradients all the same.
+        """
         edges, is_new, numbers = edges or self._edges(), former < 0, np.full(len(self.bias), -1)
         numbers[former[~is_new]] = np.flatnonzero(~is_new)
         edges = edges._replace(targets=numbers[edges.targets], sources=numbers[edges.sources])
@@ -184,7 +196,12 @@ class Network(SparseStateSpace):
         surface = geometry.on_sphere(inputs, self.radius)
         centre = geometry.on_sphere(outputs, self.cell_radius)
         self.positions.rearrange(np.concat([surface, hidden, centre]))
-        self._set_edges(edges.joined(self._traced(is_new, edges)) if is_new.any() else edges)
+        if is_new.any():
+            new = self._traced(is_new, edges)
+            if silent:
+                new.values[~is_new[new.targets]] = 0
+            edges = edges.joined(new)
+        self._set_edges(edges)
 
     def _by_neuron(self) -> dict[str, Any]:
         return {"bias": self.bias, **{name: getattr(self.activation, name) for name in "abcde"}}
