@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import gradloom as gl
 from gradloom import nn, optim
+from gradloom.nn.reachability import MOST_SEPARATE, step_sets
 from gradloom.sparse import CSR, csr
 from harness import reference_data
 
@@ -53,6 +54,69 @@ def test_outputs_states_and_gradients_match_a_dense_network(shape, mode, rng):
         gl.tree.leaves(mode(gl.grad(loss, (0, 1), True))(model, x)), expected, strict=True
     ):
         near(ours, theirs.detach().numpy())
+
+
+def random_network(rng, edges, outputs, steps, size=12):
+    places = rng.integers(size, size=(2, edges))
+    model = nn.SparseStateSpace(CSR.from_coo(np.ones(edges), *places, (size, size)), 2, outputs, steps)
+    for parameter in model.parameters().values():
+        parameter[...] = rng.normal(size=parameter.shape) / 2
+    return model
+
+
+def check_against_all_neurons(model, x, mode=lambda function: function):
+    """With `states`, every step runs every neuron, as the test above checks."""
+
+    def loss(model, x, states):
+        y = model(x, states=True)[0] if states else model(x)
+        return gl.sin(y).sum(), y
+
+    both = gl.grad(loss, (0, 1), True)
+    found, expected = mode(both)(model, x, False), both(model, x, True)
+    for ours, theirs in zip(gl.tree.leaves(found), gl.tree.leaves(expected), strict=True):
+        near(ours, theirs, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("edges", "outputs", "steps"), [(0, 1, 2), (9, 3, 3), (20, [7, 0, 7], 1), (20, [7, 0, 7], 3), (60, 2, 5)]
+)
+def test_leaving_out_neurons_changes_no_result(steps, edges, outputs, rng):
+    model = random_network(rng, edges, outputs, steps)
+    for shape in ((3, 2), (0, 3, 2), (2, 3, 2)):
+        check_against_all_neurons(model, rng.normal(size=shape))
+
+
+@pytest.mark.parametrize(("edges", "steps", "shape"), [(5, 3, (3, 2)), (30, 2, (4, 3, 2))])
+def test_leaving_out_neurons_changes_no_compiled_result(edges, steps, shape, rng):
+    check_against_all_neurons(random_network(rng, edges, [9, 4], steps), rng.normal(size=shape), gl.jit)
+
+
+def test_a_ring_that_takes_more_steps_than_are_kept_separate(rng):
+    sources = np.array([0, 11, *range(2, 11)])
+    ring = CSR.from_coo(np.full(11, 0.9), [2, 2, *range(3, 12)], sources, (12, 12))
+    model, x = nn.SparseStateSpace(ring, 2, 1, MOST_SEPARATE + 2, "tanh"), rng.normal(size=(2, 3, 2))
+    for frames in (x, x[0]):
+        assert model(frames).all()
+        near(model(frames), model(frames, states=True)[0], 0)
+
+
+def test_each_step_has_only_the_neurons_that_reach_an_output_in_time():
+    # The chain 0 → 1 → 2 → 3 → 5, with 4 → 0 into the input and 2 → 4 to a dead end.
+    pattern = CSR.from_coo(np.ones(6), [1, 2, 3, 5, 0, 4], [0, 1, 2, 3, 4, 2], (6, 6)).pattern
+    repeated, sequence = (step_sets(pattern, 1, [5], 4, repeats) for repeats in (True, False))
+    assert [(x.neurons.tolist(), len(x.entries)) for x in repeated.last] == [([n], 1) for n in (1, 2, 3, 5)]
+    assert [x.neurons.tolist() for x in sequence.last] == [[2, 3, 5], [3, 5], [5]]
+    assert (repeated.looped, sequence.looped.neurons.tolist()) == (None, [0, 1, 2, 3, 5])
+    assert step_sets(pattern, 1, [5], 4, True) is repeated
+
+
+def test_compiled_code_follows_another_pattern_of_the_same_size(rng):
+    model, other = (random_network(rng, 30, 2, 2) for _ in range(2))
+    compiled, x = gl.jit(model), rng.normal(size=(3, 2))
+    compiled(x), compiled(x)
+    assert compiled.compilations == 1
+    model.load_state_dict(other.state_dict())
+    near(compiled(x), other(x, states=True)[0])
 
 
 def test_the_activation_starts_as_promised_and_c_can_leave_zero(mode):

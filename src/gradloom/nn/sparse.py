@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,16 @@ from gradloom.core.frames import per_frame
 from gradloom.core.module import Module
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
+from gradloom.ir import Array
 from gradloom.ir.types import check_fits
+from gradloom.nn.reachability import Subnetwork, step_sets
 from gradloom.ops.arguments import as_axis, as_shape, integers
 from gradloom.ops.creation import device_for, full, zeros
 from gradloom.ops.elementary import log1p_exp
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import take_p
 from gradloom.ops.manipulation import concat
+from gradloom.ops.sparse import product
 from gradloom.sparse import CSR, SparseParameter
 from gradloom.transforms.control import scan
 
@@ -108,9 +111,16 @@ class UniversalActivation(Module):
             raise ValueError(
                 f"UniversalActivation: expected {len(self.a)} neurons along axis {axis}, got shape {z.shape}"
             )
-        own = self.a, self.b, where(self.c < 0, -self.c, self.c), self.d, self.e
-        a, b, c, d, e = (x.reshape(x.shape[0], *[1] * (z.ndim - 1 - axis)) for x in own)
-        return log1p_exp(a * (z + b) - c * z * z) - log1p_exp(d * (z - b)) + e
+        return _activated(
+            z, *(x.reshape(x.shape[0], *[1] * (z.ndim - 1 - axis)) for x in self._coefficients())
+        )
+
+    def _coefficients(self) -> tuple[Tensor, ...]:
+        return self.a, self.b, where(self.c < 0, -self.c, self.c), self.d, self.e
+
+
+def _activated(z: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, e: Tensor) -> Tensor:
+    return log1p_exp(a * (z + b) - c * z * z) - log1p_exp(d * (z - b)) + e
 
 
 class SparseStateSpace(Module):
@@ -153,29 +163,72 @@ class SparseStateSpace(Module):
                 f"got shape {x.shape}; flatten each example"
             )
         frames, repeated = x.mT, x.ndim == 2  # with the batch last, a neuron's values lie together
-
-        def step(state: Tensor, frame: Tensor | None) -> tuple[Tensor, Any]:
-            state[: self.inputs] = frames if frame is None else frame
-            before = self.weight @ state + self.bias[:, None]
-            after = self.activation(before, axis=0)
-            return after, (None if repeated else self._read(after), (before, after) if states else ())
-
-        start = zeros((len(self.bias), x.shape[-2]), x.dtype)
+        # Another activation would not know which neurons it was given.
+        prunes = not states and type(self.activation) is UniversalActivation
+        outputs = self._output_neurons()
+        sets = step_sets(self.weight.pattern, self.inputs, outputs, self.steps, repeated) if prunes else None
+        looped, last = sets or (None, ())
+        state, read, kept = zeros((0, x.shape[-2]), x.dtype), None, ()
+        if looped is not None or sets is None:
+            state, (read, kept) = self._loop(looped, frames, self.steps - len(last), states)
+        readings = [read]
+        for part in last:
+            state = self._updater(part)(concat([frames, state]) if repeated else state)[1]
+            if not repeated:
+                readings.append(self._read(state, part)[None])
         if repeated:
-            last, (_, kept) = scan(step, start, length=self.steps)
-            output = self._read(last)
+            output = self._read(state, last[-1] if last else None)
         else:
-            read, kept = scan(
-                step, start, concat([frames, zeros((self.steps - 1, *frames.shape[1:]), x.dtype)])
-            )[1]
-            output = read[self.steps - 1 :]
+            output = concat(readings)[self.steps - 1 :]
         results = [part.mT.copy() for part in (output, *kept)]
         return tuple(results) if states else results[0]
 
-    def _read(self, state: Tensor) -> Tensor:
+    def _loop(self, part: Subnetwork | None, frames: Tensor, steps: int, states: bool) -> tuple[Tensor, Any]:
+        """Run a part, or the whole. A sequence's `steps` count from its last frame."""
+        repeated, update = frames.ndim == 2, self._updater(part)
+
+        def step(state: Tensor, frame: Tensor | None) -> tuple[Tensor, Any]:
+            state[: self.inputs] = frames if frame is None else frame
+            before, after = update(state)
+            return after, (None if repeated else self._read(after, part), (before, after) if states else ())
+
+        start = zeros((len(self.bias if part is None else part.neurons), frames.shape[-1]), frames.dtype)
+        if repeated:
+            return scan(step, start, length=steps)
+        return scan(step, start, concat([frames, zeros((steps - 1, *frames.shape[1:]), frames.dtype)]))
+
+    def _updater(self, part: Subnetwork | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """From what a step reads to its neurons before and after their activation."""
+
+        def update_all(state: Tensor) -> tuple[Tensor, Tensor]:
+            before = self.weight @ state + self.bias[:, None]
+            return before, self.activation(before, axis=0)
+
+        if part is None:
+            return update_all
+        values = _rows(self.weight.values, part.entries)
+        bias, *own = (_rows(x, part.neurons)[:, None] for x in (self.bias, *self.activation._coefficients()))
+
+        def update(state: Tensor) -> tuple[Tensor, Tensor]:
+            weights, state = promote(values, state)
+            before = product(weights, part.pattern, state) + bias
+            return before, _activated(before, *own)
+
+        return update
+
+    def _output_neurons(self) -> Sequence[int]:
         if isinstance(self.outputs, int):
-            return state[-self.outputs :]
-        return bind(take_p, state, constant(np.array(self.outputs, int)))
+            return range(len(self.bias) - self.outputs, len(self.bias))
+        return tuple(self.outputs)
+
+    def _read(self, state: Tensor, part: Subnetwork | None) -> Tensor:
+        if isinstance(self.outputs, int):
+            return state[-self.outputs :]  # they are last in any part too
+        return _rows(state, np.array(self.outputs, int) if part is None else part.outputs)
 
     def extra_repr(self) -> str:
         return f"inputs={self.inputs}, outputs={self.outputs}, steps={self.steps}"
+
+
+def _rows(x: Tensor, places: Array) -> Tensor:
+    return bind(take_p, x, constant(places))
