@@ -92,7 +92,7 @@ def rnn_in_torch(weight, x, steps):
     return torch.stack(states[1:] + states[:1] * (len(x) - steps))
 
 
-def test_a_dynamic_rnn_runs_differentiates_and_exports(tmp_path, mode, rng):
+def test_a_dynamic_rnn_runs_and_differentiates(tmp_path, mode, rng):
     weight = torch.tensor(rng.normal(size=(6, 6)).astype(np.float32), requires_grad=True)
     graph = load(dynamic_rnn(weight.detach().numpy()), tmp_path).extract(["all"])
     both = mode(gl.grad(lambda g, *inputs: (gl.sin(y := g(*inputs)).sum(), y), (0, 1), has_aux=True))
@@ -104,6 +104,7 @@ def test_a_dynamic_rnn_runs_differentiates_and_exports(tmp_path, mode, rng):
         slopes = torch.autograd.grad(expected.sin().sum(), (weight, x))
         assert_close(by_name["w"], slopes[0].numpy()), assert_close(by_x, slopes[1].numpy())
     assert_close(both(graph, X, np.int32([[0]]))[1], X * 0)
+    assert mode(graph)(X[:0], np.int32([[0]])).shape == (0, 2, 3)
     with pytest.raises(IndexError, match="index 4 is out of range for a tensor array of size 4"):
         both(graph, X, np.int32([[5]]))
 
@@ -157,6 +158,36 @@ def test_a_loop_grows_an_array_unless_it_is_compiled_as_a_loop(size, tmp_path):
             gl.jit(graph)(np.array(3, np.int32))
     else:
         assert gl.jit(graph)(np.array(3, np.int32)).tolist() == [0, 1, 2]
+
+
+def test_a_loop_writes_elements_of_several_shapes(tmp_path, mode):
+    writer = Writer()
+    three, x = writer.variable(np.int32(3)), writer.placeholder("x", [1, 1])
+    array = Array(writer, three)
+
+    def trip(place, x, flow):
+        return writer.node("concat", x, x, integers=[0]), array("write", place, x, flow=flow)
+
+    joined = array("stack", flow=counted(writer, three, trip, [x, array.flow])[1])
+    values, lengths = mode(load(writer, tmp_path).run)({"x": np.float32([[5]])}, [joined, (joined, 1)])
+    assert (values.tolist(), lengths.tolist()) == ([[5]] * 7, [1, 2, 4])
+
+
+def test_a_first_write_that_lies_too_deep_runs_only_eagerly(tmp_path):
+    writer = Writer()
+    x, zero = writer.placeholder("x", [1, 1]), writer.variable(0)
+    array = Array(writer, writer.variable(1))
+
+    def nested(depth, flow):
+        if not depth:
+            return [array("write", zero, x, flow=flow)]
+        return writer.cond(writer.node("greater", x, zero), lambda v: nested(depth - 1, *v), list, [flow])
+
+    everything(writer, array, *nested(9, array.flow))
+    graph = load(writer, tmp_path)
+    assert graph(np.float32([[2]])).tolist() == [[[2]]]
+    with pytest.raises(gl.TracingError, match="at most 8 deep"):
+        gl.jit(graph)(np.float32([[2]]))
 
 
 ARRAY_FAULTS = {

@@ -4,12 +4,13 @@ Files allow what compiled control flow does not: shapes that differ between bran
 is decided, and such a loop unrolled, while compiling, if all that steers it is known by then.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Tensor
-from gradloom.graphs.crossing import Crossing, check_not_growing, crossed, typed_by
+from gradloom.graphs.crossing import Crossing, check_not_grown, crossed, is_meant_to_grow, typed_by
 from gradloom.graphs.evaluation import MISUSE, Body, known, needed
 from gradloom.transforms.control import cond, while_loop
 from gradloom.transforms.control.nesting import runs_in_python
@@ -65,7 +66,7 @@ def repeat_while(*initial: Any, test: Body, body: Body) -> tuple[Any, ...]:
     def compiled(crossing: Crossing) -> Any:
         def trip(state: Sequence[Any]) -> list[Any]:
             following = body(*crossing.unpacked(state))
-            check_not_growing(initial, following)
+            check_not_grown(initial, following)
             return crossing.packed(following)
 
         return while_loop(lambda state: test(*crossing.unpacked(state))[0], trip, crossing.packed(initial))
@@ -77,4 +78,10 @@ def repeat_while(*initial: Any, test: Body, body: Body) -> tuple[Any, ...]:
             state = body(*state)
         return state if trips else typed_by(body, state)
 
-    return tuple(compiled_or_unrolled(body, lambda: crossed(compiled, body.program.depth), unrolled))
+    depth = body.program.depth
+    if not runs_in_python() and is_meant_to_grow(initial, depth):
+        with contextlib.suppress(
+            *MISUSE
+        ):  # compiled, it is right unless the array does grow, and then raises
+            return tuple(unrolled())
+    return tuple(compiled_or_unrolled(body, lambda: crossed(compiled, depth), unrolled))

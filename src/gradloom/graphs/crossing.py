@@ -18,7 +18,7 @@ from gradloom.transforms.control.nesting import rehearse, runs_in_python
 _DEEPEST_RETRACED = 8  # each level may double the tracing
 
 
-class _Typed(Exception):
+class _ElementTypeFound(Exception):
     """An array that crossed blank has turned out to have a type."""
 
 
@@ -39,7 +39,7 @@ class Crossing:
                 self._types.setdefault(place, x.element_type)
         if not self._types.keys().isdisjoint(self._blank):
             self._blank.clear()
-            raise _Typed
+            raise _ElementTypeFound
         return [self._rows(place, x) if self._kinds[place] else x for place, x in enumerate(values)]
 
     def _rows(self, place: int, array: TensorArray) -> Any:
@@ -60,7 +60,7 @@ def crossed(compiled: Callable[[Crossing], Sequence[Any]], depth: int) -> list[A
     """The results of a branch or loop that holds others `depth` deep."""
     crossing = Crossing()
     while True:
-        with contextlib.suppress(_Typed):
+        with contextlib.suppress(_ElementTypeFound):
             return crossing.unpacked(compiled(crossing))
         if depth >= _DEEPEST_RETRACED:
             raise TracingError(
@@ -68,12 +68,14 @@ def crossed(compiled: Callable[[Crossing], Sequence[Any]], depth: int) -> list[A
             )
 
 
-def check_not_growing(initial: Sequence[Any], following: Sequence[Any]) -> None:
-    """Files do not say which arrays may grow. One that starts with no room, and is written, has to."""
+def is_meant_to_grow(initial: Sequence[Any], depth: int) -> bool:
+    """Files do not say which arrays may grow, but one that enters a loop with no room most likely does."""
+    return depth < _DEEPEST_RETRACED and any(isinstance(x, TensorArray) and x.size == 0 for x in initial)
+
+
+def check_not_grown(initial: Sequence[Any], following: Sequence[Any]) -> None:
     for old, new in zip(initial, following, strict=True):
-        if not (isinstance(old, TensorArray) and isinstance(new, TensorArray)):
-            continue
-        if new.size != old.size or (old.size == 0 and new.element_type is not None):
+        if isinstance(old, TensorArray) and isinstance(new, TensorArray) and new.size != old.size:
             raise TracingError("a compiled loop cannot grow a tensor array; call the graph outside gl.jit")
 
 

@@ -168,10 +168,10 @@ class SparseStateSpace(Module):
         outputs = self._output_neurons()
         sets = step_sets(self.weight.pattern, self.inputs, outputs, self.steps, repeated) if prunes else None
         looped, last = sets or (None, ())
-        state, read, kept = zeros((0, x.shape[-2]), x.dtype), None, ()
+        state, readings, kept = zeros((0, x.shape[-2]), x.dtype), [], ()
         if looped is not None or sets is None:
             state, (read, kept) = self._loop(looped, frames, self.steps - len(last), states)
-        readings = [read]
+            readings.append(read)
         for part in last:
             state = self._updater(part)(concat([frames, state]) if repeated else state)[1]
             if not repeated:

@@ -46,7 +46,7 @@ class Armijo(Optimizer):
                 move = -rate * start.gradient
                 objective.move_to(start.place + move)
                 found = float(closure()[0] if loss is None else loss())
-                if start.is_improved_by(found, start.gradient @ move, self.slope):
+                if start.is_improved_by(found, float(start.gradient @ move), self.slope):
                     place, reached = start.place + move, found
                     break
                 rate *= self.factor
