@@ -11,6 +11,7 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.tensor import Tensor
 from gradloom.ir.types import bfloat16, kind_of
+from gradloom.ops.row_gradients import rows_as_leaves
 
 
 def copy_like(original: Any, value: Any) -> Any:
@@ -49,7 +50,7 @@ def weighted_sum(nestings: Sequence[Any], weights: Sequence[float]) -> Any:
     def total(*leaves: Any) -> Any:
         return functools.reduce(operator.iadd, map(operator.mul, leaves, weights))
 
-    return tree.map(total, *nestings)
+    return tree.map(total, *map(rows_as_leaves, nestings))
 
 
 def blended(nestings: Sequence[Any], weights: Sequence[float]) -> Any:

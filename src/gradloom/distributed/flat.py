@@ -11,6 +11,7 @@ from gradloom.core.tensor import Tensor
 from gradloom.distributed.replicas import record_gradient_keys
 from gradloom.ir import Array, DType, Type
 from gradloom.ir.types import real_dtype
+from gradloom.ops.row_gradients import RowGradient
 from gradloom.training.learner import Learner
 from gradloom.transforms.jit import jit
 
@@ -43,6 +44,15 @@ def _laid_out(types: dict[str, Type]) -> tuple[list[Array], dict[str, Array]]:
     return list(buffers.values()), views
 
 
+def _dense(name: str, gradient: Tensor | RowGradient) -> Tensor:
+    if isinstance(gradient, RowGradient):
+        raise TypeError(
+            f"AllReduce adds whole gradients, but that of {name!r} is sparse; "
+            "use an embedding with sparse=False, or a ParameterServer, to which only its rows are pushed"
+        )
+    return gradient
+
+
 class FlatGradients:
     """It serves while the model's trainable parameters keep their `types`. It is in the host's memory."""
 
@@ -58,7 +68,7 @@ class FlatGradients:
         def write_gradients(batch: Any) -> Any:
             scores, found = differentiate(batch)
             for name, view in views.items():
-                view[...] = found[name]
+                view[...] = _dense(name, found[name])
             return scores
 
         def update(found: dict[str, Tensor], factor: float) -> None:
@@ -72,7 +82,7 @@ class FlatGradients:
             return self._write_gradients(batch)
         scores, found = self._learner.gradients(batch)
         for name, view in self._views.items():
-            view[...] = np.asarray(found[name])
+            view[...] = np.asarray(_dense(name, found[name]))
         return scores
 
     def scale(self, factor: float) -> None:

@@ -1,6 +1,7 @@
 """Optimisers, with PyTorch's arguments and update rules; schedules; and gradient clipping."""
 
 from gradloom.core.namespaces import showing
+from gradloom.optim.backtracking import Armijo
 from gradloom.optim.clipping import clip_grad_norm, clip_grad_value
 from gradloom.optim.optimizer import Optimizer
 from gradloom.optim.quasi_newton import LBFGS
@@ -13,6 +14,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Armijo",
     "CosineDecay",
     "ExponentialDecay",
     "Optimizer",
