@@ -22,7 +22,7 @@ from gradloom.ops.elementary import exp, log, log1p, sqrt
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import as_indices, refuse
 from gradloom.ops.logic import isfinite
-from gradloom.ops.manipulation import moveaxis
+from gradloom.ops.manipulation import broadcast_to, moveaxis
 from gradloom.sequence.packed import Packed, by_frame
 
 _LEAST_SPREAD = 9.999999960041972e-13  # PyTorch's: 1e-12 in float32
@@ -90,6 +90,14 @@ def paired(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
             "broadcasting would compare the wrong pairs, so reshape one of them"
         )
     return [prediction, target]
+
+
+def _with_observations(name: str, input: TensorLike, target: TensorLike) -> list[Tensor]:
+    """`paired`, for a likelihood. One observation may meet several predictions."""
+    prediction, target = promote(input, target, floating=True)
+    if common_shape(name, prediction.shape, target.shape) == prediction.shape:
+        target = broadcast_to(target, prediction.shape)
+    return paired(name, prediction, target)
 
 
 def _weighted(name: str, what: str, terms: Tensor, weight: TensorLike | None) -> Tensor:
@@ -258,7 +266,7 @@ def poisson_nll_loss(
     """The negative log-likelihood of counts, given their rates. `full` adds Stirling's log(target!)."""
     name = "poisson_nll_loss"
     refuse_old_reduction(name, size_average, reduce)
-    x, counts = paired(name, input, target)
+    x, counts = _with_observations(name, input, target)
     losses = exp(x) - counts * x if log_input else x - counts * log(x + eps)
     if full:
         losses = losses + where(counts > 1, counts * log(counts) - counts + log(2 * math.pi * counts) / 2, 0)
@@ -276,7 +284,7 @@ def gaussian_nll_loss(
 ) -> Tensor:
     """The negative log-likelihood of `target`, given means and variances. `full` adds the constant term."""
     name = "gaussian_nll_loss"
-    mean, target = paired(name, input, target)
+    mean, target = _with_observations(name, input, target)
     variance = as_tensor(var, mean.dtype)
     if variance.shape == mean.shape[:-1]:
         variance = variance[..., None]

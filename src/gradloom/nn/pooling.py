@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -16,10 +17,11 @@ from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.core.tracing import state
 from gradloom.ir.sizes import ceil_div
 from gradloom.ops import sliding
+from gradloom.ops.arguments import as_shape, integers
 from gradloom.ops.arithmetic import minimum
 from gradloom.ops.convolution import conv_p
-from gradloom.ops.creation import device_for, ones, positions
-from gradloom.ops.gather import pick_along, take_p
+from gradloom.ops.creation import device_for, ones, positions, zeros
+from gradloom.ops.gather import pick_along, scatter_along, scatter_p, take_p
 from gradloom.ops.manipulation import moveaxis, stack
 from gradloom.ops.pooling import with_partial_window
 from gradloom.ops.window import PerAxis, Slide, batch_axes, per_axis
@@ -39,6 +41,12 @@ def _like(x: Tensor, result: Tensor) -> Tensor:
     return result if result.ndim == x.ndim else result[0]
 
 
+def _strides(name: str, stride: PerAxis | None, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    if stride is None or not integers(stride):
+        return sizes
+    return per_axis(name, "stride", stride, 1, len(sizes))
+
+
 def _pool_window(
     name: str,
     batch: Tensor,
@@ -50,7 +58,7 @@ def _pool_window(
 ) -> tuple[Slide, ...]:
     rank = batch.ndim - 2
     sizes = per_axis(name, "kernel_size", kernel_size, 1, rank)
-    strides = sizes if stride is None else per_axis(name, "stride", stride, 1, rank)
+    strides = _strides(name, stride, sizes)
     widths = per_axis(name, "padding", padding, 0, rank)
     window = tuple(map(Slide, sizes, strides, per_axis(name, "dilation", dilation, 1, rank), widths, widths))
     if any(slide.before > slide.size // 2 for slide in window):
@@ -68,6 +76,28 @@ def _max_pool(input: TensorLike, rank: int, return_indices: bool, *geometry: Any
     if return_indices:
         return tuple(_like(x, part) for part in sliding.max_pool_with_indices(batch, window))
     return _like(x, sliding.max_pool(batch, window))
+
+
+def _max_unpool(
+    input: TensorLike, rank: int, indices: TensorLike, output_size: Any, *geometry: Any
+) -> Tensor:
+    name, x, places = f"max_unpool{rank}d", as_tensor(input), as_tensor(indices)
+    batch, (kernel_size, stride, padding) = _as_batch(name, rank, x), geometry
+    sizes = per_axis(name, "kernel_size", kernel_size, 1, rank)
+    steps, widths = _strides(name, stride, sizes), per_axis(name, "padding", padding, 0, rank)
+    axes = zip(batch.shape[2:], sizes, steps, widths, strict=True)
+    least = tuple((extent - 1) * step + size - 2 * width for extent, size, step, width in axes)
+    size = least if output_size is None else as_shape(name, output_size)[-rank:]
+    if places.shape != x.shape or len(size) != rank:
+        raise ValueError(
+            f"{name}: expected indices of the input's shape {x.shape} and a size for {rank} axes, "
+            f"got {places.shape} and {output_size}"
+        )
+    leading = batch.shape[:2]
+    flat = [part.reshape(*leading, math.prod(batch.shape[2:])) for part in (places, x)]
+    empty = zeros((*leading, math.prod(size)), x.dtype, device=device_for(x))
+    result = scatter_along(name, functools.partial(bind, scatter_p), empty, flat[0], flat[1], 2)
+    return _like(x, result.reshape(*leading, *size))
 
 
 def _covered(slide: Slide, extent: int, padding: int, device: str | None) -> Tensor:
@@ -205,6 +235,40 @@ def max_pool3d(
     return _max_pool(input, 3, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
 
 
+def max_unpool1d(
+    input: TensorLike,
+    indices: TensorLike,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    return _max_unpool(input, 1, indices, output_size, kernel_size, stride, padding)
+
+
+def max_unpool2d(
+    input: TensorLike,
+    indices: TensorLike,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with each maximum back at the place that `max_pool2d` gave as its index."""
+    return _max_unpool(input, 2, indices, output_size, kernel_size, stride, padding)
+
+
+def max_unpool3d(
+    input: TensorLike,
+    indices: TensorLike,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    return _max_unpool(input, 3, indices, output_size, kernel_size, stride, padding)
+
+
 def avg_pool1d(
     input: TensorLike,
     kernel_size: PerAxis,
@@ -302,6 +366,18 @@ class _MaxPool(Module):
         return f"{self.kernel_size}, stride={self.stride}, padding={self.padding}"
 
 
+class _MaxUnpool(Module):
+    _function: Any
+
+    def __init__(self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0) -> None:
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+
+    def forward(
+        self, input: TensorLike, indices: TensorLike, output_size: Sequence[int] | None = None
+    ) -> Any:
+        return type(self)._function(input, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+
 class _AvgPool(Module):
     """The mean of each window. The stride defaults to the kernel's size."""
 
@@ -354,6 +430,18 @@ class MaxPool2d(_MaxPool):
 
 class MaxPool3d(_MaxPool):
     _function = max_pool3d
+
+
+class MaxUnpool1d(_MaxUnpool):
+    _function = max_unpool1d
+
+
+class MaxUnpool2d(_MaxUnpool):
+    _function = max_unpool2d
+
+
+class MaxUnpool3d(_MaxUnpool):
+    _function = max_unpool3d
 
 
 class AvgPool1d(_AvgPool):
