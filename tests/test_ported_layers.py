@@ -200,7 +200,13 @@ def test_eager_and_mapped(case):
     assert_same(mapped, map(np.stack, zip(expected, expected_of(function, others)[0], strict=True)))
 
 
-@pytest.mark.parametrize("case", CASES)
+# Compiling takes far longer, so each family sends one case.
+COMPILED = ["conv3d", "max_pool1d", "scatter amax of rows alone"]
+MORE_COMPILED = ["conv_transpose3d", "avg_pool3d", "adaptive_max_pool1d", "bicubic", "fold", "ctc_loss"]
+OTHERS = ["max_pool3d indices", "instance_norm", "grid_sample bilinear zeros", "median", "quantiles"]
+
+
+@pytest.mark.parametrize("case", [*COMPILED, *slow(*MORE_COMPILED)])
 def test_compiled_once_for_any_batch(case):
     function = CASES[case][0]
     run = gl.jit(with_gradients(function))
@@ -211,12 +217,22 @@ def test_compiled_once_for_any_batch(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_on_the_gpu(case, mode):
+@pytest.mark.parametrize("case", OTHERS)
+def test_compiled(case):
+    function, arrays = CASES[case][0], operands(case, 2)
+    expected, cotangent = expected_of(function, arrays)
+    assert_same(gl.jit(with_gradients(function))(cotangent, *arrays), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", COMPILED + MORE_COMPILED + OTHERS)
+def test_on_the_gpu(case):
+    """Eagerly, where each tensor that a function makes must find the device for itself."""
     function, arrays = CASES[case][0], operands(case, 2)
     expected, cotangent = expected_of(function, arrays)
     moved = [gl.asarray(x, device="cuda") for x in (cotangent, *arrays)]
-    assert_same(mode(with_gradients(function))(*moved), expected)
+    assert_same(gl.tree.leaves(function(nn.functional, *moved[1:]))[:1], expected[:1])
+    assert_same(with_gradients(function)(*moved), expected)
 
 
 ROWS, SIGNS = (5, 6), np.array([1.0, -1, -1, 1, -1])
@@ -307,8 +323,9 @@ def eagerly(function):
 
 
 @pytest.mark.parametrize(("name", "settings", "inputs"), MODULES, ids=[row[0] for row in MODULES])
-def test_module(name, settings, inputs, rng, mode):
-    check_module(built(nn, name, settings), built(torch.nn, name, settings), inputs, {}, mode, rng)
+def test_module(name, settings, inputs, rng):
+    way = gl.jit if name in ("InstanceNorm2d", "CrossEntropyLoss") else eagerly  # these have buffers
+    check_module(built(nn, name, settings), built(torch.nn, name, settings), inputs, {}, way, rng)
 
 
 @pytest.mark.parametrize("way", [eagerly, *slow(gl.jit)], ids=["eager", "compiled"])

@@ -73,7 +73,8 @@ def multilabel_soft_margin_loss(
     """`binary_cross_entropy_with_logits`, averaged over the last axis first."""
     name = "multilabel_soft_margin_loss"
     refuse_old_reduction(name, size_average, reduce)
-    losses = binary_cross_entropy_with_logits(*paired(name, input, target), weight, reduction="none")
+    logits, target = paired(name, input, target)
+    losses = binary_cross_entropy_with_logits(logits, target, weight, reduction="none")
     return reduced(name, losses.mean(-1), reduction)
 
 

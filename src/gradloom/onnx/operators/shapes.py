@@ -165,7 +165,7 @@ def one_hot(indices: Tensor, depth: Int, values: Untrained, *, axis: int = -1) -
 def _channels_first(x: Tensor, mode: str) -> bool:
     if x.ndim != 4:
         raise ValueError(f"expected (batch, channels, height, width), got shape {x.shape}")
-    return chosen("a mode", mode, {"DCR": False, "CRD": True})
+    return bool(chosen("a mode", mode, {"DCR": False, "CRD": True}))
 
 
 @operator("DepthToSpace")
