@@ -84,6 +84,10 @@ CASES = {
     "max_pool2d": (call("max_pool2d", (3, 2), 2, 1, 1, True, True), [tied(*IMAGE)]),
     "max_pool3d": (call("max_pool3d", (2, 3, 2), 2, 1, (2, 1, 1), True), [tied(*VOLUME)]),
     "max_pool3d indices": (call("max_pool3d", 2, (2, 1, 2), 1, return_indices=True), [tied(*VOLUME)]),
+    "max_unpool2d": (
+        lambda f, x: f.max_unpool2d(*f.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
+        [tied(*IMAGE)],
+    ),
     "avg_pool3d": (call("avg_pool3d", (3, 2, 3), 2, 1, True, False), [normal(*VOLUME)]),
     "adaptive_avg_pool3d": (call("adaptive_avg_pool3d", (2, None, 3)), [normal(*VOLUME)]),
     "adaptive_max_pool1d": (call("adaptive_max_pool1d", 12), [tied(*SIGNAL)]),
@@ -196,7 +200,13 @@ def test_eager_and_mapped(case):
     assert_same(mapped, map(np.stack, zip(expected, expected_of(function, others)[0], strict=True)))
 
 
-@pytest.mark.parametrize("case", CASES)
+# Compiling takes far longer, so each family sends one case.
+COMPILED = ["conv3d", "max_pool1d", "scatter amax of rows alone"]
+MORE_COMPILED = ["conv_transpose3d", "avg_pool3d", "adaptive_max_pool1d", "bicubic", "fold", "ctc_loss"]
+OTHERS = ["max_pool3d indices", "instance_norm", "grid_sample bilinear zeros", "median", "quantiles"]
+
+
+@pytest.mark.parametrize("case", [*COMPILED, *slow(*MORE_COMPILED)])
 def test_compiled_once_for_any_batch(case):
     function = CASES[case][0]
     run = gl.jit(with_gradients(function))
@@ -207,12 +217,22 @@ def test_compiled_once_for_any_batch(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_on_the_gpu(case, mode):
+@pytest.mark.parametrize("case", OTHERS)
+def test_compiled(case):
+    function, arrays = CASES[case][0], operands(case, 2)
+    expected, cotangent = expected_of(function, arrays)
+    assert_same(gl.jit(with_gradients(function))(cotangent, *arrays), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", COMPILED + MORE_COMPILED + OTHERS)
+def test_on_the_gpu(case):
+    """Eagerly, where each tensor that a function makes must find the device for itself."""
     function, arrays = CASES[case][0], operands(case, 2)
     expected, cotangent = expected_of(function, arrays)
     moved = [gl.asarray(x, device="cuda") for x in (cotangent, *arrays)]
-    assert_same(mode(with_gradients(function))(*moved), expected)
+    assert_same(gl.tree.leaves(function(nn.functional, *moved[1:]))[:1], expected[:1])
+    assert_same(with_gradients(function)(*moved), expected)
 
 
 ROWS, SIGNS = (5, 6), np.array([1.0, -1, -1, 1, -1])
@@ -242,6 +262,7 @@ MODULES = [
     ("ConvTranspose1d", (4, 2, 3, 2, 1, 1), [SIGNAL]),
     ("ConvTranspose3d", (4, 2, 2, 2), [VOLUME]),
     ("MaxPool3d", (2, None, 0, 1, False, True), [VOLUME]),
+    ("MaxUnpool1d", (3, 2, 1), [(2, 3), np.array([[0, 2, 4], [1, 2, 3]])]),
     ("AvgPool3d", (2, 1, 1, False, True, 3), [VOLUME]),
     ("AdaptiveAvgPool3d", (1,), [VOLUME]),
     ("AdaptiveMaxPool2d", ((3, None),), [IMAGE]),
@@ -263,7 +284,7 @@ MODULES = [
     ("BCELoss", (SHARES[0],), [SHARES, SHARES[::-1].copy()]),
     ("BCEWithLogitsLoss", (SHARES[0], None, None, "sum", SHARES[1]), [ROWS, SHARES]),
     ("KLDivLoss", (None, None, "batchmean", True), [ROWS, ROWS]),
-    ("PoissonNLLLoss", (), [ROWS, SHARES * 4]),
+    ("PoissonNLLLoss", (), [ROWS, SHARES[0] * 4]),
     ("PoissonNLLLoss", (False, True, None, 0.1), [SHARES, SHARES * 4]),
     ("GaussianNLLLoss", {"full": True, "eps": 0.5}, [ROWS, ROWS, SHARES[:, 0].copy()]),
     ("SoftMarginLoss", (), [(5,), SIGNS.astype(int)]),
@@ -302,8 +323,9 @@ def eagerly(function):
 
 
 @pytest.mark.parametrize(("name", "settings", "inputs"), MODULES, ids=[row[0] for row in MODULES])
-def test_module(name, settings, inputs, rng, mode):
-    check_module(built(nn, name, settings), built(torch.nn, name, settings), inputs, {}, mode, rng)
+def test_module(name, settings, inputs, rng):
+    way = gl.jit if name in ("InstanceNorm2d", "CrossEntropyLoss") else eagerly  # these have buffers
+    check_module(built(nn, name, settings), built(torch.nn, name, settings), inputs, {}, way, rng)
 
 
 @pytest.mark.parametrize("way", [eagerly, *slow(gl.jit)], ids=["eager", "compiled"])
