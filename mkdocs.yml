@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - tutorial.md
+  - pytorch.md
   - switching.md
   - Topics: [guide.md, data.md, training.md, jit.md, loops.md, sparse.md, science.md, graphs.md, distributed.md, gpu.md]
   - Look-up: [command.md, reference.md, operators.md, performance.md, architecture.md]

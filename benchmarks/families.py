@@ -97,8 +97,8 @@ def _stages(scale, count):
 FAMILIES = {
     "bert": _pretrained(hf.BertForSequenceClassification, labelled_texts, MINILM, 8),
     "deberta": _small(
-        hf.DebertaV2ForSequenceClassification,
-        labelled_texts,
+        hf.DebertaV2ForMaskedLM,
+        continued_texts,
         lambda s: {
             **_text_encoder(s),
             "relative_attention": True,

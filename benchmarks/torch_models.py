@@ -87,11 +87,8 @@ def training(backend, name):
 
 
 def compare_backends(names):
-    print(
-        "\n| Model | Eager | Inductor | Gradloom | Over eager | Over Inductor | First call | Inductor's |",
-        "|---" * 8 + "|",
-        sep="\n",
-    )
+    print("\n| Model | Eager | Inductor | Gradloom | Over eager | Over Inductor | First call | Inductor's |")
+    print("|---" * 8 + "|")
     ratios = []
     for name in names:
         found = in_turns(training, ("eager", "inductor", "gradloom"), name)

@@ -1,3 +1,6 @@
+import compileall
+import gc
+import os
 import signal
 
 import numpy as np
@@ -9,6 +12,20 @@ from gradloom.backends import cpu
 from harness import TARGETS
 
 gpu.start()  # before anything, such as a list of the devices, can import the real CuPy
+
+# Tests run side by side, so the idle threads of PyTorch and OpenBLAS must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    """An editable install has no bytecode, and hundreds of tests start a Python."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(gl.__path__[0], quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of PyTorch and JAX
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -136,6 +136,13 @@ def test_the_encoder_is_tuned_and_onnx_runtime_agrees():
 
 
 @pytest.mark.slow
+def test_a_pytorch_model_is_tuned_and_saved(tmp_path):
+    printed = run_python(f"from fine_tune_pytorch import main; main({str(tmp_path)!r})")
+    blame, praise = map(int, re.findall(r"(\d+)% praise", printed))
+    assert blame < 35 and praise > 65
+
+
+@pytest.mark.slow
 def test_text_is_generated_with_two_compilations():
     printed = run_python("from generate_text import main; main('The capital of France is', 12)")
     assert re.match(r"The capital of France is \w+ .*with 2 compilations", printed, re.DOTALL)

@@ -1,6 +1,8 @@
 """`torch.compile(backend="gradloom")` gives what PyTorch gives without it."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradloom.aten import compiled as backend
+from harness import LENGTH, run_python
 from torch_programs import PROGRAMS, assert_same, outcome
 
 
@@ -180,3 +183,15 @@ def test_a_bad_index_raises_and_the_function_still_works():
     with pytest.raises(IndexError, match="got 3"):
         run(torch.tensor([3]))
     assert run(torch.tensor([2])).shape == (1, 2)
+
+
+@pytest.mark.slow
+def test_the_samples_of_op_db():
+    """In a process of its own, since importing those changes PyTorch's settings."""
+    script = f"from torch_ops import *; found, errors = survey({LENGTH}); print(errors or len(found[NATIVE]))"
+    printed = run_python(script, timeout=900 * LENGTH)
+    promised = re.search(
+        r"(\d+) run natively and agree", (Path(__file__).parents[1] / "docs/pytorch.md").read_text("utf-8")
+    )
+    assert printed.strip().isdecimal(), printed
+    assert int(printed) >= int(promised[1])

@@ -9,7 +9,11 @@ from typing import Any
 from gradloom.core.module import Module
 from gradloom.formats.extras import require
 
-__all__ = ["backend", "from_torch"]
+__all__ = ["FallbackWarning", "backend", "from_torch"]
+
+
+class FallbackWarning(UserWarning):
+    """Part of a compiled model runs in PyTorch."""
 
 
 def from_torch(module: Any, /, *example_args: Any, **example_kwargs: Any) -> Module:

@@ -11,13 +11,13 @@ import numpy as np
 import sympy
 import torch
 
+from gradloom.aten import FallbackWarning
 from gradloom.aten.dynamo import recorded
 from gradloom.aten.interpreter import from_order, in_order, run
 from gradloom.aten.sizes import Bindings
-from gradloom.aten.steps import Recording, Slot, op_steps, slots_in
+from gradloom.aten.steps import Recording, Slot, slots_in
 from gradloom.aten.tensors import array_of, torch_tensor
 from gradloom.backends.cpu.target import OpenMP, own_threads
-from gradloom.core import tree
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array
 from gradloom.ir.symbols import Symbols
@@ -27,10 +27,6 @@ from gradloom.transforms.jit.dynamic import symbols_for
 from gradloom.transforms.jit.function import Jitted
 from gradloom.transforms.jit.pausing import PausedCall, both_passes
 from gradloom.transforms.jit.variant import Variant
-
-
-class FallbackWarning(UserWarning):
-    """Part of a compiled model runs in PyTorch."""
 
 
 _warned: set[str] = set()
@@ -97,22 +93,12 @@ class CompiledGraph:
         if self._wanted:  # then it writes copies, which autograd must see assigned
             self._results += [inputs[place] for place in self._written]
         axes = [inputs[place].shape[axis] for place in self._tensors for axis in inputs[place].order]
-        self._numbers = self._numbers_used(set(axes))
+        unbound = recording.symbols - set(axes)
+        self._numbers = [place for place, x in enumerate(inputs) if x in unbound]
         # An integer passes as the extent of an empty array, which makes it a run-time size.
         counts = [inputs[place] for place in self._numbers if inputs[place].is_integer]
         self._jitted = _SizedAsInPyTorch(self._traced, [*axes, *(n for count in counts for n in (count, 0))])
         self._read_on_resuming: dict[Variant, list[int]] = {}
-
-    def _numbers_used(self, axes: set[Any]) -> list[int]:
-        """The places of the inputs that are symbols which steps need, and are no tensor's extent."""
-        steps = op_steps(self._recording.steps)
-        leaves = tree.leaves([(step.arguments, [x.shape for x in step.results]) for step in steps])
-        used = {symbol for x in leaves if isinstance(x, sympy.Basic) for symbol in x.free_symbols} - axes
-        return [
-            place
-            for place, x in enumerate(self._recording.inputs)
-            if isinstance(x, sympy.Symbol) and x in used
-        ]
 
     def _traced(self, *given: Any) -> Any:
         slots, count = self._recording.inputs, len(self._tensors)

@@ -9,7 +9,7 @@ from torch._dynamo.source import FloatTensorSource
 
 from gradloom.aten.functions import checkpointed, recording_functions
 from gradloom.aten.recorder import Recorder, Untraceable, memory_of
-from gradloom.aten.steps import Recording, op_steps
+from gradloom.aten.steps import Recording, op_steps, slots_in
 
 
 class _GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]
@@ -50,6 +50,11 @@ def recorded(graph: Any, examples: Sequence[Any]) -> Recording:
     for fake, slot in zip(fakes, recording.inputs, strict=True):
         if slot in recording.written and users[memory_of(fake)] > 1:
             raise Untraceable("a write to an input that shares its memory with another")
+    if not recording.symbols <= {
+        *recording.inputs,
+        *(n for x in slots_in(recording.inputs) for n in x.shape),
+    }:
+        raise Untraceable("a size that depends on a tensor's values")
     if recorder.has_gradients and any(step.arguments.get("sparse") for step in op_steps(recording.steps)):
         raise Untraceable("a sparse gradient")
     if any(view.detached and view.root in recording.written for view in recording.shared_outputs):

@@ -25,7 +25,13 @@ from gradloom.aten.tensors import DTYPES, array_of, obstacle
 
 aten = torch.ops.aten
 # They update running statistics, though their schemas do not say so.
-_BATCH_NORMS = aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit, aten.instance_norm
+_BATCH_NORMS = (
+    aten.batch_norm,
+    aten.instance_norm,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._batch_norm_with_update,
+)
 _FUNCTIONAL_NAMES = {"normal_": "normal_functional", "__iand__": "__and__", "__ior__": "__or__"}
 
 
@@ -238,7 +244,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         steps, start = self.recording.steps, len(self.recording.steps)
-        if self._decomposing.count(op) > 1:  # two ops may each be written with the other
+        # Two ops may each be written with the other. And running statistics would come to have gradients.
+        if self._decomposing.count(op) > 1 or op.overloadpacket in _BATCH_NORMS:
             return NotImplemented
         for decomposition in _decompositions(op):
             self._decomposing.append(op)

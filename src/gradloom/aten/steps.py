@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.aten.registry import OpRule
+from gradloom.core import tree
 from gradloom.ir import Array, DType
 
 
@@ -100,3 +101,9 @@ class Recording:
         outputs = set(slots_in(self.outputs))
         users = Counter([*(x.root for x in outputs), *slots_in(self.inputs)])
         return {x for x in outputs if x.base is not None and users[x.root] > 1 and x.dtype == x.root.dtype}
+
+    @property
+    def symbols(self) -> set[Any]:
+        """Those that its steps need."""
+        sizes = [(step.arguments, [x.shape for x in step.results]) for step in op_steps(self.steps)]
+        return {symbol for x in tree.leaves(sizes) for symbol in getattr(x, "free_symbols", ())}

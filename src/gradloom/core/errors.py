@@ -43,7 +43,7 @@ _SPELLINGS = {
     "unique": "gl.unique_values",
     "unsqueeze": "gl.expand_dims",
     "at": "assignment, as in x[index] = value",
-    "functional": "the functions in gl.nn itself",
+    "functional": "gl.nn.functional",
     "view": "gl.reshape",
     **dict.fromkeys(("backward", "no_grad"), "gl.grad, which alone records gradients"),
 }
