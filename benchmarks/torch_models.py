@@ -96,10 +96,8 @@ def compare_backends(names):
         np.testing.assert_allclose(loss, expected, rtol=0.15)  # their dropout differs
         ratios.append((eager / ours, theirs / ours, first / their_first))
         times = " | ".join(f"{seconds * 1e3:.0f} ms" for seconds in (eager, theirs, ours))
-        print(
-            f"| {name} | {times} | {eager / ours:.2f}× | {theirs / ours:.2f}× | {first:.1f} s | {their_first:.1f} s |",
-            flush=True,
-        )
+        gains, firsts = f"{eager / ours:.2f}× | {theirs / ours:.2f}×", f"{first:.1f} s | {their_first:.1f} s"
+        print(f"| {name} | {times} | {gains} | {firsts} |", flush=True)
     over_eager, over_inductor, share = map(geometric_mean, zip(*ratios, strict=True))
     print(f"| Geometric mean | | | | {over_eager:.2f}× | {over_inductor:.2f}× | {share:.2f} of it | |")
 
@@ -152,9 +150,8 @@ def compare_fine_tuning():
     for who in ("eager", "gradloom"):
         with forked(fine_tuning, who) as call:
             seconds[who], losses = call()
-        print(
-            f"fine-tuning, {who}: {seconds[who]:.1f} s, loss from {np.mean(losses[:20]):.2f} to {np.mean(losses[-20:]):.2f}"
-        )
+        first, last = np.mean(losses[:20]), np.mean(losses[-20:])
+        print(f"fine-tuning, {who}: {seconds[who]:.1f} s, with a loss from {first:.2f} to {last:.2f}")
     print(f"fine-tuning: {seconds['eager'] / seconds['gradloom']:.2f}×", flush=True)
 
 
@@ -178,8 +175,8 @@ def compare_generating():
     shared = np.cumprod(logits.argmax(1) == expected.argmax(1)).sum()
     error = np.abs(logits - expected)[: shared + 1].max()
     print(
-        f"generating: {TOKENS / ours:.1f} tokens a second against {TOKENS / eager:.1f}, {eager / ours:.2f}×, after "
-        f"a first call of {first:.0f} s; {shared} tokens alike, with logits of up to "
+        f"generating: {TOKENS / ours:.1f} tokens/s against {TOKENS / eager:.1f}, {eager / ours:.2f}×, "
+        f"after a first call of {first:.0f} s; {shared} tokens alike, with logits of up to "
         f"{np.abs(expected).max():.0f} that differ by at most {error:.2f}"
     )
 

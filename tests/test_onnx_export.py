@@ -17,7 +17,7 @@ from gradloom.onnx.translation import rules
 from harness import assert_close, slow
 from onnx_models import model_of, runtime, saved
 
-UNEXPORTABLE = {"real", "imag", "complex", "nextafter", "print", "pure_callback", "bitcast"}
+UNEXPORTABLE = {"real", "imag", "complex", "nextafter", "pause", "print", "pure_callback", "bitcast"}
 UNEXPORTABLE |= {"cholesky", "lu", "triangular_solve", "eigh", "svd", "qr", "fourier_transform"}
 UNEXPORTABLE |= {"gammaln", "polygamma", "erfcx", "ndtri", "scaled_bessel"}
 

@@ -354,7 +354,7 @@ SCIENTIFIC = {
 }
 CASES |= SCIENTIFIC
 # These are no function of their operands' values. The compiler alone makes the last.
-WITHOUT_ORACLE = {"print", "pure_callback", "size", "stop_gradient", "unset"}
+WITHOUT_ORACLE = {"pause", "print", "pure_callback", "size", "stop_gradient", "unset"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -62,7 +62,7 @@ def _bound(op, leaves, structure):
 
 
 def samples(op, most):
-    """Each as a function and its tensors. They are spread over the op's, from its last, which is seldom trivial."""
+    """Each as a function and its tensors. They are spread over the op's, with the trivial ones last."""
     torch.manual_seed(0)
     has_gradient = op.supports_autograd and _dtype(op) in op.supported_backward_dtypes("cpu")
     found = list(itertools.islice(op.sample_inputs("cpu", _dtype(op), requires_grad=has_gradient), 100))

@@ -28,7 +28,6 @@ from gradloom.transforms.jit.function import Jitted
 from gradloom.transforms.jit.pausing import PausedCall, both_passes
 from gradloom.transforms.jit.variant import Variant
 
-
 _warned: set[str] = set()
 
 
@@ -38,7 +37,7 @@ def _warn_once(message: str) -> None:
         warnings.warn(f"gradloom: {message}", FallbackWarning, stacklevel=2)
 
 
-def _uncompiled(graph: Any, error: Exception) -> Callable[..., Any]:
+def _uncompiled(graph: Any, error: Exception) -> Callable[..., Sequence[Any]]:
     _warn_once(f"a whole graph runs in PyTorch, because of {str(error).partition(chr(10))[0]}")
     return graph.forward  # type: ignore[no-any-return]
 
@@ -47,7 +46,7 @@ def _uncompiled(graph: Any, error: Exception) -> Callable[..., Any]:
 def _pytorchs_threads() -> OpenMP | int:
     """Its OpenMP where that has GNU's interface, as on Linux and macOS. Else Gradloom's own pool."""
     library = ctypes.CDLL(torch._C.__file__)
-    functions = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    functions: list[Any] = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
     return OpenMP(*(ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions)) if all(functions) else 0
 
 
@@ -82,7 +81,8 @@ class CompiledGraph:
     """Tensors pass as arrays whose axes are in the order of memory. So channels-last images stay that."""
 
     def __init__(self, graph: Any, recording: Recording, wanted: Sequence[bool]) -> None:
-        self._graph, self._recording, self._fallback = graph, recording, None
+        self._graph, self._recording = graph, recording
+        self._fallback: Callable[..., Sequence[Any]] | None = None
         inputs = recording.inputs
         self._tensors = [place for place, x in enumerate(inputs) if isinstance(x, Slot)]
         self._wanted = [place for place in self._tensors if wanted[place]]

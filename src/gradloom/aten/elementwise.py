@@ -112,7 +112,7 @@ def _fmod(x: Tensor, other: Any) -> Tensor:
 
 
 @rule("div", casting=Casting.RESULT)
-def _divide(x: Tensor, other: Any, rounding_mode: str | None = None) -> Tensor:
+def _divide(x: Tensor, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return x / other
     if rounding_mode == "floor":
@@ -164,7 +164,7 @@ def _uniform_within(x: Tensor, to: float, **bounds: float) -> Tensor:
 
 
 @rule("randn", "randn_like", "normal_functional", when=_is_real)
-def _normal(_: Any, result: Type, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
+def _normal(_: Any, result: Type, mean: Any = 0.0, std: Any = 1.0) -> Any:
     return random.normal(result.shape, dtype=computed_dtype(result.dtype)) * std + mean
 
 

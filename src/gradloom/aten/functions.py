@@ -52,8 +52,8 @@ def _apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
 
     operands, before = recorder.noted(list(filter(_is_inexact, args))), [values[place] for place in places]
     block, after = recorder.block(backward), list(map(torch.empty_like, before))
-    slots = (recorder.noted(own) for own in (before, after, [cotangents[place] for place in places]))
-    recorder.recording.steps.append(GradientStep(operands, *slots, block))
+    old, new, seeds = recorder.noted([before, after, [cotangents[place] for place in places]])
+    recorder.recording.steps.append(GradientStep(operands, old, new, seeds, block))
     for place, x in zip(places, after, strict=True):
         values[place] = x
     return tuple(values) if isinstance(returned, tuple) else values[0]

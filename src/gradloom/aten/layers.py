@@ -124,7 +124,7 @@ def _layers(
     return [output.swapaxes(0, 1) if batch_first else output, *final]
 
 
-_RECURRENT = {
+_RECURRENT: dict[Any, recurrent.Update] = {
     torch.ops.aten.lstm.input: recurrent.lstm_update,
     torch.ops.aten.gru.input: recurrent.gru_update,
     torch.ops.aten.rnn_tanh.input: functools.partial(recurrent.elman_update, "tanh"),

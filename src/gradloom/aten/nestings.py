@@ -49,7 +49,7 @@ def register_holders(node: Any, path: tuple[int, ...] = ()) -> bool:
     if isinstance(node, torch.Tensor) or id(node) in path:
         return isinstance(node, torch.Tensor)
     holding = [register_holders(child, (*path, id(node))) for child in _children(node)]
-    kind = type(node)
+    kind: Any = type(node)
     is_new = hasattr(node, "__dict__") and not isinstance(node, list | tuple)
     if (
         any(holding)

@@ -54,7 +54,7 @@ def _kth_value(x: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
 
 
 @rule("searchsorted", when=lambda sorted_sequence, **_: sorted_sequence.ndim == 1, ignoring=("out_int32",))
-def _search(sorted_sequence: Tensor, self: Any, right: bool, side: str | None) -> Tensor:
+def _search(sorted_sequence: Tensor, self: Any, right: bool, side: Any) -> Tensor:
     return sorting.searchsorted(sorted_sequence, self, side or ("right" if right else "left"))
 
 

@@ -70,5 +70,5 @@ def rule(
 
 def rule_for(op: Any, arguments: Mapping[str, Any]) -> OpRule | None:
     name = op.__name__ if op.namespace == "aten" else f"{op.namespace}.{op.__name__}"
-    known = rules.get(name) or rules.get(name.rpartition(".")[0], ())
+    known = rules.get(name) or rules.get(name.rpartition(".")[0], [])
     return next((own for own in known if own.takes(op._schema, arguments)), None)

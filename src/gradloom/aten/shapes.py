@@ -139,13 +139,13 @@ rule("arange.default")(lambda end, result: iota(result.shape[0]))
 
 
 @rule("arange.start", "arange.start_step")
-def _arange(start: Any, end: Any, result: Type, step: Any = 1) -> Tensor:
+def _arange(start: Any, end: Any, result: Type, step: Any = 1) -> Any:
     counts = iota(result.shape[0])
     return scaled(counts.astype(float64) if is_inexact(result.dtype) else counts, step) + start
 
 
 @rule("linspace.default")
-def _linspace(start: Any, end: Any, steps: int, result: Type) -> Tensor:
+def _linspace(start: Any, end: Any, steps: int) -> Any:
     return start + iota(steps).astype(float64) * ((end - start) / max(steps - 1, 1))
 
 

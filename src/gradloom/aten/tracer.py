@@ -183,7 +183,8 @@ def _write_rebound_buffers(original: Any, twin: Any, fakes: dict[int, Any]) -> N
 @contextlib.contextmanager
 def _as_in_an_export() -> Iterator[None]:
     """Models then skip their checks of values, and Python's indexing and `max` keep sizes symbolic."""
-    narrow = torch.autocast("cpu", TORCH_DTYPES.get(state.autocast), enabled=state.autocast is not None)
+    dtype = None if state.autocast is None else TORCH_DTYPES[state.autocast]
+    narrow = torch.autocast("cpu", dtype, enabled=dtype is not None)
     try:
         with _compiling_state_context(), _override_builtin_ops(), _NonStrictTorchFunctionHandler(), narrow:
             yield

@@ -22,7 +22,7 @@ _SINE_TERMS = {4: 5, 8: 8}
 # π/2 in parts. The first two are short enough for exact products with any count of turns below the limit.
 _QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 _MOST_REDUCED = 1e5
-_ERF = {4: (11, 8, 4.0), 8: (18, 23, 6.0)}  # terms of the series, degree of the tail, and where it ends
+_ERF = {4: (6, 7, 4.0), 8: (11, 27, 6.0)}  # the degrees below and above 1, and where it rounds to 1
 
 
 def from_c(name: str) -> Callable[..., Expr]:
@@ -274,8 +274,9 @@ def tan(x: Expr) -> Expr:
     return x.equals(0.0).select(x, _unless_far(x, value, "tan"))
 
 
-def _scaled_erfc(x: float) -> float:
-    return math.erfc(x) * math.exp(x * x)
+def _erf_over_root(t: float) -> float:
+    x = math.sqrt((t + 1) / 2)
+    return math.erf(x) / x
 
 
 def approximate(function: Callable[[float], float], degree: int, points: int = 256) -> list[float]:
@@ -296,13 +297,12 @@ def approximate(function: Callable[[float], float], degree: int, points: int = 2
 
 
 def erf(x: Expr) -> Expr:
-    """A Taylor series below 1. From there to where it rounds to 1, it is 1 - exp(-x²) g(1 / x), g smooth."""
-    terms, degree, last = _ERF[x.dtype.itemsize]
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
-    far = abs(x).at_most(last)
-    middle, half = (1 + 1 / last) / 2, (1 - 1 / last) / 2
-    coefficients = approximate(lambda t: _scaled_erfc(1 / (middle + half * t)), degree)
-    tail = polynomial(x.constant(1 / half) / far - middle / half, coefficients)
-    return (far < 1.0).select(
-        x * polynomial(x * x, series), (1.0 - exp(-far * far) * tail).intrinsic("copysign", x)
-    )
+    """x P(x²) below 1. From there to where it rounds to 1, it is 1 - exp(Q(|x|))."""
+    near_degree, far_degree, last = _ERF[x.dtype.itemsize]
+    square, far = x * x, abs(x).at_most(last)
+    near = polynomial(square.multiply_add(2.0, -1.0), approximate(_erf_over_root, near_degree))
+    middle, half = (last + 1) / 2, (last - 1) / 2
+    logarithm = approximate(lambda t: math.log(math.erfc(middle + half * t)), far_degree)
+    n, p = _split_exponential(polynomial(far.multiply_add(1 / half, -middle / half), logarithm))
+    scale = _power_of_two(n, x)
+    return (far >= 1.0).select((1.0 - scale.multiply_add(p, scale)).intrinsic("copysign", x), x * near)

@@ -40,6 +40,7 @@ _MOST_UNPACKED_TILES = 4
 _FMA_LATENCY = 4.5  # a tile with no accumulator to spare stalls now and then
 _PARALLEL_START = 4000
 _CHUNK_START = 200
+_FAR_VECTOR_CYCLES = 12
 _PARTIAL_CYCLES = 1  # to write a partial sum to shared memory, and read it on another core
 
 
@@ -231,6 +232,13 @@ class TilingSearch:
             blocks_per_split=blocks,
         )
 
+    def _copy_cycles(self, operand: Operand) -> float:
+        """For an element of a vector. Nothing overlaps the wait for an operand that the cache cannot hold."""
+        is_far = estimate(operand.value.type.nbytes) > self.code.target.level2_bytes // 2
+        if self.code.kernel.reads[operand.value].layout.has_windows:  # which read each line several times
+            is_far = False
+        return (_FAR_VECTOR_CYCLES if is_far else 2) / self.lanes
+
     def cycles(self, tiling: Tiling) -> float:
         roles, threads, splits = self.roles, self.code.threads, tiling.splits
         rows, columns, blocks = tiling.block_rows, tiling.block_columns, tiling.blocks_per_split
@@ -239,12 +247,11 @@ class TilingSearch:
             rows * columns / self.tile_rows / self.panel_width,
         )
         adjacent = roles.right.strides[roles.columns.axis] == 1
-        pack_cycles = 2 / self.lanes if adjacent else 0.6 if roles.transposes else 1.5
+        pack_cycles = self._copy_cycles(roles.right) if adjacent else 0.6 if roles.transposes else 1.5
+        left_cycles = self._copy_cycles(roles.left) if tiling.copied_rows else 2 / self.lanes
         chunk = (
             self.terms * tiles * (steps * self.step_cycles + blocks * self.tile_rows * self.tile_vectors)
-            + self.terms
-            * steps
-            * (columns * pack_cycles * (1 if tiling.packs else 0.5) + rows * 2 / self.lanes)
+            + self.terms * steps * (columns * pack_cycles * (1 if tiling.packs else 0.5) + rows * left_cycles)
             + rows * (columns * self.finish_cycles + 10) / splits
             + rows * columns * _PARTIAL_CYCLES * (splits > 1)
             + _CHUNK_START
