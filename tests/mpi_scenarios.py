@@ -263,6 +263,11 @@ def an_error_on_one_rank_reaches_all(team, folder):
         _fit(_linear(), (X, np.where(np.arange(37)[:, None] == 14, np.nan, Y)), shuffle=False, strategy=team)
 
 
+def refuses_sparse_gradients(team, folder):
+    with pytest.raises(TypeError, match="that of 'weight' is sparse"):
+        _fit(nn.Embedding(3, 1, sparse=True), (X.argmax(1), Y), strategy=team)
+
+
 def refuses_ranks_that_differ(team, folder):
     def freeze(run):
         run.model.bias.requires_grad = team.rank != 1

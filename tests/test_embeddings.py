@@ -309,3 +309,16 @@ REFUSED = {
 def test_mistakes_are_named(message):
     with pytest.raises((ValueError, TypeError, IndexError, NotImplementedError), match=message):
         REFUSED[message]()
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-6), ("bfloat16", 1e-2)])
+def test_workers_push_rows_and_take_the_dense_step(precision, tolerance, rng):
+    x, tables = rng.integers(0, 9, (16, 4)), []
+    for sparse in (False, True):
+        gl.seed(0)
+        model = EmbeddingBag(12, 2, sparse=sparse)
+        strategy = gl.distributed.ParameterServer(2, push_precision=precision if sparse else "float32")
+        optimizer, data = optim.SGD(model, 0.5), (x, x[:, 0] % 2)
+        gl.fit(model, nn.cross_entropy, optimizer, data, batch_size=4, strategy=strategy, progress=False)
+        tables.append(model.weight)
+    np.testing.assert_allclose(*tables, atol=tolerance)

@@ -321,6 +321,7 @@ CASES = {
     "integer matmul": like_numpy("matmul", whole(-9, 9, 5, 11), whole(-9, 9, 11, 7)),
     "conv2d": like_torch("conv2d", real(3, 5, 9, 11), real(7, 5, 3, 3), real(7), padding=1),
     "conv2d strided": like_torch("conv2d", real(2, 6, 11, 13), real(10, 3, 3, 2), **STRIDED),
+    "conv2d patches": like_torch("conv2d", real(2, 3, 9, 7), real(5, 3, 4, 2), stride=(4, 2)),
     "conv2d depthwise": like_torch("conv2d", real(2, 11, 7, 9), real(11, 1, 3, 3), groups=11),
     "conv2d input gradient": gradient_like_torch("conv2d", 0, real(2, 4, 7, 9), real(6, 2, 3, 2), **STRIDED),
     "conv2d weight gradient": gradient_like_torch("conv2d", 1, real(2, 4, 7, 9), real(6, 2, 3, 2), **STRIDED),

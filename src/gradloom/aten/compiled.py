@@ -15,7 +15,7 @@ from gradloom.aten import FallbackWarning
 from gradloom.aten.dynamo import recorded
 from gradloom.aten.interpreter import from_order, in_order, run
 from gradloom.aten.sizes import Bindings
-from gradloom.aten.steps import Recording, Slot, slots_in
+from gradloom.aten.steps import AtenGraph, Slot, slots_in
 from gradloom.aten.tensors import array_of, torch_tensor
 from gradloom.backends.cpu.target import OpenMP, own_threads
 from gradloom.core.tensor import Tensor
@@ -80,7 +80,7 @@ class _SizedAsInPyTorch(Jitted):
 class CompiledGraph:
     """Tensors pass as arrays whose axes are in the order of memory. So channels-last images stay that."""
 
-    def __init__(self, graph: Any, recording: Recording, wanted: Sequence[bool]) -> None:
+    def __init__(self, graph: Any, recording: AtenGraph, wanted: Sequence[bool]) -> None:
         self._graph, self._recording = graph, recording
         self._fallback: Callable[..., Sequence[Any]] | None = None
         inputs = recording.inputs
@@ -145,7 +145,9 @@ class CompiledGraph:
             if variant.draws:
                 generator.seed(torch.randint(2**63 - 1, ()).item())
             if self._wanted:
-                found = _Node.apply(self, variant, inputs, given, *(given[place] for place in self._wanted))
+                found = _AutogradNode.apply(
+                    self, variant, inputs, given, *(given[place] for place in self._wanted)
+                )
             else:
                 found = self.results(variant(inputs))
                 torch.autograd.graph.increment_version([args[place] for place in self._written])
@@ -194,7 +196,7 @@ class CompiledGraph:
         ]
 
 
-class _Node(torch.autograd.Function):  # type: ignore[misc]
+class _AutogradNode(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         context: Any,

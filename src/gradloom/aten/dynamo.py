@@ -9,7 +9,7 @@ from torch._dynamo.source import FloatTensorSource
 
 from gradloom.aten.functions import checkpointed, recording_functions
 from gradloom.aten.recorder import Recorder, Untraceable, memory_of
-from gradloom.aten.steps import Recording, op_steps, slots_in
+from gradloom.aten.steps import AtenGraph, op_steps, slots_in
 
 
 class _GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]
@@ -41,7 +41,7 @@ def _input(recorder: Recorder, example: Any) -> Any:
     return fake
 
 
-def recorded(graph: Any, examples: Sequence[Any]) -> Recording:
+def recorded(graph: Any, examples: Sequence[Any]) -> AtenGraph:
     recorder = Recorder(torch._guards.TracingContext.get().fake_mode)
     recording, fakes = recorder.recording, [_input(recorder, example) for example in examples]
     with recorder.active(), recording_functions(recorder):

@@ -16,7 +16,7 @@ from gradloom.aten.steps import CheckpointStep, GradientStep
 _patching = threading.RLock()
 
 
-class _Context(FunctionCtx):  # type: ignore[misc]
+class _FunctionContext(FunctionCtx):  # type: ignore[misc]
     to_save: tuple[Any, ...] = ()
     non_differentiable: tuple[Any, ...] = ()
 
@@ -30,7 +30,7 @@ def _is_inexact(x: Any) -> bool:
 
 
 def _apply(recorder: Recorder, function: Any, *args: Any, **kwargs: Any) -> Any:
-    context = _Context()
+    context = _FunctionContext()
     context.needs_input_grad = tuple(map(_is_inexact, args))
     with torch.no_grad():
         if function.setup_context is _SingleLevelFunction.setup_context:

@@ -11,13 +11,13 @@ from gradloom.aten.fallback import in_pytorch
 from gradloom.aten.registry import Casting, OpRule
 from gradloom.aten.sizes import Bindings
 from gradloom.aten.steps import (
-    Block,
+    AtenGraph,
     CheckpointStep,
     GradientStep,
     OpStep,
-    Recording,
     Slot,
     Step,
+    StepBlock,
     op_steps,
     slots_in,
 )
@@ -35,11 +35,11 @@ from gradloom.transforms.checkpoint import checkpoint
 from gradloom.transforms.custom import custom_vjp
 
 
-def run(recording: Recording, inputs: Sequence[Any], sizes: Bindings, wanted: Sequence[Any]) -> list[Any]:
+def run(recording: AtenGraph, inputs: Sequence[Any], sizes: Bindings, wanted: Sequence[Any]) -> list[Any]:
     """The values of the `wanted` slots and expressions, after all steps."""
     values = {slot: x for slot, x in zip(recording.inputs, inputs, strict=True) if isinstance(slot, Slot)}
     with autocast(enabled=False):  # the recording has its casts
-        return _Interpreter(recording.written, sizes, values).results(Block(recording.steps, list(wanted)))
+        return _StepRunner(recording.written, sizes, values).results(StepBlock(recording.steps, list(wanted)))
 
 
 def in_order(x: Any, order: Sequence[int]) -> Any:
@@ -77,7 +77,7 @@ def _is_differentiated(x: Tensor) -> bool:
 
 
 @dataclass
-class _Interpreter:
+class _StepRunner:
     """Memory has one value, and so one gradient. Slots of any origin but its owner read it detached."""
 
     _written: set[Slot]
@@ -86,12 +86,12 @@ class _Interpreter:
     _owners: dict[Slot, Slot] = field(default_factory=dict)  # by root, where it is not that root itself
     _lost: set[Slot] = field(default_factory=set)  # origins that had a gradient when they ceased to own
 
-    def results(self, block: Block) -> list[Any]:
+    def results(self, block: StepBlock) -> list[Any]:
         for step in block.steps:
             self._take(step)
         return list(map(self._read, block.results))
 
-    def _inner(self, values: dict[Slot, Tensor]) -> "_Interpreter":
+    def _inner(self, values: dict[Slot, Tensor]) -> "_StepRunner":
         return replace(self, _values=ChainMap(values, self._values))
 
     def _take(self, step: Step) -> None:

@@ -20,7 +20,7 @@ from gradloom.aten import elementwise, layers, reductions, shapes  # noqa: F401 
 from gradloom.aten.layers import FAKE_RESULTS
 from gradloom.aten.registry import rule_for
 from gradloom.aten.sizes import SYMBOLIC, expression, hint
-from gradloom.aten.steps import Block, OpStep, Recording, Slot, op_steps, slots_in
+from gradloom.aten.steps import AtenGraph, OpStep, Slot, StepBlock, op_steps, slots_in
 from gradloom.aten.tensors import DTYPES, array_of, obstacle
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ def _decompositions(op: Any) -> list[Callable[..., Any]]:
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, fake_mode: Any) -> None:
         super().__init__()
-        self.recording, self._fake_mode = Recording(), fake_mode
+        self.recording, self._fake_mode = AtenGraph(), fake_mode
         self.has_gradients = torch.is_grad_enabled()
         self._slots: dict[int, tuple[Any, Slot]] = {}  # by the id of the tensor, which is kept alive
         self._fakes: dict[int, tuple[Any, Any]] = {}  # likewise, for real tensors
@@ -145,11 +145,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return list(map(self.noted, x))
         return self._slots[id(self._fake(x))][1] if isinstance(x, torch.Tensor) else expression(x)
 
-    def block(self, function: Callable[[], Sequence[Any]]) -> Block:
+    def block(self, function: Callable[[], Sequence[Any]]) -> StepBlock:
         outer, self.recording.steps = self.recording.steps, []
         try:
             results = self.noted(function())
-            return Block(self.recording.steps, results)
+            return StepBlock(self.recording.steps, results)
         finally:
             self.recording.steps = outer
 
@@ -215,6 +215,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _result(self, step: OpStep, tensor: Any, operands: Sequence[Any]) -> Slot:
         slot = self.declare(tensor)
         for viewed in (self.noted(x) for x in operands if memory_of(x) == memory_of(tensor)):
+            if step.rule is None:  # PyTorch would be handed a copy
+                raise Untraceable(f"{step.op.overloadpacket}, a view that has no rule")
             detaches = step.op is aten.detach.default or not step.has_gradient
             slot.base, slot.detached = viewed.root, slot if detaches else viewed.detached
         return slot

@@ -43,7 +43,7 @@ class OpStep(NamedTuple):
     has_gradient: bool  # false under no_grad
 
 
-class Block(NamedTuple):
+class StepBlock(NamedTuple):
     """Steps that may read any earlier slot. Of their own, only `results` are seen outside."""
 
     steps: list[Step]
@@ -51,7 +51,7 @@ class Block(NamedTuple):
 
 
 class CheckpointStep(NamedTuple):
-    block: Block
+    block: StepBlock
 
 
 class GradientStep(NamedTuple):
@@ -61,7 +61,7 @@ class GradientStep(NamedTuple):
     values: list[Slot]
     results: list[Slot]
     cotangents: list[Slot]
-    backward: Block  # which gives a slot or None for each operand
+    backward: StepBlock  # which gives a slot or None for each operand
 
 
 Step: TypeAlias = OpStep | CheckpointStep | GradientStep
@@ -84,7 +84,7 @@ def slots_in(argument: Any) -> Iterator[Slot]:
 
 
 @dataclass
-class Recording:
+class AtenGraph:
     inputs: list[Any] = field(default_factory=list)  # slots, and expressions for numbers
     steps: list[Step] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)

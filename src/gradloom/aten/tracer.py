@@ -28,7 +28,7 @@ from gradloom.aten.functions import recording_functions
 from gradloom.aten.nestings import register_holders
 from gradloom.aten.recorder import Recorder, Untraceable
 from gradloom.aten.sizes import Bindings
-from gradloom.aten.steps import Recording
+from gradloom.aten.steps import AtenGraph
 from gradloom.aten.tensors import TORCH_DTYPES, array_of
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor
@@ -51,7 +51,7 @@ def own_tensors(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Traced(NamedTuple):
-    recording: Recording
+    recording: AtenGraph
     structure: tree.Structure  # of the outputs
     axes: list[Any]  # of the arguments: a number or a symbol for each
     guards: list[Any]

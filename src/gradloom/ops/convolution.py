@@ -196,10 +196,28 @@ def _phases(slide: Slide, extent: int) -> Iterator[_Phase]:
             yield _Phase(places, range(reaching[0], slide.size, tap_step)[::-1], outputs, backward)
 
 
+def _tiles(slide: Slide) -> bool:
+    """Whether its windows lie side by side, as a vision transformer's patches do."""
+    return slide == Slide(slide.size, slide.size)
+
+
+def _spread_over_tiles(y: Tensor, weight: Tensor) -> Tensor:
+    """One product, where phases would take one for each tap."""
+    taps_first = bind(arrange_p, weight, order=CHANNELS_LAST)
+    tiles = contract(_channels_last(y), taps_first, Labels("nohw", "oipq", "nhpwqi"))
+    images, rows, height, columns, width, channels = tiles.shape
+    return moveaxis(tiles.reshape(images, rows * height, columns * width, channels), 3, 1)
+
+
 def _expand_input_gradient(
     y: Tensor, weight: Tensor, *, size: Sequence[int], window: Window, groups: int
 ) -> Tensor:
     result = zeros_of(_input_gradient_type(y.type, weight.type, size=size, window=window, groups=groups))
+    if groups == 1 and any(slide.size > 1 for slide in window) and all(map(_tiles, window)):
+        image = _spread_over_tiles(y, weight)
+        if image.shape == result.shape:
+            return image
+        return bind(update_slice_p, result, image, ranges=covering(image.shape))
     phases = [list(_phases(slide, extent)) for slide, extent in zip(window, size, strict=True)]
     overhangs = [
         (

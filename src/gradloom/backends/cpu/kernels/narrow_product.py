@@ -12,7 +12,14 @@ from typing import NamedTuple
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
 from gradloom.backends.cpu.kernels.product import TiledProduct
-from gradloom.backends.cpu.kernels.tiling import UNROLL, Operand, Roles, TilingSearch, choices_of_roles
+from gradloom.backends.cpu.kernels.tiling import (
+    UNROLL,
+    Operand,
+    Roles,
+    TilingSearch,
+    choices_of_roles,
+    odd_lines,
+)
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import Dim, Point, Span, Strides, loops, vector_loops
 from gradloom.ir import Node
@@ -75,8 +82,8 @@ class NarrowProduct(TiledProduct):
 
     def _lay_out_copies(self) -> tuple[int, int]:
         depth, rows = self.tiling.depth_blocks.size, self.tiling.copied_rows
-        self.row_pitch = self._odd_lines(depth)
-        self.copy_step = 1 if self.along_depth else self._odd_lines(rows + self.lanes)
+        self.row_pitch = odd_lines(depth, self.line)
+        self.copy_step = 1 if self.along_depth else odd_lines(rows + self.lanes, self.line)
         panels = depth * self.tiling.block_columns
         return panels, panels + (rows * self.row_pitch if self.along_depth else depth * self.copy_step)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
-from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Operand, Tiling
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, UNROLL, Operand, Tiling, odd_lines
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import Dim, Point, Span, loops, unravel, vector_loops, volume
@@ -75,13 +75,9 @@ class TiledProduct:
         largest = "×".join(f"{bounds(size)[1]:.0f}" for size in blocks)
         code.note = f"{sizes}, tile {tiling.tile_rows}×{self.panel_width}, blocks {largest}"
 
-    def _odd_lines(self, count: int) -> int:
-        """A pitch of an odd number of cache lines spreads rows over all cache sets."""
-        return (ceil_div(count, self.line) | 1) * self.line
-
     def _lay_out_copies(self) -> tuple[int, int]:
         """Where in the scratch memory the panels end, and where the copied rows do."""
-        depth, self.copy_step = self.tiling.depth_blocks.size, self._odd_lines(self.tiling.copied_rows)
+        depth, self.copy_step = self.tiling.depth_blocks.size, odd_lines(self.tiling.copied_rows, self.line)
         return depth * self.tiling.block_columns, depth * (self.tiling.block_columns + self.copy_step)
 
     def emit(self) -> None:

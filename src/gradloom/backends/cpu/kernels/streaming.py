@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.reduction import fold
-from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, Roles, choices_of_roles
+from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, Roles, choices_of_roles, odd_lines
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
 from gradloom.codegen import Expr, Pointer
 from gradloom.codegen.loops import ORIGIN, Dim, Point, Span, unravel, vector_loops, volume, whole
@@ -100,7 +100,7 @@ class StreamedProduct:
     def _copied(self, rows: Sequence[Pointer], room: Pointer) -> list[Pointer]:
         """They are read many times, so they should be aligned and fall into different sets of the cache."""
         (axis, depth), line = self.roles.depth[0], LINE_BYTES // self.dtype.itemsize
-        copies = [room + number * (ceil_div(depth, line) | 1) * line for number in range(self.rows)]
+        copies = [room + number * odd_lines(depth, line) for number in range(self.rows)]
         for point in vector_loops(self.builder, whole(self.roles.depth), self.lanes):
             for row, copy in zip(rows, copies, strict=True):
                 (copy + point.coordinates[axis]).store(self._padded(point.load(row, self.roles.left.strides)))

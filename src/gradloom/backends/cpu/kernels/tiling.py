@@ -84,6 +84,11 @@ class Tiling:
         return ceil_div(self.depth_blocks.count, self.blocks_per_split)
 
 
+def odd_lines(count: int, line: int) -> int:
+    """A pitch of an odd number of cache lines spreads rows over all cache sets. Both count elements."""
+    return (ceil_div(count, line) | 1) * line
+
+
 def choose_tiling(code: KernelCode, node: Node) -> Tiling:
     ranked = (
         TilingSearch(code, roles, node.output.type.dtype).best() for roles in choices_of_roles(code, node)

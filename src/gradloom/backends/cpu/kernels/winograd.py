@@ -20,7 +20,7 @@ import numpy as np
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.packing import pack
 from gradloom.backends.cpu.kernels.product import Reader, Tile, TiledProduct
-from gradloom.backends.cpu.kernels.tiling import Operand, Roles, TilingSearch, choices_of_roles
+from gradloom.backends.cpu.kernels.tiling import Operand, Roles, TilingSearch, choices_of_roles, odd_lines
 from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import (
     Dim,
@@ -161,7 +161,7 @@ class WinogradProduct(TiledProduct):
 
     def _lay_out_copies(self) -> tuple[int, int]:
         depth, rows = self.tiling.depth_blocks.size, self.tiling.copied_rows
-        self.row_pitch, self.copy_step = self._odd_lines(depth), 1 if self.along_depth else rows
+        self.row_pitch, self.copy_step = odd_lines(depth, self.line), 1 if self.along_depth else rows
         self.term_panels, self.term_rows = depth * self.tiling.block_columns, rows * self.row_pitch
         self.term_sums = self.height * self.panel_width
         self.terms_offset = self.terms * (self.term_panels + self.term_rows)
