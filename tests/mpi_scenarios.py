@@ -310,6 +310,7 @@ IN_ONE_JOB = [
     stops_early,
     saves_at_ctrl_c_on_any_rank,
     an_error_on_one_rank_reaches_all,
+    refuses_sparse_gradients,
     refuses_ranks_that_differ,
     runs_the_manuals_script,
     weighs_sequences_by_their_frames,
