@@ -1,4 +1,4 @@
-"""The primitives of factorisations into orthogonal matrices. Compiled code calls NumPy's LAPACK for them."""
+"""The primitives of factorisations into orthogonal matrices: eigenvectors, singular vectors and QR."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,7 +73,7 @@ eigh_p = Primitive(
 )
 
 
-class _Bases(Settings):
+class Bases(Settings):
     full: bool  # whether they are square
 
 
@@ -114,7 +114,7 @@ def _svd_tangents(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *, f
 svd_p = Primitive(
     "svd",
     Kind.OPAQUE,
-    settings=_Bases,
+    settings=Bases,
     shape=_svd_types,
     reference=lambda a, full: _of_finite(lambda x: np.linalg.svd(x, full), a),
     derivative=_svd_tangents,
@@ -142,7 +142,7 @@ def _qr_tangents(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *, fu
 qr_p = Primitive(
     "qr",
     Kind.OPAQUE,
-    settings=_Bases,
+    settings=Bases,
     shape=_qr_types,
     reference=lambda a, full: _of_finite(lambda x: np.linalg.qr(x, "complete" if full else "reduced"), a),
     derivative=_qr_tangents,

@@ -6,7 +6,7 @@ import re
 from gradloom.core.dlpack import capsule_contents
 from gradloom.ir import DType
 
-_SYMBOL = re.compile(rb"scipy_(blas|lapack)_([sd](?:potrf|getrf|trsm))")
+_SYMBOL = re.compile(rb"scipy_(blas|lapack)_([sd](?:potrf|getrf|trsm|syevd|gesdd|geqrf|orgqr))")
 
 
 def symbol_for(library: str, routine: str, dtype: DType) -> str:

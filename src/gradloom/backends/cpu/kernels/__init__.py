@@ -7,9 +7,13 @@ from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.cumulative import emit_cumulative
 from gradloom.backends.cpu.kernels.elementwise import emit_elementwise, emit_scatter
 from gradloom.backends.cpu.kernels.factorising import (
+    emit_eigh,
     emit_large_cholesky,
     emit_large_lu,
     emit_large_triangular_solve,
+    emit_qr,
+    emit_svd,
+    suits_lapack,
 )
 from gradloom.backends.cpu.kernels.fourier import emit_fourier, has_schedule
 from gradloom.backends.cpu.kernels.narrow_product import NarrowProduct
@@ -31,6 +35,7 @@ from gradloom.ir.types import NARROW
 from gradloom.ops.attention import attention_gradient_p, attention_p
 from gradloom.ops.cumulative import cumulative_prod_p, cumulative_sum_p
 from gradloom.ops.fourier import fourier_p
+from gradloom.ops.orthogonal import eigh_p, qr_p, svd_p
 from gradloom.ops.solving import cholesky_p, lu_p, triangular_solve_p
 from gradloom.ops.sorting import Sorting, argsort_p
 from gradloom.ops.sparse import product_and_sample_p, sparse_product_p, sparse_sample_p
@@ -48,30 +53,41 @@ _TUNED: dict[Primitive, Callable[[KernelCode, Node], None]] = {
     cholesky_p: emit_large_cholesky,
     lu_p: emit_large_lu,
     triangular_solve_p: emit_large_triangular_solve,
+    eigh_p: emit_eigh,
+    svd_p: emit_svd,
+    qr_p: emit_qr,
+    fourier_p: emit_fourier,
     cumulative_sum_p: emit_cumulative,
     cumulative_prod_p: emit_cumulative,
+}
+# These schedules serve only some kernels, and the others call back.
+_CONDITIONS: dict[Primitive, Callable[[Kernel, Node], bool]] = {
+    fourier_p: has_schedule,
+    **dict.fromkeys((eigh_p, svd_p, qr_p), lambda _, node: suits_lapack(node)),
 }
 
 
 def is_native(node: Node) -> bool:
-    """Whether it gets code, and so needs no call back into NumPy."""
+    """Whether it gets code in any kernel, and so needs no call back into NumPy."""
     primitive = node.primitive
-    if not has_elements(node):
+    if primitive in _CONDITIONS or not has_elements(node):
         return False
     if isinstance(node.settings, Sorting):
         return is_static(node.settings.count) and node.settings.count <= MOST_RANKED
     return primitive.kind is not Kind.OPAQUE or primitive in _TUNED or primitive.kernel is not None
 
 
+def _has_code(kernel: Kernel, node: Node) -> bool:
+    condition = _CONDITIONS.get(node.primitive)
+    return is_native(node) if condition is None else condition(kernel, node)
+
+
 def generate(kernel: Kernel, target: Target, threads: int) -> KernelCode | None:
     """The kernel's code, or None where only its NumPy reference can compute it."""
-    code, first = KernelCode(kernel, target, threads), kernel.nodes[0]
-    if first.primitive is fourier_p and has_schedule(kernel, first):  # which depends on its layouts too
-        emit_fourier(code, first)
-    elif all(map(is_native, kernel.nodes)):
-        emit(code)
-    else:
+    if not all(_has_code(kernel, node) for node in kernel.nodes):
         return None
+    code = KernelCode(kernel, target, threads)
+    emit(code)
     return code
 
 
@@ -89,8 +105,11 @@ def emit(code: KernelCode) -> None:
         else:
             TiledProduct(code, product, choose_tiling(code, product)).emit()
     elif reduction := kernel.node_of(Kind.REDUCE):
-        over_windows = WindowReduction(code, reduction)
-        (over_windows if over_windows.applies else ReductionSchedule(code, reduction)).emit()
+        schedule = WindowReduction(code, reduction)
+        if schedule.applies:
+            schedule.emit()
+        else:
+            ReductionSchedule.emit(schedule)  # the plain loops, in the order that it has already found
     elif scatter := kernel.node_of(Kind.SCATTER):
         emit_scatter(code, scatter)
     elif special := kernel.node_of(Kind.OPAQUE) or kernel.node_of(Kind.SPARSE):

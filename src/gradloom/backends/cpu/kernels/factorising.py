@@ -1,27 +1,32 @@
-"""Factorising and solving large matrices with LAPACK, which works on a dense copy of each in turn.
+"""Factorising and solving matrices with LAPACK, which works on a dense copy of each in turn.
 
 It sees a row-major copy as the transpose, so it is asked for the transposed problem where there is one.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.lapack import symbol_for
-from gradloom.codegen import Expr, Index, Pointer
+from gradloom.codegen import Expr, Index, Pointer, Variable
 from gradloom.codegen.loops import Dim, Point, all_dims, loops, vector_loops, whole
-from gradloom.ir import Node, Value
-from gradloom.ir.sizes import is_at_most, magnitude
-from gradloom.ir.types import int32, int64, uint8
+from gradloom.ir import DType, Node, Value
+from gradloom.ir.sizes import estimate, is_at_most, is_static, magnitude, maximum, minimum
+from gradloom.ir.types import bool_, float64, int32, int64, uint8
+from gradloom.ops.orthogonal import Bases
 from gradloom.ops.solving import Triangle
 
 # Up to these, a primitive's own loops take less time than a call, and threads share a stack of matrices.
 _MOST_ORDER, _MOST_COLUMNS = 16, 64
+_BLOCK = 64  # columns of workspace beyond the least, with which LAPACK works in blocks
+_MOST_ELEMENTS = 2**31 - 1  # SciPy's LAPACK counts in 32 bits
 
 
 class _LapackCall:
-    def __init__(self, code: KernelCode, node: Node) -> None:
-        self.code, self.builder, self.dtype = code, code.builder, node.output.type.dtype
+    def __init__(self, code: KernelCode, node: Node, dtype: DType | None = None) -> None:
+        self.code, self.builder = code, code.builder
+        self.dtype = node.output.type.dtype if dtype is None else dtype
         *stack, self.order, _ = node.inputs[0].type.shape
         self.stack, self.down, self.across = all_dims(stack), len(stack), len(stack) + 1
 
@@ -123,3 +128,100 @@ def emit_large_triangular_solve(code: KernelCode, node: Node) -> None:
         one = code.builder.constant(1, own.dtype)
         own.call("blas", "trsm", *letters, columns, order, one, matrix, order, sides, columns)
         own.copy_out(node.output, at, sides)
+
+
+def _workspace(node: Node) -> int:
+    """In elements, for the routines that give orthogonal matrices. LAPACK's manual has the least for each."""
+    rows, columns = node.inputs[0].type.shape[-2:]
+    rank = minimum(rows, columns)
+    squares = {"eigh": 2, "svd": 4, "qr": 0}[node.primitive.name]
+    return squares * rank * rank + (_BLOCK + 8) * (rows + columns)
+
+
+def _largest_array(node: Node) -> int:
+    rows, columns = node.inputs[0].type.shape[-2:]
+    results = (math.prod(x.type.shape[len(node.inputs[0].type.shape) - 2 :]) for x in node.outputs)
+    return functools.reduce(maximum, results, maximum(rows * columns, _workspace(node)))
+
+
+def suits_lapack(node: Node) -> bool:
+    shape, dtype = node.inputs[0].type
+    return dtype.kind == "f" and 0 not in shape and estimate(_largest_array(node)) <= _MOST_ELEMENTS
+
+
+class _OrthogonalCall(_LapackCall):
+    """It works as NumPy does, by columns and in float64, so that the vectors have the same signs."""
+
+    def __init__(self, code: KernelCode, node: Node) -> None:
+        super().__init__(code, node, float64)
+        self.node, self.workspace = node, _workspace(node)
+        self.rows, self.columns = node.inputs[0].type.shape[-2:]
+        self.is_sound: Variable
+
+    def matrices(self, *counts: int) -> Iterator[tuple[Point, list[Pointer]]]:
+        """The first room holds the matrix, and one more at the end is the workspace."""
+        builder, (a,) = self.builder, self.node.inputs
+        for at, rooms in super().matrices(*counts, self.workspace):
+            self.is_sound = builder.variable(builder.constant(True, bool_))
+            if not is_static(largest := _largest_array(self.node)):
+                with builder.when(builder.index(largest) > _MOST_ELEMENTS):
+                    message = f"{self.node.primitive.name}: too large for run-time sizes; pass dynamic=False"
+                    builder.report(ValueError, message, builder.index(largest))
+                    self.is_sound.value = builder.constant(False, bool_)
+            for point, place in self.elements(a, at, rooms[0], transposed=True):
+                x = self.code.load(a, point).astype(float64)
+                place.store(x)
+                # On NaN or infinity, LAPACK may fail or never end.
+                self.is_sound.value &= ~(~(abs(x) < math.inf)).any()
+            yield at, rooms
+
+    def attempt(self, routine: str, *arguments: Pointer | str | int) -> None:
+        with self.builder.when(self.is_sound.value):
+            status = self.reference(0)
+            self.call("lapack", routine, *arguments, status)
+            self.is_sound.value = status.load().equals(0)
+
+    def store(self, value: Value, point: Point, found: Expr) -> None:
+        result = self.is_sound.value.select(found, math.nan)
+        point.store(*self.code.memory(value), result.astype(value.type.dtype))
+
+    def store_vector(self, value: Value, at: Point, room: Pointer) -> None:
+        for point in loops(self.builder, whole([Dim(self.down, value.type.shape[-1])]), at):
+            self.store(value, point, point.load(room, {self.down: 1}))
+
+    def store_matrix(self, value: Value, at: Point, room: Pointer) -> None:
+        for point, place in self.elements(value, at, room, transposed=True):
+            self.store(value, point, place.load(point.lanes))
+
+
+def emit_eigh(code: KernelCode, node: Node) -> None:
+    own, (values, vectors) = _OrthogonalCall(code, node), node.outputs
+    order, integers = own.order, 5 * own.order + 3
+    for at, (matrix, spectrum, places, work) in own.matrices(order * order, order, integers):
+        own.attempt("syevd", "V", "L", order, matrix, order, spectrum, work, own.workspace, places, integers)
+        own.store_vector(values, at, spectrum)
+        own.store_matrix(vectors, at, matrix)
+
+
+def emit_svd(code: KernelCode, node: Node) -> None:
+    own, (u, values, vh) = _OrthogonalCall(code, node), node.outputs
+    rows, columns, rank, height = own.rows, own.columns, values.type.shape[-1], vh.type.shape[-2]
+    counts = rows * columns, rank, rows * u.type.shape[-1], height * columns, 8 * rank
+    for at, (matrix, spectrum, left, right, places, work) in own.matrices(*counts):
+        job, results = "A" if Bases.of(node).full else "S", (spectrum, left, rows, right, height)
+        own.attempt("gesdd", job, rows, columns, matrix, rows, *results, work, own.workspace, places)
+        own.store_matrix(u, at, left)
+        own.store_vector(values, at, spectrum)
+        own.store_matrix(vh, at, right)
+
+
+def emit_qr(code: KernelCode, node: Node) -> None:
+    own, (q, r) = _OrthogonalCall(code, node), node.outputs
+    rows, columns, rank = own.rows, own.columns, q.type.shape[-1]
+    for at, (matrix, scales, work) in own.matrices(rows * rank, columns):
+        own.attempt("geqrf", rows, columns, matrix, rows, scales, work, own.workspace)
+        for point in loops(code.builder, whole([Dim(own.down, rank), Dim(own.across, columns)]), at):
+            is_above = code.builder.index(point.coordinates[own.down]) <= point.coordinates[own.across]
+            own.store(r, point, is_above.select(point.load(matrix, {own.down: 1, own.across: rows}), 0.0))
+        own.attempt("orgqr", rows, rank, columns, matrix, rows, scales, work, own.workspace)
+        own.store_matrix(q, at, matrix)
