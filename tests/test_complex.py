@@ -68,6 +68,56 @@ def test_infinities_and_nan(name):
     np.testing.assert_allclose(found.view(np.float64), expected.view(np.float64), 1e-14, 1e-300)
 
 
+ELEMENTARY = "sqrt log log2 log10 log1p expm1 sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
+
+
+def assert_same_parts(found, expected, operands):
+    """To a few units in the last place of the whole number. Zeros of finite operands have the same signs."""
+    found, eps = np.asarray(found), np.finfo(expected.dtype).eps
+    assert found.dtype == expected.dtype
+    size = np.maximum(*(np.nan_to_num(abs(part), posinf=0) for part in (expected.real, expected.imag)))
+    for ours, theirs in ((found.real, expected.real), (found.imag, expected.imag)):
+        is_close = np.isclose(ours, theirs, 0, 8 * eps * size + np.finfo(size.dtype).tiny, equal_nan=True)
+        is_open = ~np.isfinite(operands)  # where C99 leaves some signs to the library
+        is_close |= is_open & (abs(ours) == abs(theirs))
+        is_close &= is_open | (theirs != 0) | (np.signbit(ours) == np.signbit(theirs))
+        assert is_close.all(), (operands[~is_close], found[~is_close], expected[~is_close])
+
+
+def check_functions(names, dtype, device, rng):
+    limits = np.finfo(dtype)
+    sizes = [0.0, limits.smallest_subnormal, 1e-9, 0.5, 1, 2, 30, np.log(limits.max) + 1, limits.max, np.inf]
+    parts = [*sizes, *(-size for size in sizes), np.nan]
+    z = np.array([*(complex(*pair) for pair in itertools.product(parts, repeat=2)), *normal(rng, 99)], dtype)
+    compiled, x = gl.jit(lambda z: [getattr(gl, name)(z) for name in names]), gl.asarray(z, device=device)
+    assert "NumPy" not in str(gl.explain(compiled, x))
+    for name, found in zip(names, compiled(x), strict=True):
+        assert_same_parts(found.to_device("cpu"), getattr(np, name)(z), z)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+@pytest.mark.parametrize("name", ELEMENTARY.split())
+def test_functions_keep_branch_cuts_and_signed_zeros(name, rng):
+    check_functions([name], np.complex128, "cpu", rng)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+def test_functions_on_the_gpu(cuda, rng):
+    check_functions(["sqrt", "tan", "acos"], np.complex64, cuda, rng)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+def test_powers(rng):
+    bases = [0, 1j, -1, complex(-2, -0.0), 0.5 - 0.25j, *normal(rng, 5)]
+    a, b = np.meshgrid(bases, [0, 1, 4, -1, -7, 99, 100, 0.5, -0.5, 1j, 2 - 1.5j])
+    compiled = gl.jit(lambda a, b: (a**b, a**4, a**0.5), dynamic=True)
+    assert "NumPy" not in str(gl.explain(compiled, a, b))
+    found = compiled(a, b)
+    for ours, exponent in zip(found, (b, 4, 0.5 + 0j), strict=True):
+        np.testing.assert_allclose(ours, np.power(a, exponent), 1e-13)
+    assert found[0][2, 1].item() == found[1][0, 1].item() == 1
+
+
 def test_a_loop_carries_them(mode):
     last, path = mode(lambda z: gl.scan(lambda c, _: (c * z, c), z * 0 + 1, length=4))(gl.asarray([1j, 2]))
     assert last.tolist() == [1, 16] and path[:, 0].tolist() == [1, 1j, -1, -1j]

@@ -321,6 +321,13 @@ def _divided_by_one(simplifier: _Simplifier, node: Node) -> Value | None:
     return a if kind_of(a.type.dtype) == "f" and simplifier.uniform(b) == 1 else None
 
 
+def _where_is_decided(simplifier: _Simplifier, node: Node) -> Value | None:
+    condition, a, b = node.inputs
+    if (holds := simplifier.uniform(condition)) is not None:
+        return a if holds else b
+    return a if a is b else None
+
+
 _BY_KIND: dict[Kind, Sequence[Rewrite]] = {
     Kind.VIEW: [_fold_constants],
     Kind.POINTWISE: [_fold_constants, _compute_before_broadcasting],
@@ -342,4 +349,5 @@ _BY_NAME: dict[str, Sequence[Rewrite]] = {
     "slice": [_fold_slice, _view_of_one_element],
     "transpose": [_fold_transpose, _view_of_one_element],
     "update_slice": [_fold_update],
+    "where": [_where_is_decided],
 }
