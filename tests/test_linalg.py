@@ -164,6 +164,45 @@ def test_equal_singular_values_leave_these_gradients_finite(mode):
     assert_close(mode(gl.grad(total))(np.eye(3)), 2 * np.eye(3) - 1)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_orthogonal_factors_call_no_python(dynamic, rng):
+    def factors(L, a):
+        return [
+            *L.eigh(a[:, :4, :4]),
+            *L.svd(a),
+            *L.svd(a.mT, full_matrices=False),
+            *L.qr(a, mode="complete"),
+        ]
+
+    compiled = gl.jit(lambda a: factors(linalg, a), dynamic=dynamic)
+    for shape in [(3, 11, 6), (5, 40, 9)] if dynamic else [(3, 11, 6)]:
+        a = rng.normal(size=shape).astype(np.float64 if dynamic else np.float32)
+        expected = factors(np.linalg, a)
+        a[0, 0, 3] = np.inf
+        assert "NumPy" not in str(gl.explain(compiled, a))
+        for ours, theirs in zip(compiled(a), expected, strict=True):
+            assert np.isnan(ours[0]).all()
+            np.testing.assert_allclose(ours[1:], theirs[1:], atol=1e3 * np.finfo(a.dtype).eps, strict=True)
+    assert compiled.compilations == 1
+
+
+def cofactors(a):
+    places = range(len(a))
+    minors = [[np.linalg.det(np.delete(np.delete(a, i, 0), j, 1)) for j in places] for i in places]
+    return minors * (-1.0) ** np.add.outer(places, places)
+
+
+def test_the_gradient_of_det_at_singular_matrices(mode, rng):
+    a = rng.integers(-4, 5, (8, 4, 4)).astype(float)
+    a[0, :, 0] = a[1, :, 2] = a[2, 1] = a[3, :, :2] = a[4] = 0
+    a[5], a[6] = np.triu(a[5] + 9, 1), np.outer([1, 2, 4, 8], [1, 2, 3, 4]) + np.diag([0, 0, 1, 1])
+    assert_close(mode(gl.vmap(gl.grad(linalg.det)))(a), np.array([cofactors(x) for x in a]), 1e-12)
+
+
+def test_the_curvature_of_det_at_a_singular_matrix_is_not_taken_for_zero():
+    assert gl.isnan(gl.hessian(linalg.det)(np.zeros((2, 2)))[0, 0, 1, 1])
+
+
 def test_small_matrices_are_part_of_their_loop_and_large_ones_call_no_python():
     def walk(a):
         return gl.scan(lambda x, _: (linalg.inv(linalg.cholesky(definite(x))), None), a, length=5)[0]

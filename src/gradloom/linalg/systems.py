@@ -84,7 +84,7 @@ def cholesky_solve(
 
 
 def det(x: TensorLike, /) -> Tensor:
-    """The determinant. At a singular matrix, its gradient is NaN."""
+    """The determinant. At a singular matrix it has a gradient, but its second derivatives are NaN."""
     a = as_matrices("det", x, square=True)
     return bind(determinant_p, a, *bind_all(lu_p, a), logarithm=False)
 

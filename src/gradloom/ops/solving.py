@@ -3,12 +3,13 @@
 All take stacks of matrices, whose leading axes agree. None raises: a matrix with no factor gives NaN.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gradloom.core.dispatch import bind
+from gradloom.core.dispatch import bind, bind_all
 from gradloom.core.tensor import Tensor
 from gradloom.ir import Array, Kind, Primitive, Type
 from gradloom.ir.devices import CPU, moved
@@ -17,13 +18,14 @@ from gradloom.ir.types import int64, real_dtype
 from gradloom.ops.composite import composite
 from gradloom.ops.contract import stacked_product
 from gradloom.ops.creation import iota
+from gradloom.ops.cumulative import cumsum
 from gradloom.ops.elementary import log
 from gradloom.ops.elementwise import apply, scale_p, where
 from gradloom.ops.gather import take_along_axis
 from gradloom.ops.manipulation import broadcast_to, moveaxis
 from gradloom.ops.matrix_kernels import emit_cholesky, emit_lu, emit_triangular_solve
 from gradloom.ops.patterns import diagonal, tril, triu
-from gradloom.ops.rules import Tangents, all_batched, leading, no_slope
+from gradloom.ops.rules import Tangents, all_batched, leading, no_slope, zeros_of
 
 
 def _routine(library: str, name: str, like: Array) -> Any:
@@ -209,11 +211,37 @@ def _determinant(a: Tensor, factors: Tensor, rows: Tensor, sign: Tensor, *, loga
     return [log(abs(pivots)).sum(-1) if logarithm else pivots.prod(-1) * sign]
 
 
+def _adjugate(determinant: Tensor, a: Tensor, factors: Tensor, rows: Tensor, sign: Tensor) -> Tensor:
+    """The inverse times the determinant, which has a limit at a singular matrix too.
+
+    There it is the outer product of the two null vectors, times a minor. With ones for the zero pivots, the
+    vectors are a column of U's inverse at the first of those, and a row of the whole inverse at the last.
+    The minor is the determinant of U with a one where that row meets that column.
+    """
+    is_zero = diagonal_of(factors) == 0
+    zeros, seen = is_zero.sum(-1, keepdims=True), cumsum(is_zero, -1)
+    first, last = (is_zero & (seen == 1))[..., None], (is_zero & (seen == zeros))[..., None]
+    patched = where(is_diagonal(a.shape[-1]) & is_zero[..., None], 1, factors)
+    inverse = bind(lu_solve_p, a, patched, rows, identity_like(a), transposed=False)
+    column = triangular_solve(patched, first.astype(a.dtype), False)
+    row = where(last, inverse.detach(), 0).sum(-2, keepdims=True)
+    pivots, _, parity = bind_all(lu_p, where(last & first.mT, 1, triu(factors)))
+    minor = diagonal_of(pivots).prod(-1) * parity * sign
+    # That has no derivative. This zero has NaN for one, so that it is not taken for a constant.
+    is_singular = zeros[..., None] > 0
+    warning = times(a - a.detach(), where(is_singular, math.nan, zeros_of(a))).sum((-2, -1), keepdims=True)
+    singular = minor[..., None, None] * column * row + warning
+    return where(is_singular, singular, inverse * determinant[..., None, None])
+
+
 def _determinant_tangent(tangents: Tangents, result: Tensor, *operands: Tensor, logarithm: bool) -> Tensor:
     assert tangents[0] is not None
     refuse_complex("det", operands[0])
-    slopes = bind(lu_solve_p, *operands[:3], identity_like(operands[0]), transposed=False).mT
-    return times(tangents[0], slopes if logarithm else slopes * result[..., None, None]).sum((-2, -1))
+    if logarithm:
+        slopes = bind(lu_solve_p, *operands[:3], identity_like(operands[0]), transposed=False)
+    else:
+        slopes = _adjugate(result, *operands)
+    return times(tangents[0], slopes.mT).sum((-2, -1))
 
 
 determinant_p = composite(
