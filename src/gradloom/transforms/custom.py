@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,12 +16,12 @@ from gradloom.core.tracing import active_trace, differentiating, state
 from gradloom.ir import Kind, Node, Primitive
 from gradloom.ir.settings import Settings, Token
 from gradloom.ir.types import is_inexact
-from gradloom.ops.arguments import integers
 from gradloom.ops.creation import iota
 from gradloom.ops.elementary import sin
 from gradloom.ops.gather import refuse
 from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
 from gradloom.transforms.autodiff import active_nodes, forward_from_pullback
+from gradloom.transforms.decorator import RuleDecorator
 from gradloom.transforms.vmap import vmap
 
 
@@ -126,17 +123,11 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | np.ndarray)
 
 
-class custom_vjp:
+class custom_vjp(RuleDecorator):
     """A decorator for a function whose gradient is given by `defvjp`, as in JAX."""
 
-    __wrapped__: Callable[..., Any]
-
-    def __init__(self, function: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._name = getattr(function, "__name__", type(function).__name__)
-        self._fixed = sorted(integers(nondiff_argnums))
-        self.fwd: Callable[..., Any] | None = None
-        self.bwd: Callable[..., Any] | None = None
+    fwd: Callable[..., Any] | None = None
+    bwd: Callable[..., Any] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """`fwd(*args)` gives `(result, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives a tuple
@@ -144,21 +135,10 @@ class custom_vjp:
         """
         self.fwd, self.bwd = fwd, bwd
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not state.order:
-            return self.__wrapped__(*args, **kwargs)
-        if self.fwd is None or self.bwd is None:
+    def _with_rule(self, args: Sequence[Any]) -> Any:
+        fwd, bwd = self.fwd, self.bwd
+        if fwd is None or bwd is None:
             raise NotImplementedError(f"custom_vjp: {self._name} has no rule yet; call its defvjp(fwd, bwd)")
-        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
-        bound.apply_defaults()
-        if bound.kwargs:
-            raise TypeError(f"custom_vjp: expected arguments that have a position, got {list(bound.kwargs)}")
-        return self._with_rule(self.fwd, self.bwd, bound.args)
-
-    def _with_rule(self, fwd: Callable[..., Any], bwd: Callable[..., Any], args: Sequence[Any]) -> Any:
         trace, free = active_trace(), [place for place in range(len(args)) if place not in self._fixed]
         fixed, active = [args[place] for place in self._fixed], [args[place] for place in free]
         leaves = [leaf for leaf in tree.leaves(active) if _is_array(leaf)]

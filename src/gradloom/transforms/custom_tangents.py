@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from types import MethodType
 from typing import Any
 
 from gradloom.core import tree
 from gradloom.core.convert import as_tensor, is_scalar
 from gradloom.core.dispatch import bind_all
 from gradloom.core.tensor import Tensor
-from gradloom.core.tracing import active_trace, state
+from gradloom.core.tracing import active_trace
 from gradloom.ir import Kind, Primitive
 from gradloom.ir.settings import Settings, Token
 from gradloom.ir.types import is_inexact
-from gradloom.ops.arguments import integers
 from gradloom.ops.rules import Tangents, all_batched, batch_size, or_zeros, zeros_of
 from gradloom.transforms.autodiff import active_nodes
+from gradloom.transforms.decorator import RuleDecorator
 from gradloom.transforms.grad import jvp
 from gradloom.transforms.vmap import vmap
 
@@ -91,37 +88,19 @@ custom_jvp_p: Primitive = Primitive(
 )
 
 
-class custom_jvp:
+class custom_jvp(RuleDecorator):
     """A decorator for a function whose derivative is given by `defjvp`, as in JAX."""
 
-    __wrapped__: Callable[..., Any]
-
-    def __init__(self, function: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._name = getattr(function, "__name__", type(function).__name__)
-        self._fixed = sorted(integers(nondiff_argnums))
-        self.jvp: Callable[..., Any] | None = None
+    jvp: Callable[..., Any] | None = None
 
     def defjvp(self, jvp: Callable[..., Any]) -> Callable[..., Any]:
         """`jvp(*nondiff_args, primals, tangents)` gives the result and its tangent, which must be linear."""
         self.jvp = jvp
         return jvp
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not state.order:
-            return self.__wrapped__(*args, **kwargs)
-        if self.jvp is None:
+    def _with_rule(self, args: Sequence[Any]) -> Any:
+        if (rule := self.jvp) is None:
             raise NotImplementedError(f"custom_jvp: {self._name} has no rule yet; call its defjvp(jvp)")
-        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
-        bound.apply_defaults()
-        if bound.kwargs:
-            raise TypeError(f"custom_jvp: expected arguments that have a position, got {list(bound.kwargs)}")
-        return self._with_rule(self.jvp, bound.args)
-
-    def _with_rule(self, rule: Callable[..., Any], args: Sequence[Any]) -> Any:
         trace, fixed = active_trace(), [args[place] for place in self._fixed]
         leaves, structure = tree.flatten(tuple(x for place, x in enumerate(args) if place not in self._fixed))
         floats = [x.dtype for x in leaves if hasattr(x, "dtype") and not is_scalar(x) and is_inexact(x.dtype)]
