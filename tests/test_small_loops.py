@@ -141,3 +141,18 @@ def test_a_long_loop_of_float16(rng):
         h = np.tanh(np.float32(h / 2 + x)).astype(np.float16)
     found = gl.jit(lambda xs: gl.scan(lambda h, x: (gl.tanh(h / 2 + x), gl.exp(h)), xs[0] * 0, xs)[0])(xs)
     assert_close(found, h, 2e-3)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((100, 5), np.float64), ((7, 13, 3), np.float32)])
+def test_many_short_sums_with_work_on_their_results(shape, dtype, rng):
+    def descend(xp, features, weights):
+        errors = xp.tanh((features * weights).sum(-1)) - 0.5
+        return weights - (features * errors[..., None]).reshape(-1, shape[-1]).mean(0)
+
+    features, start = rng.normal(size=shape).astype(dtype), rng.normal(size=shape[-1]).astype(dtype)
+    fit = gl.jit(lambda x, w: gl.scan(lambda w, _: (descend(gl, x, w), None), w, length=3)[0])
+    assert "inlined" in str(gl.explain(fit, features, start))
+    expected = start
+    for _ in range(3):
+        expected = descend(np, features, expected)
+    np.testing.assert_allclose(fit(features, start), expected, atol=100 * np.finfo(dtype).eps, strict=True)

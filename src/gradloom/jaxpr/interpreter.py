@@ -53,7 +53,12 @@ def array_of(x: Any, aval: Any) -> Array:
 
 
 def tensor_of(x: Operand) -> Tensor:
-    return x if isinstance(x, Tensor) else constant(x)
+    if isinstance(x, Tensor):
+        return x
+    # Folding spreads a number over a whole array. As one number again, it becomes part of the code.
+    if 1 < x.size <= _MOST_FOLDED_ELEMENTS and x.tobytes() == x.flat[:1].tobytes() * x.size:
+        return broadcast_to(constant(x.flat[:1].reshape(())), x.shape)
+    return constant(x)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

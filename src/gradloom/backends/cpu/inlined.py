@@ -11,7 +11,12 @@ from contextlib import contextmanager
 
 from gradloom.backends.cpu import kernels, status
 from gradloom.backends.cpu.kernels import KernelCode
-from gradloom.backends.cpu.kernels.unrolled import emit_unrolled, is_tiny
+from gradloom.backends.cpu.kernels.unrolled import (
+    emit_short_reduction,
+    emit_unrolled,
+    is_short_reduction,
+    is_tiny,
+)
 from gradloom.backends.cpu.target import Target
 from gradloom.codegen import Builder, Expr, Index, Pointer, Variable
 from gradloom.compiler import Kernel, Lowered, Op
@@ -117,6 +122,8 @@ class _FunctionWriter:
         code = _InlinedCode(kernel, self._code, pointers, self._scratch)
         if is_tiny(code):
             emit_unrolled(code)
+        elif is_short_reduction(code):
+            emit_short_reduction(code)
         else:
             kernels.emit(code)
         self._code.shared_bytes = max(self._code.shared_bytes, code.shared_bytes)

@@ -1,4 +1,4 @@
-"""Kernels of so few elements that they are written out in full, with no loop and no scratch memory."""
+"""Kernels of so few elements, or terms, that those are written out in full, with no scratch memory."""
 
 import functools
 import math
@@ -17,6 +17,7 @@ from gradloom.ir.types import computed_dtype
 
 # In vectors: the points at which the fused nodes are written out, and the terms of all sums together.
 _MOST_POINTS, _MOST_TERMS = 16, 256
+_MOST_SHORT_TERMS = 16
 
 
 def _vectors(dims: Sequence[Dim], lanes: int) -> int:
@@ -78,16 +79,32 @@ def _emit_product(code: KernelCode, node: Node) -> None:
         code.compute(point, {node.output: total.astype(node.output.type.dtype)})
 
 
-def _emit_reduction(code: KernelCode, node: Node) -> None:
+def _emit_reduction(code: KernelCode, node: Node, along_results: bool = False) -> None:
     reductions, axes, builder = Reductions(code, node), Reduction.of(node).axes, code.builder
     dims, lanes = loop_order(code, reductions.result_strides())
     kept, reduced = ([dim for dim in dims if (dim.axis in axes) == wanted] for wanted in (False, True))
-    if dims[-1].axis in axes:
+    if dims[-1].axis in axes and not along_results:
         for point in loops(builder, whole(kept)):
             terms = map(reductions.terms, vector_loops(builder, whole(reduced), lanes, point))
             reductions.store(point, [fold(own, reductions.combine) for own in zip(*terms, strict=True)])
     else:
         for point in vector_loops(builder, whole(kept), lanes):
-            terms = map(reductions.terms, loops(builder, whole(reduced), point))
-            columns = zip(*terms, strict=True)
+            with builder.unrolling():
+                columns = zip(*map(reductions.terms, loops(builder, whole(reduced), point)), strict=True)
             reductions.store(point, [functools.reduce(reductions.combine, own) for own in columns])
+
+
+def is_short_reduction(code: KernelCode) -> bool:
+    """Whether many results have a few terms each, and then more work of their own."""
+    kernel, node = code.kernel, code.kernel.node_of(Kind.REDUCE)
+    if node is None or not code.epilogue or kernel.node_of(Kind.INDEXED) or not is_static(*kernel.domain):
+        return False
+    results = node.output.type.size
+    return math.prod(kernel.domain) // results <= min(results, _MOST_SHORT_TERMS)
+
+
+def emit_short_reduction(code: KernelCode) -> None:
+    """Only the terms are written out. Vectors along those would leave the work on the results scalar."""
+    node = code.kernel.node_of(Kind.REDUCE)
+    assert node is not None
+    _emit_reduction(code, node, along_results=True)
