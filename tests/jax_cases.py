@@ -85,6 +85,13 @@ FUNCTIONS = {
             x.at[places(x)[0]].set(1),
         ),
         *(lax.dynamic_update_slice(x, x[:2, :1] * 3, places(x)[2:]), x.at[places(x), 1].subtract(x[0])),
+        *(
+            x.at[places(x) // 2].max(x.T),
+            x.at[:, places(x)].min(x * 2),
+            x.at[places(x)].min(0.1, mode="clip"),
+        ),
+        x.at[places(x) + 3].multiply(x, unique_indices=True),
+        lax.stop_gradient(x).at[places(x) // 4].multiply(2.5),
     ],
     "sorts": lambda x: [
         *(jnp.sort(x, 0), *lax.top_k(x, 2), jnp.lexsort([x[0], x[1] > 0])),
@@ -114,6 +121,10 @@ FUNCTIONS = {
         *(jax.random.uniform(key, (5,)) for key in jax.random.split(jax.random.fold_in(key_of(x), 7))),
         *(jax.random.randint(key_of(x), (9,), -3, 50), jax.random.permutation(key_of(x), 11)),
         *(jax.random.categorical(jax.random.PRNGKey(x.argmin()), x), jax.random.normal(key_of(x), (4,)) * x),
+    ],
+    "gamma": lambda x: [
+        jax.random.gamma(key_of(x), abs(x)),
+        jax.random.dirichlet(key_of(x), abs(x[0]), (2,)),
     ],
 }
 
@@ -179,8 +190,8 @@ def check_nestings():
 def check_errors():
     import equinox
 
-    with pytest.raises(NotImplementedError, match="no rule for eig, scatter-max; "):
-        gl.from_jax(lambda x: jax.jit(jnp.linalg.eigvals)(x.at[0].max(1)))(X)
+    with pytest.raises(NotImplementedError, match="no rule for eig, hessenberg; "):
+        gl.from_jax(lambda x: jax.jit(jnp.linalg.eigvals)(linalg.hessenberg(x)))(X)
     guarded = gl.jit(gl.from_jax(lambda x: equinox.error_if(x, x.min() < 0, "below zero") * 2))
     agree(guarded(abs(X)), 2 * abs(X))
     with pytest.raises(RuntimeError, match="below zero"):

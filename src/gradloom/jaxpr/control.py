@@ -32,6 +32,7 @@ from gradloom.ops.elementwise import where
 from gradloom.ops.rules import Tangents, or_zeros, placed, zeros_of
 from gradloom.transforms.checkpoint import checkpoint
 from gradloom.transforms.control import scan, switch, while_loop
+from gradloom.transforms.control.loop_rules import by_role
 from gradloom.transforms.custom import BackwardRule, custom_vjp_p
 from gradloom.transforms.custom_tangents import ForwardRule, custom_jvp_p
 
@@ -63,15 +64,10 @@ def _cond(equation: Any, index: Operand, *operands: Operand) -> Any:
     return switch(index, [functools.partial(run_on_tensors, branch, *operands) for branch in branches])
 
 
-def _cut(items: Sequence[Any], *counts: int) -> list[Sequence[Any]]:
-    ends = [0, *itertools.accumulate(counts), len(items)]
-    return [items[start:stop] for start, stop in itertools.pairwise(ends)]
-
-
 @_rule("while")
 def _while(equation: Any, *operands: Operand) -> Any:
     own = equation.params
-    for_test, for_body, start = _cut(operands, own["cond_nconsts"], own["body_nconsts"])
+    for_test, for_body, start = by_role(operands, own["cond_nconsts"], own["body_nconsts"])
     return while_loop(
         lambda carry: run_on_tensors(own["cond_jaxpr"], *for_test, *carry)[0].any(),
         lambda carry: _trip(own, for_test, for_body, carry),
@@ -93,10 +89,11 @@ def _trip(own: Any, for_test: Sequence[Operand], for_body: Sequence[Operand], ca
 @_rule("scan")
 def _scan(equation: Any, *operands: Operand) -> Any:
     own = equation.params
-    constants, start, rows = _cut(operands, own["num_consts"], own["num_carry"])
+    constants, start, rows = by_role(operands, own["num_consts"], own["num_carry"])
 
     def step(carry: Sequence[Tensor], row: Sequence[Tensor]) -> Any:
-        return tuple(_cut(run_on_tensors(own["jaxpr"], *constants, *carry, *row), len(carry)))
+        results = run_on_tensors(own["jaxpr"], *constants, *carry, *row)
+        return results[: len(carry)], results[len(carry) :]
 
     last, stacked = scan(
         step, [*map(tensor_of, start)], [*map(tensor_of, rows)], own["length"], own["reverse"]
@@ -107,6 +104,10 @@ def _scan(equation: Any, *operands: Operand) -> Any:
 def _traced(function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
     shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=getattr(x, "weak_type", False)) for x in avals)
     return checked(jax.make_jaxpr(function)(*shapes))
+
+
+def _listed(equation: Any, results: Any) -> Any:
+    return results if equation.primitive.multiple_results else [results]
 
 
 class _Derivatives:
@@ -122,7 +123,7 @@ class _Derivatives:
             given, primitive = iter(chosen), self._equation.primitive
             every = [next(given) if is_active else x for x, is_active in zip(operands, active, strict=True)]
             results = primitive.bind(*every, **primitive.get_bind_params(self._equation.params))
-            return list(itertools.compress(results, self._floats))
+            return list(itertools.compress(_listed(self._equation, results), self._floats))
 
         return apply
 
@@ -130,7 +131,7 @@ class _Derivatives:
         active = [x is not None for x in tangents]
 
         def push(*inputs: Any) -> Any:
-            own, given = _cut(inputs, len(active))
+            own, given = inputs[: len(active)], inputs[len(active) :]
             return jax.jvp(self._in_active(own, active), (*itertools.compress(own, active),), given)[1]
 
         closed = _traced(push, [*self._inputs, *itertools.compress(self._inputs, active)])
@@ -141,7 +142,7 @@ class _Derivatives:
         self, operands: Sequence[Tensor], cotangents: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor]:
         def pull(*inputs: Any) -> Any:
-            own, given = _cut(inputs, len(wanted))
+            own, given = inputs[: len(wanted)], inputs[len(wanted) :]
             return jax.vjp(self._in_active(own, wanted), *itertools.compress(own, wanted))[1](list(given))
 
         outputs = (x.aval for x in itertools.compress(self._equation.outvars, self._floats))
@@ -155,23 +156,28 @@ def _with_own_derivative(compute: Rule, is_forward: bool = False) -> Rule:
         found = compute(equation, *operands)
         if not state.order or not any(isinstance(x, Tensor) and is_inexact(x.dtype) for x in operands):
             return found
-        results, arguments = [tensor_of(x).detach() for x in found], list(map(tensor_of, operands))
+        results = [tensor_of(x).detach() for x in _listed(equation, found)]
+        arguments = list(map(tensor_of, operands))
         name, counts, own = equation.primitive.name, (len(results), len(arguments)), _Derivatives(equation)
         if is_forward:
-            return bind_all(custom_jvp_p, *results, *arguments, rule=ForwardRule(name, *counts, own.forward))
-        backward = BackwardRule(name, (*counts, len(arguments)), own.backward)
-        return bind_all(custom_vjp_p, *results, *arguments, *arguments, rule=backward)
+            found = bind_all(custom_jvp_p, *results, *arguments, rule=ForwardRule(name, *counts, own.forward))
+        else:
+            backward = BackwardRule(name, (*counts, len(arguments)), own.backward)
+            found = bind_all(custom_vjp_p, *results, *arguments, *arguments, rule=backward)
+        return found if equation.primitive.multiple_results else found[0]
 
     return apply
 
 
 def _linear_solve(equation: Any, *operands: Operand) -> Any:
-    _, _, constants, _, sides = _cut(operands, *equation.params["const_lengths"])
+    counts = equation.params["const_lengths"]
+    _, constants, _ = by_role(operands, counts.matvec + counts.vecmat, counts.solve)
+    sides = operands[sum(counts) :]
     return run(equation.params["jaxprs"].solve, *constants, *sides)
 
 
 def _by_its_definition(equation: Any, *operands: Operand) -> Any:
-    """For a library's primitive whose implementation is itself a function in JAX."""
+    """For a primitive whose implementation is itself a function in JAX."""
     definition = functools.partial(equation.primitive.impl, **equation.params)
     results = run(_traced(definition, [x.aval for x in equation.invars]), *operands)
     return results if equation.primitive.multiple_results else results[0]
@@ -190,6 +196,7 @@ equation_rules |= {
     "custom_jvp_call": _with_own_derivative(equation_rules["closed_call"], is_forward=True),
     "custom_linear_solve": _with_own_derivative(_linear_solve),
     "lu": _with_own_derivative(lambda _, a: numerics.lu(tensor_of(a)), is_forward=True),
+    "random_gamma": _with_own_derivative(_by_its_definition, is_forward=True),
     # Equinox's and Lineax's.
     "linear_solve": _with_own_derivative(_by_its_definition),
     "maybe_set": _by_its_definition,

@@ -11,7 +11,7 @@ from jax.lax import GatherScatterMode
 from gradloom.core.convert import as_tensor
 from gradloom.core.dispatch import bind
 from gradloom.core.tensor import Tensor
-from gradloom.ir import Shape
+from gradloom.ir import Primitive, Shape
 from gradloom.ir.ranges import span
 from gradloom.ir.types import int64
 from gradloom.jaxpr.interpreter import Operand, equation_rules, rule, tensor_of
@@ -21,6 +21,7 @@ from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add_p, scatter_p, take_along_axis, take_p
 from gradloom.ops.manipulation import broadcast_to, concat, flip, split, squeeze, stack, unstack
 from gradloom.ops.patterns import tile
+from gradloom.ops.scatter import scatter_max_p, scatter_min_p, scatter_prod_p
 from gradloom.ops.sorting import argsort, topk
 from gradloom.ops.views import update_slice_p
 
@@ -125,7 +126,7 @@ class _Windows:
     def read(self, x: Tensor) -> Tensor:
         return bind(take_p, x.reshape(self.table_shape), self.rows)
 
-    def write(self, x: Tensor, update: Tensor, primitive: Any = scatter_p) -> Tensor:
+    def write(self, x: Tensor, update: Tensor, primitive: Primitive = scatter_p) -> Tensor:
         return bind(primitive, x.reshape(self.table_shape), self.rows, update).reshape(x.shape)
 
 
@@ -182,21 +183,22 @@ def _gather(x: Tensor, indices: Tensor, *, dimension_numbers: Any, slice_sizes: 
     return windows.read(x)
 
 
-def _scatter(sign: int, x: Tensor, indices: Tensor, update: Tensor, **own: Any) -> Tensor:
-    """It adds `sign` times the update or, without one, assigns it."""
+def _scatter(primitive: Primitive, x: Tensor, indices: Tensor, update: Tensor, **own: Any) -> Tensor:
     windows = _indexed(x, indices, own["dimension_numbers"], None, update.shape)
-    drops = own["mode"] == GatherScatterMode.FILL_OR_DROP
-    if sign:
-        update = update if sign > 0 else -update
-        return windows.write(x, windows.where_inside(update, 0) if drops else update, scatter_add_p)
-    if not drops:
-        return windows.write(x, update)
-    if math.prod(indices.shape[:-1]) == 1:  # no other window can meet it
+    if own["mode"] != GatherScatterMode.FILL_OR_DROP:
+        return windows.write(x, update, primitive)
+    if primitive is scatter_add_p:
+        return windows.write(x, windows.where_inside(update, 0), primitive)
+    if primitive is scatter_p and math.prod(indices.shape[:-1]) == 1:  # no other window can meet it
         return windows.write(x, windows.where_inside(update, windows.read(x)))
     table = x.reshape(windows.table_shape)
     rows = where(windows.is_inside, windows.rows, len(table))  # a spare row takes what is dropped
-    return bind(scatter_p, concat([table, table[:1]]), rows, update)[:-1].reshape(x.shape)
+    return bind(primitive, concat([table, table[:1]]), rows, update)[:-1].reshape(x.shape)
 
 
-for _name, _sign in (("scatter", 0), ("scatter-add", 1), ("scatter-sub", -1)):
-    rule(_name)(functools.partial(_scatter, _sign))
+rule("scatter")(functools.partial(_scatter, scatter_p))
+rule("scatter-add")(functools.partial(_scatter, scatter_add_p))
+rule("scatter-max")(functools.partial(_scatter, scatter_max_p))
+rule("scatter-min")(functools.partial(_scatter, scatter_min_p))
+rule("scatter-mul")(functools.partial(_scatter, scatter_prod_p))
+rule("scatter-sub")(lambda x, indices, update, **own: _scatter(scatter_add_p, x, indices, -update, **own))

@@ -17,6 +17,7 @@ from gradloom.ir import DType
 from gradloom.ir.types import is_inexact, uint32, uint64
 from gradloom.jaxpr.indexing import padded
 from gradloom.jaxpr.interpreter import Rule, rule, rules
+from gradloom.linalg.functions import power_by_squaring
 from gradloom.ops import arithmetic, cumulative, elementary, logic, reduction, sliding
 from gradloom.ops.complex_parts import conj, from_parts, imag, real
 from gradloom.ops.contract import Labels, contract
@@ -120,9 +121,7 @@ def _bitcast(x: Tensor, *, new_dtype: DType) -> Tensor:
 def _integer_power(x: Tensor, *, y: int) -> Tensor:
     if y == 0:
         return zeros_like(x) + 1
-    result = x
-    for digit in f"{abs(y):b}"[1:]:
-        result = result * result * x if digit == "1" else result * result
+    result = power_by_squaring(x, abs(y), operator.mul)
     return 1 / result if y < 0 else result
 
 

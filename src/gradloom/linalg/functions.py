@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from gradloom.core.convert import as_tensor, promote
@@ -53,6 +54,16 @@ def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
     return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axis=axis)
 
 
+def power_by_squaring(x: Tensor, n: int, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The product of `n` factors, which must be one or more."""
+    result = x
+    for digit in f"{n:b}"[1:]:
+        result = multiply(result, result)
+        if digit == "1":
+            result = multiply(result, x)
+    return result
+
+
 def matrix_power(x: TensorLike, n: int, /) -> Tensor:
     a, n = as_tensor(x), operator.index(n)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
@@ -61,10 +72,7 @@ def matrix_power(x: TensorLike, n: int, /) -> Tensor:
         )
     if n == 0:
         return identity_like(a).copy()
-    result = a = inv(a) if n < 0 else a.copy()
-    for digit in f"{abs(n):b}"[1:]:
-        result = product(result, result, a) if digit == "1" else product(result, result)
-    return result
+    return power_by_squaring(inv(a) if n < 0 else a.copy(), abs(n), product)
 
 
 def matrix_exp(x: TensorLike, /) -> Tensor:
