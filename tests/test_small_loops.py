@@ -82,7 +82,7 @@ def test_a_very_long_loop_keeps_its_small_footprint():
 
 
 def test_a_large_body_or_a_call_back_is_not_inlined():
-    for body, size in ((gl.sin, 5000), (lambda h: abs(gl.tanh(h * 1j)), 3)):
+    for body, size in ((gl.sin, 5000), (lambda h: h + abs(gl.prod(h * 1j)), 3)):
         (loop,) = loops_of(
             lambda x, f=body: gl.scan(lambda h, _: (f(h), None), x, length=3)[0], gl.zeros(size)
         )
