@@ -88,7 +88,7 @@ def test_it_follows_train_and_eval(mode):
     assert not model.training
     assert_same(in_torch(run(x.numpy())), original(x))
     model.train()
-    assert original.training and (np.asarray(run(x.numpy())) == 0).any()
+    assert not original.training and (np.asarray(run(x.numpy())) == 0).any()
     model[1].eval()
     assert_same(in_torch(run(x.numpy())), F.batch_norm(x, None, None, training=True))
     assert original[0].num_batches_tracked == 2
@@ -196,6 +196,36 @@ def test_copies_checkpoints_and_workers(tmp_path):
     gl.fit(model, gl.nn.cross_entropy, gl.optim.SGD(model, 0.1), strategy=ParameterServer(2), **options)
     assert_same(dict(original.state_dict()), in_torch(twin.state_dict()))
     assert not original[5].weight.equal(before["5.weight"])
+
+
+def test_a_train_method_and_assignments_to_data():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.average = nn.BatchNorm1d(2), nn.Buffer(torch.zeros(2))
+
+        def train(self, mode=True):
+            super().train(mode).norm.eval()
+            return self
+
+        def forward(self, x):
+            self.average.data = self.average * 0.5 + x[0]
+            return self.norm(x) + self.average
+
+    original, x = Averaging(), torch.randn(3, 2)
+    expected, model = copy.deepcopy(original).train(), gl.from_torch(original, x).train()
+    for _ in range(2):
+        assert_same(in_torch(model(x)), expected(x))
+    assert_same(original.state_dict(), expected.state_dict())
+    original.norm.weight.data = torch.ones(2)
+    with pytest.warns(UserWarning, match=r"norm\.weight has got other memory"):
+        model(x)
+
+
+def test_a_transformer_with_a_causal_mask():
+    original, x = nn.Transformer(4, 2, 1, 1, 8, 0.0, batch_first=True), torch.randn(2, 3, 4)
+    masks = {"tgt_mask": original.generate_square_subsequent_mask(3), "src_key_padding_mask": x[..., 0] > 1}
+    assert_same(in_torch(gl.from_torch(original)(x, x, **masks)), original(x, x, **masks))
 
 
 def test_one_error_lists_all_missing_ops():

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradloom.aten import compiled as backend
 from harness import LENGTH, run_python
-from torch_programs import PROGRAMS, assert_same, outcome
+from torch_programs import PROGRAMS, Reversal, assert_same, outcome
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +122,7 @@ def test_numbers_that_vary_are_compiled_for_once(graphs):
     for count in range(2, 7):
         assert_same(run(x, count, count / 7), function(x, count, count / 7))
     assert compilations(graphs) == 2
+    assert_same(run(x, -2, 0.5), function(x, -2, 0.5))
 
 
 def test_draws_follow_pytorchs_seed():
@@ -176,6 +177,24 @@ def test_a_graph_that_cannot_be_recorded_runs_in_pytorch():
     ):
         compiled(table)(torch.tensor([1])).sum().backward()
     assert table.weight.grad.is_sparse
+
+
+def test_options_and_hooks_that_change_only_gradients_are_kept():
+    def hooked(x):
+        y = x * 2
+        y.register_hook(lambda gradient: gradient * 3)
+        return y.sum()
+
+    table, x = nn.Embedding(3, 1, padding_idx=0, scale_grad_by_freq=True), torch.ones(1, requires_grad=True)
+    with pytest.warns(backend.FallbackWarning, match="embedding|register_hook"):
+        (compiled(table)(torch.tensor([0, 1, 1, 2])).sum() + compiled(hooked)(x)).backward()
+    assert (table.weight.grad.ravel().tolist(), x.grad.item()) == ([0, 1, 1], 6)
+
+
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated")
+def test_a_functions_float_may_vary():
+    run, x = compiled(lambda x, rate: Reversal.apply(x * 2, x, rate)[0]), torch.ones(1, requires_grad=True)
+    assert [torch.autograd.grad(run(x, rate), x)[0].item() for rate in (0.5, 1.5, 2.5)] == [-1, -3, -5]
 
 
 def test_a_bad_index_raises_and_the_function_still_works():

@@ -46,7 +46,7 @@ def writes_that_autograd_does_not_see(x, y):
     return clipped * factor + view, restarted, x.detach()[1] * y
 
 
-class _Reversal(torch.autograd.Function):
+class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(context, x, factor, rate):
         context.save_for_backward(factor)
@@ -58,7 +58,7 @@ class _Reversal(torch.autograd.Function):
         return -context.rate * first * context.saved_tensors[0] + second, None, None
 
 
-_reverse = _Reversal.apply
+_reverse = Reversal.apply
 
 
 @program

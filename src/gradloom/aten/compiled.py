@@ -57,7 +57,7 @@ def _on_pytorchs_threads() -> contextlib.AbstractContextManager[None]:
 def compiled(graph: Any, examples: Sequence[Any]) -> Callable[..., Any]:
     try:
         recording = recorded(graph, examples)
-    except NotImplementedError as error:
+    except RuntimeError as error:  # Dynamo has run the graph on fake tensors, so it is no fault of that
         return _uncompiled(graph, error)
     for name in recording.missing:
         _warn_once(f"{name} has no rule, so it runs in PyTorch")
@@ -95,9 +95,10 @@ class CompiledGraph:
         axes = [inputs[place].shape[axis] for place in self._tensors for axis in inputs[place].order]
         unbound = recording.symbols - set(axes)
         self._numbers = [place for place, x in enumerate(inputs) if x in unbound]
-        # An integer passes as the extent of an empty array, which makes it a run-time size.
         counts = [inputs[place] for place in self._numbers if inputs[place].is_integer]
-        self._jitted = _SizedAsInPyTorch(self._traced, [*axes, *(n for count in counts for n in (count, 0))])
+        self._jitted = _SizedAsInPyTorch(
+            self._traced, [*axes, *(n for count in counts for n in (count, -count, 0))]
+        )
         self._read_on_resuming: dict[Variant, list[int]] = {}
 
     def _traced(self, *given: Any) -> Any:
@@ -111,7 +112,7 @@ class CompiledGraph:
             for axis, extent in zip(slots[place].order, inputs[place].shape, strict=True)
         ]
         for place, x in zip(self._numbers, given[count:], strict=True):
-            known.append((slots[place], x.shape[0] if getattr(x, "ndim", 0) else x))
+            known.append((slots[place], x.shape[0] - x.shape[1] if getattr(x, "ndim", 0) else x))
 
         def function(*primals: Tensor) -> list[Tensor]:
             own = {**dict(enumerate(inputs)), **dict(zip(self._wanted, primals, strict=True))}
@@ -135,7 +136,8 @@ class CompiledGraph:
         numbers = (
             args[place].item() if torch.is_tensor(args[place]) else args[place] for place in self._numbers
         )
-        sized = (np.empty((x, 0)) if type(x) is int and x >= 0 else x for x in numbers)
+        # An integer passes as the extents of an empty array, which makes it a run-time size.
+        sized = (np.empty((max(x, 0), max(-x, 0), 0)) if type(x) is int else x for x in numbers)
         with _on_pytorchs_threads(), generator.own_state():
             try:
                 variant, inputs = self._jitted.prepare((*arrays, *sized), {})

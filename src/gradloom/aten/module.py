@@ -46,16 +46,15 @@ class TorchPart(Module):
 
 
 def _sharing(name: str, tensor: Any, is_saved: bool) -> Tensor:
-    if reason := "a lazy parameter" if torch.nn.parameter.is_lazy(tensor) else obstacle(tensor):
+    if torch.nn.parameter.is_lazy(tensor):
+        raise TypeError(f"from_torch: a lazy module has no {name} yet; call the model once first")
+    if reason := obstacle(tensor):
         raise TypeError(f"from_torch: expected dense tensors on the CPU, got {reason} as {name}")
-    contents = Tensor.of_array(array_of(tensor))
-    if not is_saved:
-        return contents
     is_parameter = isinstance(tensor, torch.nn.Parameter) and (
         tensor.is_floating_point() or tensor.is_complex()
     )
-    shared = Parameter(0.0, tensor.requires_grad) if is_parameter else Buffer(0.0)
-    shared._become(contents)
+    shared = Parameter(0.0, tensor.requires_grad) if is_parameter else Buffer(0.0, persistent=is_saved)
+    shared._become(Tensor.of_array(array_of(tensor)))
     return shared
 
 
@@ -65,11 +64,9 @@ class TorchModule(TorchPart):
         self._tracer = Tracer(original)
 
     def train(self, mode: bool = True) -> Self:
-        """The original follows. Its own `train` may keep some of its parts in another mode."""
         super().train(mode)
-        self._tracer.original.train(mode)
-        for part, original in self._tracer.pairs(self):
-            part.training = original.training
+        for part, own in self._tracer.modes_after_train(self, mode):
+            part.training = own
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -13,12 +13,13 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from gradloom.aten import elementwise, layers, reductions, shapes  # noqa: F401  (they fill the table)
 from gradloom.aten.layers import FAKE_RESULTS
-from gradloom.aten.registry import rule_for
+from gradloom.aten.registry import rule_for, rules
 from gradloom.aten.sizes import SYMBOLIC, expression, hint
 from gradloom.aten.steps import AtenGraph, OpStep, Slot, StepBlock, op_steps, slots_in
 from gradloom.aten.tensors import DTYPES, array_of, obstacle
@@ -32,6 +33,8 @@ _BATCH_NORMS = (
     aten._native_batch_norm_legit,
     aten._batch_norm_with_update,
 )
+# Their decompositions are for the forward pass alone, and would have other gradients.
+_NEVER_DECOMPOSED = (*_BATCH_NORMS, aten.embedding)
 _FUNCTIONAL_NAMES = {"normal_": "normal_functional", "__iand__": "__and__", "__ior__": "__or__"}
 
 
@@ -78,6 +81,21 @@ def _decompositions(op: Any) -> list[Callable[..., Any]]:
     return [*found, *dict.fromkeys(table[op] for table in tables if op in table)]
 
 
+class _UndispatchedCalls(TorchFunctionMode):  # type: ignore[misc]
+    """These reach no op, so a recording would leave them out."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.Tensor.register_hook, torch.Tensor.backward, torch.autograd.grad):
+            raise Untraceable(f"a call of autograd's {function.__name__} in the forward pass")
+        if function != torch.Tensor.data.__set__:
+            return function(*args, **(kwargs or {}))
+        tensor, new = args
+        if tensor.shape != new.shape or tensor.dtype != new.dtype:
+            raise Untraceable("an assignment to .data of another shape or dtype")
+        tensor.detach().copy_(new.detach())
+        return None
+
+
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, fake_mode: Any) -> None:
         super().__init__()
@@ -100,6 +118,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 enable_python_dispatcher(),
                 torch._C._AutoDispatchBelowAutograd(),
                 self,
+                _UndispatchedCalls(),
             ):
                 stack.enter_context(context)
             yield
@@ -122,6 +141,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """Dynamo passes a float that varies as a tensor, of which its graph takes the item."""
         self._floats[id(fake)] = fake.item_memo
         self.add_input(fake.item_memo)
+        op, arguments = aten.scalar_tensor.default, {"s": expression(fake.item_memo)}
+        self.recording.steps.append(
+            OpStep(op, rules["scalar_tensor"][0], arguments, [self.declare(fake)], True)
+        )
 
     def _fake(self, x: Any) -> Any:
         """A real tensor that is no input is a constant."""
@@ -246,8 +269,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         steps, start = self.recording.steps, len(self.recording.steps)
-        # Two ops may each be written with the other. And running statistics would come to have gradients.
-        if self._decomposing.count(op) > 1 or op.overloadpacket in _BATCH_NORMS:
+        # Two ops may each be written with the other.
+        if self._decomposing.count(op) > 1 or op.overloadpacket in _NEVER_DECOMPOSED:
             return NotImplemented
         for decomposition in _decompositions(op):
             self._decomposing.append(op)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
+import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
     StatelessSymbolicContext,
 )
+from torch.nn.modules import transformer
 
 from gradloom.aten.functions import recording_functions
 from gradloom.aten.nestings import register_holders
@@ -92,6 +95,26 @@ class Tracer:
     def __init__(self, original: Any) -> None:
         self.original = original
         self._traces: dict[Hashable, list[Traced]] = {}
+        self._addresses = self._current_addresses()
+
+    def _current_addresses(self) -> dict[str, int]:
+        return {name: x.data_ptr() for name, x in self.original.named_parameters()}
+
+    def _warn_of_moved_parameters(self) -> None:
+        earlier, self._addresses = self._addresses, self._current_addresses()
+        if moved := [name for name, address in self._addresses.items() if earlier.get(name) != address]:
+            warnings.warn(
+                f"from_torch: the original's {moved[0]} has got other memory since it was converted, so "
+                "the two modules no longer share it; write parameters in place, or convert it again",
+                stacklevel=2,
+            )
+
+    def modes_after_train(self, module: Module, mode: bool) -> list[tuple[Module, bool]]:
+        """For each part. The original's own `train` may keep some in another mode."""
+        pairs = self.pairs(module)
+        twins = _twins(pairs, {id(x): x for _, original in pairs for _, x in own_tensors(original)})
+        twins[id(self.original)].train(mode)
+        return [(part, twins[id(original)].training) for part, original in pairs]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -134,6 +157,7 @@ class Tracer:
         )
         extents = [n for x in given for n in x.shape]
         with _lock:
+            self._warn_of_moved_parameters()
             known = self._traces.setdefault(key, [])
             traced = next((own for own in known if own.holds_for(extents)), None)
             if traced is None:
@@ -185,8 +209,16 @@ def _as_in_an_export() -> Iterator[None]:
     """Models then skip their checks of values, and Python's indexing and `max` keep sizes symbolic."""
     dtype = None if state.autocast is None else TORCH_DTYPES[state.autocast]
     narrow = torch.autocast("cpu", dtype, enabled=dtype is not None)
+    # A transformer looks at its mask only to see whether it can do without.
+    masks = mock.patch.object(transformer, "_detect_is_causal_mask", lambda _, hint=None, *__: hint is True)
     try:
-        with _compiling_state_context(), _override_builtin_ops(), _NonStrictTorchFunctionHandler(), narrow:
+        with (
+            _compiling_state_context(),
+            _override_builtin_ops(),
+            _NonStrictTorchFunctionHandler(),
+            narrow,
+            masks,
+        ):
             yield
     except (Untraceable, *_DATA_DEPENDENT) as error:
         cause = error if isinstance(error, Untraceable) else "Python code that depends on a tensor's values"
