@@ -32,6 +32,8 @@ def resumed(folder: Path, earlier: RunSettings, given: dict[str, Any]) -> RunSet
 
 
 def _shown(setting: Any) -> str:
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
     values = setting if isinstance(setting, list) else [setting]
     return " and ".join(str(value) for value in values if value is not None) or "unset"
 

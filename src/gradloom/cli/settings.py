@@ -6,11 +6,12 @@ import math
 import sys
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from gradloom import nn, optim
+from gradloom.cli.augmenting import AugmentedPipeline
 from gradloom.data import Encoding, Pipeline
 from gradloom.data.targets import Task
 from gradloom.distributed import AllReduce, ParameterServer
@@ -34,9 +35,22 @@ class Precision(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Schedule(StrEnum):
+    constant = "constant"
+    cosine = "cosine"
+
+
+class Start(StrEnum):
+    softplus = "softplus"
+    tanh = "tanh"
+
+
 @dataclass
 class RunSettings:
-    """The options of `gradloom train` that decide a run's results. A file of them is held to these types."""
+    """The options of `gradloom train` that decide a run's results. A file of them is held to these types.
+
+    The defaults are what a file means by leaving a setting out. A new run's are those of `new_settings`.
+    """
 
     model: Model
     data: str | None = None
@@ -70,6 +84,9 @@ class RunSettings:
     header: bool | None = None
     precision: Precision = Precision.float32
     push_precision: Precision | None = None
+    schedule: Schedule = Schedule.constant
+    start: Start = Start.tanh
+    augment: bool = False
 
     def strategy(self) -> AllReduce | ParameterServer | None:
         return AllReduce() if self.backend == MPI else self.server()
@@ -92,20 +109,32 @@ class RunSettings:
         return ParameterServer(**given) if given else None
 
 
+def new_settings(given: dict[str, Any]) -> RunSettings:
+    if given["model"] == Model.statespace:
+        given = {"schedule": Schedule.cosine, "start": Start.softplus, **given}
+    return RunSettings(**given)
+
+
 def build(settings: RunSettings, encoding: Encoding, blank: bool = False) -> tuple[Pipeline, optim.Optimizer]:
     """A `blank` one is to have weights loaded, so it need not be wired."""
     shape, outputs = encoding.features, encoding.outputs
+    if settings.augment and len(shape) != 3:
+        raise ValueError(f"--augment: expected images, got examples of shape {shape}; leave it out")
+    pipeline = AugmentedPipeline if settings.augment else Pipeline
     network: nn.Module
     if settings.model == Model.lenet:
         if len(shape) != 3:
             raise ValueError(f"lenet expects images, got examples of shape {shape}; train mlp or statespace")
         lenet = LeNet(outputs, shape=shape)
         lr = 0.01 if settings.lr is None else settings.lr
-        return Pipeline(lenet, encoding, flattens=False), lenet.optimizer(lr)
+        return pipeline(lenet, encoding, flattens=False), lenet.optimizer(lr)
     if settings.model == Model.statespace:
-        network = Network(math.prod(shape), outputs, 2 if blank else settings.cells)
+        network = Network(
+            math.prod(shape), outputs, 2 if blank else settings.cells, init=settings.start.value
+        )
     else:
         pairs = itertools.pairwise([math.prod(shape), *settings.hidden, outputs])
         network = nn.Sequential(*[layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())][:-1])
-    lr = 0.003 if settings.lr is None else settings.lr
-    return Pipeline(network, encoding, flattens=True), optim.Adam(network, lr)
+    usual = 0.02 if (settings.model, settings.schedule) == (Model.statespace, Schedule.cosine) else 0.003
+    lr = usual if settings.lr is None else settings.lr
+    return pipeline(network, encoding, flattens=True), optim.Adam(network, lr)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
-from gradloom.cli import folders, on_mpi, records
+from gradloom.cli import folders, on_mpi, pacing, records
 from gradloom.cli.arrays import settled_target
 from gradloom.cli.changes import check_unchanged, fingerprint
 from gradloom.cli.options import DecimalMark
@@ -20,7 +20,7 @@ from gradloom.cli.records import Saved
 from gradloom.cli.replacing import claimed, starting_afresh
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.scores import Scores, scoring
-from gradloom.cli.settings import MPI, Model, Precision, RunSettings, build
+from gradloom.cli.settings import MPI, Model, Precision, RunSettings, Schedule, Start, build, new_settings
 from gradloom.cli.sources import Pair, Source, source_of, training_data
 from gradloom.cli.terminal import note, say
 from gradloom.data import Batches, Encoding, Pipeline, Rows
@@ -31,12 +31,12 @@ from gradloom.formats.weights import save
 from gradloom.ir.devices import CPU, as_device
 from gradloom.training import Checkpoint, EarlyStopping, History, Run, fit
 
-_USUAL_EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 8, 100, 500
 _OVERFITTED = 1.25  # times the best held-out loss
 # The options that only some networks, or some kinds of data, have a use for.
 _USED_BY: dict[str, tuple[Model | Source, ...]] = {
     "hidden": (Model.mlp,),
     "cells": (Model.statespace,),
+    "start": (Model.statespace,),
     "target": (Source.table, Source.arrays),
     "verbatim": (Source.table, Source.arrays),
     "task": (Source.table, Source.arrays, Source.images),
@@ -64,7 +64,12 @@ def train(
         int | None, _option("Training", "Passes over the data.", "8, or more for little data", min=1)
     ] = None,
     batch_size: Annotated[int | None, _option("Training", "Examples in each step.", "64", min=1)] = None,
-    lr: Annotated[float | None, _option("Training", "The learning rate.", "0.003; lenet 0.01", min=0)] = None,
+    lr: Annotated[
+        float | None,
+        _option(
+            "Training", "The learning rate, at its peak.", "lenet 0.01, mlp 0.003, statespace 0.02", min=0
+        ),
+    ] = None,
     seed: Annotated[
         int | None, _option("Training", "Fixes the split, the first weights and all draws.", "0")
     ] = None,
@@ -158,6 +163,21 @@ def train(
     push_precision: Annotated[
         Precision | None, _option("Workers", "That of gradients on their way to the server.", "float32")
     ] = None,
+    schedule: Annotated[
+        Schedule | None,
+        _option(
+            "Training", "With cosine, the rate rises briefly and falls to 0.", "constant; statespace cosine"
+        ),
+    ] = None,
+    start: Annotated[
+        Start | None, _option("Network", "For statespace: the neurons' first activation.", "softplus")
+    ] = None,
+    augment: Annotated[
+        bool | None,
+        Option(
+            "--augment", help="Shift, turn and zoom each training image a little.", rich_help_panel="Training"
+        ),
+    ] = None,
 ) -> None:
     """Train a network, and report how it does on held-out examples."""
     given = {
@@ -200,7 +220,7 @@ def _lead(
             if is_claimed := out.is_dir():
                 held.enter_context(claimed(out))
             earlier = _earlier_run(out, resume, overwrite)
-        settings = resumed(out, earlier.settings, given) if out and earlier else RunSettings(**given)
+        settings = resumed(out, earlier.settings, given) if out and earlier else new_settings(given)
         _note_unused(settings, given)
         if settings.backend == MPI:
             _count_ranks(settings, ranks)
@@ -301,11 +321,11 @@ class _Training:
         prefetch = 2 if isinstance(training[0], Rows) else 0
         self._batches = Batches(training, settings.batch_size, shuffle=True, prefetch=prefetch)
         self._test = test
-        ranks = (settings.workers or 1) if settings.backend == MPI else 1
-        steps = math.ceil((self._batches.count or 1) / ranks)
-        enough = min(max(_USUAL_EPOCHS, math.ceil(_LEAST_STEPS / steps)), _MOST_EPOCHS)
-        settings.epochs = self.epochs = settings.epochs or enough
+        rows = len(training[1])
+        settings.epochs = self.epochs = settings.epochs or pacing.usual_epochs(settings, rows)
         settings.lr, settings.threads = self._optimizer.lr, settings.threads or get_num_threads()
+        steps = self.epochs * pacing.steps_in_epoch(settings, rows)
+        self._optimizer.lr = pacing.rate(settings.schedule, self._optimizer.lr, steps)
         self.stopping = EarlyStopping(patience=settings.patience or 0, restore_best_weights=True)
 
     def fit(self, out: Path | None) -> History:
@@ -377,9 +397,9 @@ def _describe(encoding: Encoding, training: Pair, test: Pair) -> None:
 
 
 def _save_results(out: Path, settings: RunSettings, scores: Scores, history: History, seconds: float) -> None:
-    shown = ["epochs", "batch_size", "lr", "seed", "threads"]
+    shown = ["epochs", "batch_size", "lr", "seed", "threads", "schedule", "augment"]
     if settings.model == Model.statespace:
-        shown.append("cells")
+        shown += ["cells", "start"]
     metrics = {
         "model": settings.model,
         **{f"test_{name}": score for name, score in scores.figures.items()},

@@ -29,7 +29,11 @@ from gradloom.sparse import CSR, SparseParameter
 from gradloom.transforms.control import scan
 
 _TANH_SLOPE = 2.12616013
-_STARTS = {"identity": (1, 0, 0, -1, 0), "tanh": (_TANH_SLOPE, 1 / _TANH_SLOPE, 0, _TANH_SLOPE, -1)}
+_STARTS = {
+    "identity": (1, 0, 0, -1, 0),
+    "tanh": (_TANH_SLOPE, 1 / _TANH_SLOPE, 0, _TANH_SLOPE, -1),
+    "softplus": (4, 0, 0, 0, 0),  # steep, so that it bends within the range of small sums
+}
 
 
 class SparseLinear(Module):
@@ -88,7 +92,8 @@ def _random_weight(sizes: Any, density: float, dtype: Any) -> CSR:
 class UniversalActivation(Module):
     """softplus(a(z + b) - |c|z²) - softplus(d(z - b)) + e, with five parameters for each neuron.
 
-    It starts as the "identity" or close to "tanh". The slope of |c| at 0 is +1, so that c can leave zero.
+    It starts as the "identity", close to "tanh", or as "softplus", which is softplus(4z) - ln 2. The slope of
+    |c| at 0 is +1, so that c can leave zero.
     """
 
     def __init__(

@@ -21,6 +21,7 @@ from gradloom.spatial import geometry
 
 _OUTPUT_RAYS = 8  # times the usual number, since all that the network knows must reach so few neurons
 _REWIRING_ROUNDS = 8
+_SOFTPLUS_WEIGHTS = 0.5  # times Xavier's, since its slope at 0 is twice that of the other starts
 _LEAST_CELLS_IN_REACH = 64  # with fewer, some inputs would find no way to the outputs
 
 
@@ -43,6 +44,7 @@ class Network(SparseStateSpace):
     Each neuron casts `rays` to find its edges or, with None, tries all pairs. `reach` is the longest edge; by
     default it follows the ball's size, so that a signal can cross it within `steps`. With `inward`, edges
     between hidden neurons point towards the centre. Neurons are numbered inputs first and outputs last.
+    With the `init` "softplus", only hidden neurons start so, and the others as the identity.
     """
 
     def __init__(
@@ -187,9 +189,14 @@ class Network(SparseStateSpace):
         numbers[former[~is_new]] = np.flatnonzero(~is_new)
         edges = edges._replace(targets=numbers[edges.targets], sources=numbers[edges.sources])
         edges = edges.where((edges.targets >= 0) & (edges.sources >= 0))
-        fresh = UniversalActivation(1, self.init, dtype=self.bias.dtype)
+        # An output that starts as softplus could hardly fall below zero.
+        inits = "identity" if self.init == "softplus" else self.init, self.init
+        fresh = [UniversalActivation(1, init, dtype=self.bias.dtype) for init in inits]
+        is_hidden = np.repeat([0, 1, 0], [inputs, len(hidden), outputs])
         for name, parameter in self._by_neuron().items():
-            start = np.asarray(getattr(fresh, name)) if name != "bias" else 0
+            start = (
+                np.concat([np.asarray(getattr(x, name)) for x in fresh])[is_hidden] if name != "bias" else 0
+            )
             parameter.rearrange(np.where(is_new, start, np.asarray(parameter)[former]), former)
         self.inputs, self.outputs = inputs, outputs
         self.glia.rearrange(glia)
@@ -229,6 +236,8 @@ class Network(SparseStateSpace):
             for ends in ((targets, existing.targets), (sources, existing.sources))
         )
         bounds = np.sqrt(6 / (fan_in[targets] + fan_out[sources]))
+        if self.init == "softplus":
+            bounds *= _SOFTPLUS_WEIGHTS
         return _Edges(
             targets, sources, random.numpy_generator().uniform(-bounds, bounds), np.full(len(targets), -1)
         )
