@@ -128,6 +128,19 @@ def test_growing_and_widening_keep_the_function_and_the_new_edges_learn(change):
     assert set(sources[silent & (slopes != 0)]) == set(sources[silent]) != set()
 
 
+def test_only_hidden_neurons_start_as_softplus_and_the_weights_are_halved():
+    networks = []
+    for init in ("tanh", "softplus"):
+        gl.seed(0)
+        networks.append(network := spatial.Network(3, 2, 30, init=init))
+        network.grow(10)
+        network.resize(4, 3)
+    assert_close(network.weight.values, np.asarray(networks[0].weight.values) / 2)
+    z = np.linspace(-2, 2, len(network.bias), dtype=np.float32)
+    expected = np.concat([z[:4], np.logaddexp(4 * z[4:-3], 0) - np.log(2), z[-3:]])
+    assert_close(network.activation(z), expected)
+
+
 def test_a_copied_optimiser_follows_its_own_network():
     network, x = spatial.Network(4, 2, 80), gl.random.normal((8, 4))
     pairs = [(network, optim.Adam(network))]

@@ -4,13 +4,19 @@ import math
 
 from gradloom import nn, random
 from gradloom.core.tensor import Tensor
-from gradloom.data import Pipeline
+from gradloom.data import Encoding, Pipeline
 from gradloom.ops.elementary import cos, sin
 from gradloom.ops.manipulation import stack
 
 _MOST_SHIFT = 0.07  # of a side
 _MOST_TURN = math.radians(10)
 _MOST_ZOOM = 0.1
+FEW_IMAGES = 10_000
+
+
+def needs_augmenting(encoding: Encoding, rows: int) -> bool:
+    """A network learns few pictures by heart. A number to predict, such as a place, may move with them."""
+    return len(encoding.shape) == 3 and not encoding.mean and bool(encoding.classes) and rows < FEW_IMAGES
 
 
 class AugmentedPipeline(Pipeline):

@@ -86,7 +86,7 @@ class RunSettings:
     push_precision: Precision | None = None
     schedule: Schedule = Schedule.constant
     start: Start = Start.tanh
-    augment: bool = False
+    augment: bool | None = False  # None until the data is known
 
     def strategy(self) -> AllReduce | ParameterServer | None:
         return AllReduce() if self.backend == MPI else self.server()
@@ -111,7 +111,7 @@ class RunSettings:
 
 def new_settings(given: dict[str, Any]) -> RunSettings:
     if given["model"] == Model.statespace:
-        given = {"schedule": Schedule.cosine, "start": Start.softplus, **given}
+        given = {"schedule": Schedule.cosine, "start": Start.softplus, "augment": None, **given}
     return RunSettings(**given)
 
 
@@ -135,6 +135,6 @@ def build(settings: RunSettings, encoding: Encoding, blank: bool = False) -> tup
     else:
         pairs = itertools.pairwise([math.prod(shape), *settings.hidden, outputs])
         network = nn.Sequential(*[layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())][:-1])
-    usual = 0.02 if (settings.model, settings.schedule) == (Model.statespace, Schedule.cosine) else 0.003
+    usual = 0.005 if (settings.model, settings.schedule) == (Model.statespace, Schedule.cosine) else 0.003
     lr = usual if settings.lr is None else settings.lr
     return pipeline(network, encoding, flattens=True), optim.Adam(network, lr)

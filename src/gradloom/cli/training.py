@@ -14,6 +14,7 @@ from gradloom import random
 from gradloom.backends.cpu import get_num_threads, set_num_threads
 from gradloom.cli import folders, on_mpi, pacing, records
 from gradloom.cli.arrays import settled_target
+from gradloom.cli.augmenting import FEW_IMAGES, needs_augmenting
 from gradloom.cli.changes import check_unchanged, fingerprint
 from gradloom.cli.options import DecimalMark
 from gradloom.cli.records import Saved
@@ -67,7 +68,7 @@ def train(
     lr: Annotated[
         float | None,
         _option(
-            "Training", "The learning rate, at its peak.", "lenet 0.01, mlp 0.003, statespace 0.02", min=0
+            "Training", "The learning rate, at its peak.", "lenet 0.01, mlp 0.003, statespace 0.005", min=0
         ),
     ] = None,
     seed: Annotated[
@@ -175,7 +176,10 @@ def train(
     augment: Annotated[
         bool | None,
         Option(
-            "--augment", help="Shift, turn and zoom each training image a little.", rich_help_panel="Training"
+            "--augment/--no-augment",
+            show_default="for statespace on few images",
+            help="Shift, turn and zoom each training image a little.",
+            rich_help_panel="Training",
         ),
     ] = None,
 ) -> None:
@@ -315,13 +319,17 @@ class _Training:
 
     def __init__(self, saved: Saved, training: Pair, test: Pair) -> None:
         self._settings = settings = saved.settings
+        rows = len(training[1])
+        if settings.augment is None:
+            settings.augment = needs_augmenting(saved.encoding, rows)
+            if settings.augment:
+                note([f"With under {FEW_IMAGES:,} images, --augment is on; --no-augment turns it off"])
         random.seed(settings.seed)
         self.pipeline, self._optimizer = build(settings, saved.encoding)
         self.pipeline.to_device(settings.device)
         prefetch = 2 if isinstance(training[0], Rows) else 0
         self._batches = Batches(training, settings.batch_size, shuffle=True, prefetch=prefetch)
         self._test = test
-        rows = len(training[1])
         settings.epochs = self.epochs = settings.epochs or pacing.usual_epochs(settings, rows)
         settings.lr, settings.threads = self._optimizer.lr, settings.threads or get_num_threads()
         steps = self.epochs * pacing.steps_in_epoch(settings, rows)

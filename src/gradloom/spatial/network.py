@@ -66,7 +66,8 @@ class Network(SparseStateSpace):
         size, dtype = inputs + outputs, as_dtype(float if dtype is None else dtype)
         if steps < 2:
             raise ValueError(f"Network: expected at least 2 steps, to pass a hidden neuron, got {steps}")
-        super().__init__(CSR.from_coo(np.empty(0, dtype), [], [], (size, size)), inputs, outputs, steps, init)
+        unwired = CSR.from_coo(np.empty(0, dtype), [], [], (size, size))
+        super().__init__(unwired, inputs, outputs, steps, _at_ends(init))
         self.rays, self.reach, self.inward, self.init = rays, reach, inward, init
         self.cell_radius, self.density = cell_radius, density
         self.register_buffer("positions", np.zeros((size, 3)))
@@ -189,8 +190,7 @@ class Network(SparseStateSpace):
         numbers[former[~is_new]] = np.flatnonzero(~is_new)
         edges = edges._replace(targets=numbers[edges.targets], sources=numbers[edges.sources])
         edges = edges.where((edges.targets >= 0) & (edges.sources >= 0))
-        # An output that starts as softplus could hardly fall below zero.
-        inits = "identity" if self.init == "softplus" else self.init, self.init
+        inits = _at_ends(self.init), self.init
         fresh = [UniversalActivation(1, init, dtype=self.bias.dtype) for init in inits]
         is_hidden = np.repeat([0, 1, 0], [inputs, len(hidden), outputs])
         for name, parameter in self._by_neuron().items():
@@ -262,6 +262,11 @@ class Network(SparseStateSpace):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, hidden={self.hidden}, glia={len(self.glia)}"
+
+
+def _at_ends(init: str) -> str:
+    """The start of inputs and outputs. An output that started as softplus could hardly fall below zero."""
+    return "identity" if init == "softplus" else init
 
 
 def _within_reach(points: Array, hidden: Array, reach: float, rays: int | None) -> tuple[Array, Array]:
