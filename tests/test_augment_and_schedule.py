@@ -73,7 +73,8 @@ def test_each_training_image_moves_afresh_and_no_other_does():
     ],
 )
 def test_only_few_pictures_in_classes_are_augmented_unasked(encoding, rows, expected):
-    assert augmenting.needs_augmenting(encoding, rows) == expected
+    assert augmenting.needs_augmenting(encoding, rows, steps=1000) == expected
+    assert not augmenting.needs_augmenting(encoding, rows, steps=999)
 
 
 def test_an_augmented_run_resumes_to_the_same_bits_and_scores_plain_images(command):
@@ -93,8 +94,9 @@ def test_augmenting_needs_images(command):
     )
 
 
-def test_a_new_state_space_run_records_its_defaults(command, capsys):
-    assert command("train statespace --data bars.npz --cells 20 --epochs 2 --out run") == 0
+def test_a_new_state_space_run_records_its_defaults(command, capsys, monkeypatch):
+    monkeypatch.setattr(augmenting, "_LEAST_STEPS", 32)
+    assert command("train statespace --data bars.npz --cells 20 --batch-size 1 --epochs 2 --out run") == 0
     assert "--no-augment turns it off" in capsys.readouterr().err
     settings = stored("settings")["settings"]
     assert [settings[x] for x in ("schedule", "start", "lr", "augment")] == [

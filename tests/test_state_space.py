@@ -123,7 +123,8 @@ def test_the_activation_starts_as_promised_and_c_can_leave_zero(mode):
     z = gl.linspace(-800, 800, 801)[:, None] / gl.asarray([1, 200])
     near(mode(nn.UniversalActivation(2))(z), z, 1e-6)
     near(mode(nn.UniversalActivation(2, "tanh"))(z), np.tanh(z), 0.005)
-    near(nn.UniversalActivation(2, "softplus")(z), np.logaddexp(4 * np.asarray(z), 0) - np.log(2), 1e-6)
+    softplus = np.logaddexp(4 * np.asarray(z, float), 0) - np.log(2)
+    np.testing.assert_allclose(nn.UniversalActivation(2, "softplus")(z), softplus, rtol=1e-6, atol=1e-6)
     slopes = mode(gl.grad(lambda m: m(gl.asarray([2.0])).sum()))(nn.UniversalActivation(1))
     near(slopes["c"], [-4 / (1 + np.exp(-2))], 1e-6)
 

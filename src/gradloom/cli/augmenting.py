@@ -12,11 +12,13 @@ _MOST_SHIFT = 0.07  # of a side
 _MOST_TURN = math.radians(10)
 _MOST_ZOOM = 0.1
 FEW_IMAGES = 10_000
+_LEAST_STEPS = 1000  # a shorter run has no time to learn the moves
 
 
-def needs_augmenting(encoding: Encoding, rows: int) -> bool:
+def needs_augmenting(encoding: Encoding, rows: int, steps: int) -> bool:
     """A network learns few pictures by heart. A number to predict, such as a place, may move with them."""
-    return len(encoding.shape) == 3 and not encoding.mean and bool(encoding.classes) and rows < FEW_IMAGES
+    are_pixels = len(encoding.shape) == 3 and not encoding.mean
+    return are_pixels and bool(encoding.classes) and rows < FEW_IMAGES and steps >= _LEAST_STEPS
 
 
 class AugmentedPipeline(Pipeline):

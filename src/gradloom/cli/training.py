@@ -320,8 +320,10 @@ class _Training:
     def __init__(self, saved: Saved, training: Pair, test: Pair) -> None:
         self._settings = settings = saved.settings
         rows = len(training[1])
+        settings.epochs = self.epochs = settings.epochs or pacing.usual_epochs(settings, rows)
+        steps = self.epochs * pacing.steps_in_epoch(settings, rows)
         if settings.augment is None:
-            settings.augment = needs_augmenting(saved.encoding, rows)
+            settings.augment = needs_augmenting(saved.encoding, rows, steps)
             if settings.augment:
                 note([f"With under {FEW_IMAGES:,} images, --augment is on; --no-augment turns it off"])
         random.seed(settings.seed)
@@ -330,9 +332,7 @@ class _Training:
         prefetch = 2 if isinstance(training[0], Rows) else 0
         self._batches = Batches(training, settings.batch_size, shuffle=True, prefetch=prefetch)
         self._test = test
-        settings.epochs = self.epochs = settings.epochs or pacing.usual_epochs(settings, rows)
         settings.lr, settings.threads = self._optimizer.lr, settings.threads or get_num_threads()
-        steps = self.epochs * pacing.steps_in_epoch(settings, rows)
         self._optimizer.lr = pacing.rate(settings.schedule, self._optimizer.lr, steps)
         self.stopping = EarlyStopping(patience=settings.patience or 0, restore_best_weights=True)
 
