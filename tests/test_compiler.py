@@ -111,6 +111,14 @@ def test_a_snapshot_between_two_writes_keeps_its_contents(mode):
     assert (mode(function)(x).tolist(), x.tolist()) == ([1, 7, 7], [1, 2, 7])
 
 
+def test_a_large_gradient_of_filters_is_stored_as_computed_and_then_transposed(rng):
+    gradient = gl.grad(lambda w, x: (nn.conv2d(x, w, stride=2, padding=1) ** 2).sum())
+    w, x = (gl.asarray(rng.random(shape, np.float32)) for shape in ((128, 128, 3, 3), (2, 128, 4, 4)))
+    *_, product, transpose = map(names, plan_of(gradient, w, x).kernels)
+    assert product[0] == "contract" and transpose == ["arrange"]
+    assert_close(gl.jit(gradient)(w, x), gradient(w, x))
+
+
 def test_dead_buffers_are_reused():
     def layers(x, weight):
         for _ in range(20):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradloom.compiler.layouts import PlacedGraph, elementwise_results, is_pointwise
+from gradloom.compiler.layouts import LEAST_TRANSPOSED_BYTES, PlacedGraph, elementwise_results, is_pointwise
 from gradloom.ir import Kind, Node, Shape, Value
 from gradloom.ir.settings import Reduction
 from gradloom.ir.sizes import estimate
@@ -14,7 +14,6 @@ from gradloom.ops.views import arrange_p
 
 # Beyond these, registers spill and LLVM slows down more than a pass over memory costs.
 _MOST_NODES, _MOST_REDUCTIONS = 96, 8
-_LEAST_TRANSPOSED_BYTES = 2**19  # what is smaller stays in the cache, however it is read
 
 
 @dataclass(eq=False)
@@ -87,11 +86,13 @@ def _needs_transpose(graph: PlacedGraph, source: FusionGroup, node: Node, uses: 
     """Whether the node pairs a product's result with a large operand that is contiguous along another axis.
 
     The product would reach that operand an element at a time. Apart, a loop transposes it in strips.
-    Likewise for a transposed copy of what must be stored as well, which would scatter the stores of one.
+    Likewise for a transposed copy of what must be stored as well, or has just been arranged to suit its
+    kernel, which would scatter the stores of one.
     """
-    if not is_pointwise(node) or estimate(node.output.type.nbytes) < _LEAST_TRANSPOSED_BYTES:
+    if not is_pointwise(node) or estimate(node.output.type.nbytes) < LEAST_TRANSPOSED_BYTES:
         return False
-    if node.primitive is arrange_p and uses[node.inputs[0]] > 1:
+    is_placed = uses[node.inputs[0]] > 1 or source.nodes[-1].primitive is arrange_p
+    if node.primitive is arrange_p and is_placed:
         values = [*node.inputs, node.output]
     elif any(member.primitive.kind is Kind.CONTRACT for member in source.anchors):
         values = [*node.inputs]

@@ -9,10 +9,13 @@ from typing import NamedTuple
 from gradloom.ir import IRGraph, Kind, Layout, Node, Value
 from gradloom.ir.ranges import Range, are_apart
 from gradloom.ir.settings import Arrangement, Control, Reduction, Slicing
+from gradloom.ir.sizes import estimate
 from gradloom.ops.creation import Iota, size_p
 from gradloom.ops.pause import pause_p
 from gradloom.ops.views import Unset, arrange_p, unset_p
 
+LEAST_TRANSPOSED_BYTES = 2**19  # what is smaller stays in the cache, however it is read
+_LEAST_VECTOR_EXTENT = 8
 _MOST_PARTS = 64  # checking that parts are apart takes quadratic time
 _MOVES = frozenset({"arrange", "copy", "scatter", "stop_gradient", "take"})
 
@@ -157,6 +160,7 @@ class _Chooser:
         self._wanted, self._fills = wanted, fills
         self._same_as: dict[Value, Value] = {}
         self._undelivered: set[Value] = set()
+        self._products: set[Value] = set()
 
     def _resolve(self, value: Value) -> Value:
         if value.array is not None:
@@ -168,6 +172,8 @@ class _Chooser:
         for value, layout in zip(node.outputs, layouts, strict=True):
             self.places[value] = Place(value, layout)
         self._undelivered.update(node.outputs)
+        if node.primitive.kind is Kind.CONTRACT:
+            self._products.add(node.output)
 
     def _copy(self, value: Value, order: Sequence[int] | None = None, contents: bool = True) -> Value:
         layout = Layout.dense(value.type.shape, order)
@@ -225,12 +231,23 @@ class _Chooser:
         self._add(node, layouts)
 
     def _layout_of(self, result: Value, node: Node) -> Layout:
-        if result in self._wanted and node.primitive.kind is not Kind.CONTROL:
+        if result in self._wanted and node.primitive.kind is not Kind.CONTROL and not self._scatters(node):
             return self._wanted[result]
         if node.primitive.orders is not None:
             orders = node.primitive.orders(*(self.places[value].layout for value in node.inputs))
             return Layout.dense(result.type.shape, orders[node.outputs.index(result)])
         return Layout.dense(result.type.shape, self._natural_order(node))
+
+    def _scatters(self, node: Node) -> bool:
+        """Whether it arranges a large product that is wanted along an axis too short for vectors.
+
+        So a convolution's weight gradient is stored as it is computed, and then transposed.
+        """
+        if node.primitive is not arrange_p or node.inputs[0] not in self._products:
+            return False
+        shape, nbytes = node.output.type.shape, node.output.type.nbytes
+        extents = [estimate(shape[axis]) for axis in self._wanted[node.output].order if shape[axis] != 1]
+        return estimate(nbytes) >= LEAST_TRANSPOSED_BYTES and extents[-1] < _LEAST_VECTOR_EXTENT
 
     def _is_arranged(self, value: Value, order: Sequence[int]) -> bool:
         return self.places[value].layout.strides == Layout.dense(value.type.shape, order).strides
