@@ -50,12 +50,17 @@ def power(base: Expr, exponent: Expr) -> Expr:
 
 
 def shift_left(a: Expr, count: Expr) -> Expr:
-    return _in_range(count).select(a << count, 0)
+    return _in_range(count).select(a << _wrapped(count), 0)
 
 
 def shift_right(a: Expr, count: Expr) -> Expr:
     beyond = a >> (8 * a.dtype.itemsize - 1) if a.dtype.kind == "i" else a.constant(0)
-    return _in_range(count).select(a >> count, beyond)
+    return _in_range(count).select(a >> _wrapped(count), beyond)
+
+
+def _wrapped(count: Expr) -> Expr:
+    """Without this, LLVM leaves the check to PTX's shifts, which see only the count's lower 32 bits."""
+    return count & (8 * count.dtype.itemsize - 1)
 
 
 def _in_range(count: Expr) -> Expr:
