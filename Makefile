@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: run test test-all test-gpu test-windows test-arm lint docs bench clean
 
@@ -9,10 +10,10 @@ run: $(VENV)/.core
 	$(BIN)/gradloom train lenet $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-all: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
 	GRADLOOM_TEST_GPU=1 $(BIN)/pytest tests/test_cuda.py tests/test_cuda_ops.py tests/test_ray.py::test_workers_on_gpus $(ARGS)
