@@ -16,7 +16,7 @@ test-all: $(VENV)/.test
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-gpu: $(VENV)/.test $(VENV)/.cuda
-	GRADLOOM_TEST_GPU=1 $(BIN)/pytest tests/test_cuda.py tests/test_cuda_ops.py tests/test_ray.py::test_workers_on_gpus $(ARGS)
+	GRADLOOM_TEST_GPU=1 $(BIN)/pytest $(PARALLEL) -m gpu $(ARGS)
 
 # Under Wine and qemu. These two also need Debian's apt and micromamba.
 test-windows test-arm: test-%: $(VENV)/.core

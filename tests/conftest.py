@@ -24,6 +24,11 @@ def pytest_configure(config):
         compileall.compile_dir(gl.__path__[0], quiet=2)
 
 
+def pytest_itemcollected(item):
+    if "cuda" in item.fixturenames or "cuda" in item.name:
+        item.add_marker("gpu")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of PyTorch and JAX
 

@@ -414,6 +414,84 @@ def test_calls_from_several_threads_keep_apart():
     assert found == [64 * (8 * n * n + 1) for n in range(40)]
 
 
+@pytest.fixture
+def replayed(monkeypatch):
+    """A list that grows whenever a captured graph is launched."""
+    from gradloom.backends.cuda import device
+
+    launched, capture = [], device.captured
+
+    def counted(launches):
+        graph = capture(launches)
+        return lambda: launched.append(graph())
+
+    monkeypatch.setattr(device, "captured", counted)
+    return launched
+
+
+def test_replayed_steps_read_new_data_rates_and_draws(replayed, rng):
+    batches = uniform(rng, (40, 6, 5))
+
+    def train(device):
+        model = nn.Sequential(nn.Linear(5, 4), nn.Dropout(), nn.Linear(4, 1)).to_device(device)
+        optimizer, x, losses = optim.Adam(model), gl.zeros((6, 5), device=device), []
+
+        @gl.jit
+        def step(x):
+            value, grads = gl.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+            optimizer.step(grads)
+            return value
+
+        for number, batch in enumerate(batches):
+            optimizer.lr, x[...] = 0.01 / (1 + number), batch
+            losses.append(step(x).item())
+        assert optimizer.state_dict()["steps"] == len(batches)
+        return gl.asarray(losses, device=device), gl.tree.leaves(model)
+
+    assert_alike(train)
+    assert replayed
+
+
+def test_a_replayed_call_still_checks_its_indices(replayed):
+    table, indices = gl.arange(200.0, device="cuda"), gl.zeros(99, dtype=int, device="cuda")
+    total = gl.jit(lambda table, indices: (table[indices] - table.mean()).sum())
+    for index in [*range(30), 200, 3, -201, 5]:
+        indices[7] = index
+        if 0 <= index < 200:
+            assert total(table, indices).item() == index - 99 * 99.5
+        else:
+            with pytest.raises(IndexError, match=f"index {index} is out of range"):
+                total(table, indices)
+    assert replayed
+
+
+def test_a_call_that_branches_is_never_replayed(replayed):
+    choose = gl.jit(lambda x: gl.cond(x.sum() > 0, lambda: (x - x.mean()).max() + 1, lambda: x.min()))
+    x = gl.zeros(99, device="cuda")
+    for number in [2] * 9 + [-2]:
+        x[...] = number
+        assert choose(x).item() == (1 if number > 0 else -2)
+    assert not replayed
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_threads_take_several_elements_each_beyond_the_largest_grid(dynamic, tune, rng):
+    tune("gradloom.backends.cuda.code._MOST_BLOCKS", 2)
+    double = gl.jit(lambda x: (x.T * 2 + 1, x.sum(1)), dynamic=dynamic)
+    for rows in (700, 171, 5):
+        x = uniform(rng, (rows, 3))
+        for found, expected in zip(double(*on_gpu(x)), (x.T * 2 + 1, x.sum(1)), strict=True):
+            assert_close(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [gl.bfloat16, gl.float16])
+def test_narrow_products_are_summed_in_float32(dtype, rng):
+    a, b = (rng.integers(-8, 9, shape).astype(dtype) for shape in ((2, 7, 301), (301, 9)))
+    expected = (a.astype(float) @ b.astype(float)).astype(dtype)
+    assert np.array_equal(gl.jit(gl.matmul)(*on_gpu(a, b)), expected)
+    assert np.array_equal(gl.jit(lambda a, b: a[:, 1:] @ b[:, ::2])(*on_gpu(a, b)), expected[:, 1:, ::2])
+
+
 def test_explain_shows_launches_and_what_cupy_does():
     text = gl.explain(lambda x: gl.sort(gl.tanh(x @ x)), gl.ones((20, 20), device="cuda"))
     assert "contract tanh  (cuBLAS, 2×256 threads)" in text and "CuPy call-back: argsort" in text

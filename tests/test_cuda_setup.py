@@ -78,7 +78,7 @@ assert all(hasattr(cupy.ndarray, name) for name in methods)
 for primitive in gl.ir.primitive.registry.values():
     assert not isinstance(primitive.reference, np.ufunc) or hasattr(cupy, primitive.reference.__name__)
 assert all(hasattr(cupyx.scipy.special, name) for name in ("erf", "erfc", "erfinv"))
-assert {{"Module", "UnownedMemory", "MemoryPointer", "get_cublas_handle"}} <= set(dir(cupy.cuda))
+assert {{"Module", "UnownedMemory", "MemoryPointer", "Stream", "get_cublas_handle"}} <= set(dir(cupy.cuda))
 print("held")
 """
     assert run_python(REAL + script) == "held\n"

@@ -57,6 +57,7 @@ def test_scenario(scenario, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_workers_on_gpus():
     script = "import ray_scenarios; ray_scenarios.on_gpus(); print('held')"
     assert "held\n" in run_python(script, timeout=600, prefix=without_network())

@@ -12,10 +12,12 @@ from gradloom.codegen.loops import all_dims, indices_of, unravel
 from gradloom.compiler import Kernel
 from gradloom.ir import DType, Shape, Value
 from gradloom.ir.formulas import SymbolValues, evaluate
-from gradloom.ir.sizes import ceil_div, is_static, round_up
+from gradloom.ir.sizes import ceil_div, is_at_most, is_static, minimum, round_up
 from gradloom.ir.types import int32, int64, uint8, uint32
 
 BLOCK_THREADS = 256
+# A card starts about one block a nanosecond, which is slower than a block of short threads runs.
+_MOST_BLOCKS = 2048
 SHARED = 1  # the shared memory's place among a function's arguments
 _ALIGNMENT = 256
 LARGEST_INT = 2**31 - 1
@@ -59,9 +61,9 @@ class Matrices(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """`result = a @ b`, in the terms of cuBLAS. The result is never transposed."""
+    """`result = a @ b`, in the terms of cuBLAS. The result is never transposed, and never narrow."""
 
-    dtype: str
+    dtype: str  # of the operands
     batch: int
     rows: int
     columns: int
@@ -147,9 +149,10 @@ class GpuCode(KernelBody):
 
     @contextmanager
     def threads(self, count: int) -> Iterator[Expr]:
-        """Define the next function and launch it. The body gets the number of its thread."""
+        """Define the next function and launch it. The body runs once with each number below `count`."""
         builder, name = self.builder, f"phase{len(self.steps)}"
-        self.add_step(Launch(name, ceil_div(count, BLOCK_THREADS)))
+        blocks = minimum(ceil_div(count, BLOCK_THREADS), _MOST_BLOCKS)
+        self.add_step(Launch(name, blocks))
         arity, symbols = self.kernel.arity, self.kernel.symbols
         with builder.function(name, *[Pointer] * (2 + arity), *[Expr] * len(symbols)) as (
             status,
@@ -160,5 +163,10 @@ class GpuCode(KernelBody):
             builder.status, self.shared = status, shared.of(uint8)
             self._take_pointers(rest[:arity])
             thread = builder.special("ctaid.x") * BLOCK_THREADS + builder.special("tid.x")
-            with builder.when(thread < count):
-                yield thread
+            if is_at_most(count, _MOST_BLOCKS * BLOCK_THREADS):
+                with builder.when(thread < count):
+                    yield thread
+            else:
+                for number in builder.range(thread, count, _MOST_BLOCKS * BLOCK_THREADS):
+                    assert isinstance(number, Expr)
+                    yield number

@@ -4,7 +4,7 @@ Importing this raises where there is no GPU to use.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ except ImportError as error:
 
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # CUDA's error codes
 _MOST_MODULES = 4096
+_DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # CUDA's cudaDataType
 _ONE_AND_ZERO = {dtype: np.array([1, 0], dtype) for dtype in (float32, float64)}
 
 
@@ -113,15 +114,32 @@ def launcher(text: bytes, name: str) -> Callable[[Launch, list[int]], None]:
     return lambda launch, addresses: function((launch.blocks,), (BLOCK_THREADS,), addresses)
 
 
+def captured(launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    """A function that queues them all as one CUDA graph. They do not run now."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph = stream.end_capture()
+    replay: Callable[[], None] = graph.launch
+    return replay
+
+
 def multiply(gemm: Gemm, addresses: list[int]) -> None:
     check_product_sizes([*gemm[1:5], gemm.a.pitch, gemm.b.pitch, gemm.result.pitch])
-    dtype, cublas = np.dtype(gemm.dtype), cupy.cuda.cublas
-    one = address(_ONE_AND_ZERO[dtype])
+    cublas, is_double = cupy.cuda.cublas, gemm.dtype == "float64"
+    summed = float64 if is_double else float32
+    one = address(_ONE_AND_ZERO[summed])
     a, b, result = (
-        (addresses[x.argument] + x.offset, x.pitch, x.stride) for x in (gemm.a, gemm.b, gemm.result)
+        (addresses[x.argument] + x.offset, _DATA_TYPES[dtype], x.pitch, x.stride)
+        for x, dtype in ((gemm.a, gemm.dtype), (gemm.b, gemm.dtype), (gemm.result, summed.name))
     )
-    (cublas.sgemmStridedBatched if dtype == float32 else cublas.dgemmStridedBatched)(
+    cublas.gemmStridedBatchedEx(
         cupy.cuda.get_cublas_handle(),
         *(cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in (gemm.a, gemm.b)),
-        *(gemm.rows, gemm.columns, gemm.depth, one, *a, *b, one + dtype.itemsize, *result, gemm.batch),
+        *(gemm.rows, gemm.columns, gemm.depth, one, *a, *b, one + summed.itemsize, *result, gemm.batch),
+        cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F,
+        cublas.CUBLAS_GEMM_DEFAULT,
     )

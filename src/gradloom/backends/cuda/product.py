@@ -1,7 +1,7 @@
 """Products as calls of cuBLAS.
 
 An operand that is no stack of matrices is first copied into one; for a convolution's windows, that is im2col.
-So is a narrow one, which the copy widens. The fused nodes run in a launch of their own.
+Narrow operands go in as they are, and are summed in float32. The fused nodes run in a launch of their own.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cuda.code import LARGEST_INT, SHARED, Gemm, GpuCode, Matrices, check_product_sizes
 from gradloom.codegen.loops import Dim, Strides, coalesce, dense_strides, unravel, volume
-from gradloom.ir import Node, Value
+from gradloom.ir import DType, Node, Value
 from gradloom.ir.polynomials import exact_quotient
 from gradloom.ir.sizes import estimate, is_at_most, is_static, magnitude
 from gradloom.ir.types import computed_dtype
@@ -30,8 +30,10 @@ def emit_product(code: GpuCode, node: Node) -> None:
     stack, rows, columns = group(labels.batch, a), group(labels.rows, a), group(labels.columns, b)
     depth = group(labels.summed, a if estimate(volume(rows)) >= estimate(volume(columns)) else b)
     check_product_sizes(filter(is_static, map(volume, (stack, rows, columns, depth))))
-    left = _operand(code, node.inputs[0], a, (stack, rows, depth))
-    right = _operand(code, node.inputs[1], b, (stack, depth, columns))
+    first, second = (value.type.dtype for value in node.inputs[:2])
+    taken = first if first == second and computed_dtype(first) == dtype else dtype
+    left = _operand(code, node.inputs[0], taken, a, (stack, rows, depth))
+    right = _operand(code, node.inputs[1], taken, b, (stack, depth, columns))
 
     groups, written = (stack, rows, columns), code.kernel.writes.get(node.output)
     result = (
@@ -50,7 +52,7 @@ def emit_product(code: GpuCode, node: Node) -> None:
             sizes[::-1],
             (x._replace(is_transposed=not x.is_transposed) for x in (right, left, result)),
         )
-    code.add_step(Gemm(dtype.name, volume(stack), *sizes, volume(depth), left, right, result))
+    code.add_step(Gemm(taken.name, volume(stack), *sizes, volume(depth), left, right, result))
     if result.argument == SHARED:
         everywhere = {axis: strides.get(axis, 0) for axis in range(len(code.kernel.domain))}
         with code.threads(node.output.type.size) as thread:
@@ -59,8 +61,8 @@ def emit_product(code: GpuCode, node: Node) -> None:
             code.compute(point, {node.output: total.astype(node.output.type.dtype)})
 
 
-def _operand(code: GpuCode, value: Value, strides: Strides, groups: Groups) -> Matrices:
-    dims, dtype = _like(strides, groups), computed_dtype(value.type.dtype)
+def _operand(code: GpuCode, value: Value, dtype: DType, strides: Strides, groups: Groups) -> Matrices:
+    dims = _like(strides, groups)
     if dtype == value.type.dtype and (found := _as_matrices(code.locate(value), strides, groups)):
         return found
     room = code.reserve(volume(dims), dtype)

@@ -22,7 +22,7 @@ from gradloom.core.errors import TracingError
 from gradloom.core.memory import is_native
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, IRGraph, Layout, Type
-from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, fill, is_writable
+from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, is_writable
 from gradloom.ir.symbols import Stage, Symbols, at_stage
 from gradloom.ops import generator
 from gradloom.transforms.agreement import agree
@@ -34,6 +34,7 @@ from gradloom.transforms.jit.results import Returned
 from gradloom.transforms.jit.sharing import Sharing
 from gradloom.transforms.jit.sizing import Sizing
 from gradloom.transforms.jit.sources import Accessor
+from gradloom.transforms.jit.staging import StagedInputs
 from gradloom.transforms.jit.trace import JitTrace
 from gradloom.transforms.jit.watcher import Watcher
 
@@ -221,7 +222,9 @@ class Variant:
                 lock = contextlib.nullcontext()
         with lock:
             if self._staged:
-                self._call_staged(inputs, outputs, sizes)
+                staged = StagedInputs(inputs, self._staged, self.device)
+                self.executable((*staged.arrays, *outputs), sizes)
+                staged.write_back(self._written)
             else:
                 self.executable((*inputs, *outputs), sizes)
         return self.results.rebuilt(outputs)
@@ -262,10 +265,3 @@ class Variant:
                 inputs[slot], self._staged.get(slot), order="C" if slot in self._staged else "K"
             )
         return (*inputs, *(self.backend.empty(*type) for type in types)), sizes
-
-    def _call_staged(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: tuple[int, ...]) -> None:
-        copies = {slot: dense_copy(inputs[slot], dtype, self.device) for slot, dtype in self._staged.items()}
-        self.executable((*(copies.get(slot, array) for slot, array in enumerate(inputs)), *outputs), sizes)
-        for slot in self._written:
-            if slot in copies:
-                fill(inputs[slot], copies[slot])

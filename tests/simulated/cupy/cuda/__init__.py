@@ -4,12 +4,13 @@ import ctypes
 import re
 from types import SimpleNamespace
 
-from cupy.cuda import cublas, memory
+from cupy.cuda import cublas, memory, streams
+from cupy.cuda.streams import Stream
 from gradloom.backends.cpu import linker
 from gradloom.backends.cpu.target import host_target
 from gradloom.backends.cuda import ptx
 
-__all__ = ["cublas"]
+__all__ = ["Stream", "cublas"]
 
 sources = set()  # the LLVM IR of all that has been loaded
 _translate, _MARK = ptx.translate, b"\n// LLVM IR: "
@@ -88,4 +89,4 @@ class Module:
                 memory.check(pointer, pointer)
             run(*grid, *block, *args)
 
-        return launch
+        return streams.capturable(launch)
