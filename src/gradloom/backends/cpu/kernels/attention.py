@@ -65,7 +65,7 @@ class Panel(NamedTuple):
     keys: Index
 
 
-class _Schedule:
+class _AttentionBlocks:
     """What both directions share. `copies` is how many matrices they keep for each group of queries."""
 
     def __init__(self, code: KernelCode, node: Node, copies: int) -> None:
@@ -261,7 +261,7 @@ class _Schedule:
             panel.at(row).store(self._zeros(self.lanes)[0])
 
 
-class _Forward(_Schedule):
+class _Forward(_AttentionBlocks):
     """Softmax is online: as a query's largest score grows, what it has summed so far shrinks to match."""
 
     def emit(self) -> None:
@@ -317,7 +317,7 @@ class _Forward(_Schedule):
         return factor
 
 
-class _Backward(_Schedule):
+class _Backward(_AttentionBlocks):
     """A chunk has all queries that see some keys, and so alone adds to the gradients of those.
 
     Where that leaves threads idle, the queries are dealt to several, whose sums a second phase adds up.
