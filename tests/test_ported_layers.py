@@ -226,11 +226,11 @@ def test_compiled(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", COMPILED + MORE_COMPILED + OTHERS)
-def test_on_the_gpu(case):
+def test_on_the_gpu(case, cuda):
     """Eagerly, where each tensor that a function makes must find the device for itself."""
     function, arrays = CASES[case][0], operands(case, 2)
     expected, cotangent = expected_of(function, arrays)
-    moved = [gl.asarray(x, device="cuda") for x in (cotangent, *arrays)]
+    moved = [gl.asarray(x, device=cuda) for x in (cotangent, *arrays)]
     assert_same(gl.tree.leaves(function(nn.functional, *moved[1:]))[:1], expected[:1])
     assert_same(with_gradients(function)(*moved), expected)
 

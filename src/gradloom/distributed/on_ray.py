@@ -1,6 +1,7 @@
 """The server and its workers as Ray's actors. A worker that dies or cannot be reached is replaced."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -10,8 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from gradloom.backends import cpu
 from gradloom.core.placement import gpu_of
+from gradloom.core.tensor import Tensor
 from gradloom.distributed.protocol import Position, Push
 from gradloom.distributed.ray_resources import reserved, room_on, with_share_of_cards
 from gradloom.distributed.replicas import Replica
@@ -19,6 +23,7 @@ from gradloom.distributed.server import Order, PackedReplica, RunPlan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 from gradloom.formats.extras import require
+from gradloom.ir.devices import CPU
 
 require("ray", "ray", "backend='ray'")
 
@@ -48,6 +53,20 @@ class _RemoteServer(Server):
             raise _StillWaiting
 
 
+class _Lent:
+    """Unpickles as a read-only tensor over Ray's store, where a tensor itself would make a copy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._array = np.asarray(tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor.of_array, (self._array,)
+
+
+def _lent(gradient: Any) -> Any:
+    return _Lent(gradient) if type(gradient) is Tensor and gradient.device == CPU else gradient
+
+
 class _ActorLink:
     stopped = False  # the actor is killed instead
 
@@ -61,6 +80,10 @@ class _ActorLink:
         return self._call("latest")  # type: ignore[no-any-return]
 
     def push(self, push: Push) -> Order | None:
+        work = push.contents
+        if type(work.result) is dict:
+            result = {name: _lent(gradient) for name, gradient in work.result.items()}
+            push = dataclasses.replace(push, contents=work._replace(result=result))
         return self._call("push", push)  # type: ignore[no-any-return]
 
     def finish(self, worker: int, place: Position) -> Order | None:

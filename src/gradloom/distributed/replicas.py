@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,12 +12,13 @@ import numpy as np
 from gradloom.core import tree
 from gradloom.core.module import Module, state_of
 from gradloom.core.parameter import Buffer, Parameter
-from gradloom.distributed.combining import copy_like
+from gradloom.distributed.combining import copy_like, weighted_sum
 from gradloom.distributed.copying import copied
 from gradloom.distributed.outline import Outline
 from gradloom.optim import Optimizer
 from gradloom.training.learner import Learner
 from gradloom.training.states import differences, load_optimizer_state, optimizer_state
+from gradloom.transforms.jit import jit
 
 
 class Replica(Protocol):
@@ -46,6 +47,9 @@ class Replica(Protocol):
 
     def update(self, gradients: Any) -> None: ...
 
+    def update_with_sum(self, pushes: Sequence[Any], weights: Sequence[float]) -> None:
+        """The same with a weighted sum of gradients, which it only reads."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
@@ -65,6 +69,7 @@ class ModuleReplica:
         self.update = self._learner.update
         self.state_dict = self._learner.state_dict
         self.load_state_dict = self._learner.load_state_dict
+        self._summing_updates: dict[int, Callable[..., None]] = {}  # by the number of pushes
         record_gradient_keys(model)
         self._buffers = buffers_of(model)
         self._tensors = {**model.parameters(), **self._buffers}
@@ -90,6 +95,17 @@ class ModuleReplica:
 
     def statistics(self) -> Any:
         return {name: np.array(x) for name, x in self._buffers.items()}
+
+    def update_with_sum(self, pushes: Sequence[Any], weights: Sequence[float]) -> None:
+        """Compiled together, they take one pass over memory, and the sum is never stored."""
+        optimizer = self._learner.optimizer
+
+        def update(pushes: Sequence[Any], weights: Sequence[float]) -> None:
+            optimizer.step(weighted_sum(pushes, weights))
+
+        if len(pushes) not in self._summing_updates:
+            self._summing_updates[len(pushes)] = jit(update)
+        self._summing_updates[len(pushes)](pushes, weights)
 
     def load(self, weights: Any) -> None:
         arrays, state = weights
@@ -159,6 +175,9 @@ class FunctionReplica:
     def update(self, gradients: Any) -> None:
         updated = self._aggregate(self.model, self._hyperparams, gradients)
         self.model = self.model if updated is None else updated
+
+    def update_with_sum(self, pushes: Sequence[Any], weights: Sequence[float]) -> None:
+        self.update(weighted_sum(pushes, weights))
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": {path: _snapshot(leaf) for path, leaf in _by_path(self.model).items()}}

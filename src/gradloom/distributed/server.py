@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from gradloom.distributed.combining import blended, weighted_sum, widened_push
+from gradloom.distributed.combining import blended, widened_push
 from gradloom.distributed.protocol import Position, Push, Rules, Verdict
 from gradloom.distributed.replicas import Replica
 from gradloom.training.checkpoints import Checkpoint
@@ -198,7 +198,7 @@ class Server:
         if plan.averages_models:
             replica.load(blended(results, [1 / len(works)] * len(works) if plan.sums else shares))
             return
-        replica.update(weighted_sum(results, [1.0] * len(works) if plan.sums else shares))
+        replica.update_with_sum(results, [1.0] * len(works) if plan.sums else shares)
         statistics = [work.statistics for work in works]
         if plan.sync in ("asp", "ssp"):  # one worker's are from its share alone, so they get only its part
             part = 1 / len(self._rules.active)
