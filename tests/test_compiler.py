@@ -119,6 +119,20 @@ def test_a_large_gradient_of_filters_is_stored_as_computed_and_then_transposed(r
     assert_close(gl.jit(gradient)(w, x), gradient(w, x))
 
 
+@pytest.mark.parametrize("subscripts", ["abk,kc->abc", "ak,kbc->abc", "abk,abkc->abc", "akb,ck->abc"])
+@pytest.mark.parametrize("indexed_axes", [1, 2])
+@pytest.mark.parametrize("sizes", [(8, 5, 3, 5), (2, 3, 40, 200)])
+def test_a_lookup_that_is_fused_onto_a_product_reads_its_own_rows(subscripts, indexed_axes, sizes, rng):
+    extents, shape = dict(zip("abck", sizes, strict=True)), sizes[:3]
+    a, b = (rng.normal(size=[extents[x] for x in own]) for own in subscripts[:-5].split(","))
+    table, indices = rng.normal(size=(7, *shape[indexed_axes:])), rng.integers(7, size=shape[:indexed_axes])
+
+    def biased(a, b, table, indices, xp=gl):
+        return xp.einsum(subscripts, a, b) + table[indices]
+
+    assert_close(gl.jit(biased)(a, b, table, indices), biased(a, b, table, indices, np), 1e-12)
+
+
 def test_dead_buffers_are_reused():
     def layers(x, weight):
         for _ in range(20):

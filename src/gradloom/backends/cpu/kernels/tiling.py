@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gradloom.backends.body import product_axes, strides_of
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.codegen.loops import Blocks, Dim, Strides, coalesce, volume
-from gradloom.ir import DType, Node, Value
+from gradloom.ir import DType, Kind, Node, Value
 from gradloom.ir.sizes import (
     TYPICAL_SIZE,
     ceil_div,
@@ -105,7 +105,9 @@ def choices_of_roles(code: KernelCode, node: Node, merged: bool = True) -> Itera
     def dims(group: str, leader: Operand, agreeing: Sequence[Strides] = everything) -> list[Dim]:
         found = [loops[label] for label in group if loops[label].extent != 1]
         found.sort(key=lambda dim: -magnitude(leader.strides[dim.axis]))
-        return coalesce(found, agreeing) if merged else found
+        # A fused lookup finds its place from the coordinate of each axis of the result.
+        is_looked_up = group != labels.summed and code.kernel.node_of(Kind.INDEXED) is not None
+        return coalesce(found, agreeing) if merged and not is_looked_up else found
 
     for left, right, rows, columns in (
         (a, b, labels.rows, labels.columns),
