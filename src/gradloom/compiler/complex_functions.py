@@ -93,6 +93,19 @@ def log1p(z: Pair) -> Pair:
     return Pair(real.log(real.hypot(x, y)), real.atan2(y, x))
 
 
+def _multiply_infinities(a: Pair, b: Pair) -> Pair:
+    """As C multiplies: an infinite factor gives an infinite product, where the formula gives two NaNs."""
+
+    def direction(z: Pair) -> Pair:
+        is_infinite = isinf(z.real) | isinf(z.imag)
+        sizes = [where(is_infinite, isinf(x).astype(x.dtype), where(isnan(x), 0, x)) for x in z]
+        return Pair(*map(copysign, sizes, z))
+
+    plain, (x, y) = multiply(a, b), multiply(direction(a), direction(b))
+    has_infinity = isinf(a.real) | isinf(a.imag) | isinf(b.real) | isinf(b.imag)
+    return choose(has_infinity & isnan(plain.real) & isnan(plain.imag), (math.inf * x, math.inf * y), plain)
+
+
 def power(base: Pair, exponent: Pair) -> Pair:
     """Small whole powers are products, so that 1j ** 4 is exactly 1."""
     size, one = abs(exponent.real), Pair(ones_like(base.real), zeros_like(base.real))
@@ -103,7 +116,7 @@ def power(base: Pair, exponent: Pair) -> Pair:
         square = multiply(square, square)
         product = choose(count & (1 << bit) != 0, multiply(product, square), product)
     product = choose(exponent.real < 0, divide(one, product), product)
-    result = choose(is_whole, product, exp(multiply(exponent, log(base))))
+    result = choose(is_whole, product, exp(_multiply_infinities(exponent, log(base))))
     of_zero = where(exponent.real > 0, one.imag, math.nan)
     return choose(is_zero(exponent), one, choose(is_zero(base), (of_zero, of_zero), result))
 
@@ -120,7 +133,9 @@ def _hyperbolic(x: Tensor, of_sinh: Tensor, of_cosh: Tensor) -> tuple[Tensor, Te
 def sinh(z: Pair) -> Pair:
     x, y = z
     a, b = _hyperbolic(x, real.cos(y), real.sin(y))
-    return Pair(where(~isfinite(y) & ((x == 0) | isinf(x)), x, a), where(y == 0, y, b))
+    return Pair(
+        where(~isfinite(y) & ((x == 0) | isinf(x)), where(x == 0, x, math.inf), a), where(y == 0, y, b)
+    )
 
 
 def cosh(z: Pair) -> Pair:
