@@ -133,6 +133,14 @@ def test_a_lookup_that_is_fused_onto_a_product_reads_its_own_rows(subscripts, in
     assert_close(gl.jit(biased)(a, b, table, indices), biased(a, b, table, indices, np), 1e-12)
 
 
+@pytest.mark.parametrize("rows", [1, 8, 30])
+def test_a_deep_product_keeps_small_terms_that_follow_a_large_one(rows):
+    """As in the gradient of a softmax over a vocabulary."""
+    x, weight = np.full((rows, 50_000), 5e-8, np.float32), np.ones((50_000, 128), np.float32)
+    x[:, 0] = 1
+    np.testing.assert_allclose(gl.jit(gl.matmul)(x, weight), 1 + 49_999 * 5e-8, rtol=1e-4)
+
+
 def test_dead_buffers_are_reused():
     def layers(x, weight):
         for _ in range(20):

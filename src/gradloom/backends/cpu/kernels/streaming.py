@@ -4,13 +4,13 @@ So it is read once, in place and in the order in which it lies. If that is along
 dot product. Otherwise a few of its rows at a time are added to the sums.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gradloom.backends.cpu.kernels.code import KernelCode
 from gradloom.backends.cpu.kernels.reduction import fold
 from gradloom.backends.cpu.kernels.tiling import LINE_BYTES, Roles, choices_of_roles, odd_lines
 from gradloom.backends.cpu.pool import SCRATCH_BYTES
-from gradloom.codegen import Expr, Pointer
+from gradloom.codegen import Expr, Index, Pointer
 from gradloom.codegen.loops import ORIGIN, Dim, Point, Span, unravel, vector_loops, volume, whole
 from gradloom.ir import Node
 from gradloom.ir.formulas import shown
@@ -20,6 +20,7 @@ from gradloom.ir.types import NARROW, computed_dtype
 _MOST_ROWS, _MOST_SUMS = 8, 2**14
 _LEAST_DEPTH = 128  # of a dot product, whose lanes must then be added up
 _MOST_COPIED_BYTES = SCRATCH_BYTES * 3 // 4  # of the few rows
+_MOST_TERMS = 512  # in a running sum. In a longer one, small terms would be lost beside a large one
 _STREAMS = 4  # rows of the matrix that are read side by side
 
 
@@ -73,7 +74,7 @@ class StreamedProduct:
                 self._dot_products(origin, rows, block, sums)
             else:
                 own = Span(roles.depth[0], part * steps, builder.minimum(part * steps + steps, depth))
-                self._add_rows(origin, rows, block, own, sums)
+                self._sum_rows(origin, rows, block, own, sums, scratch.of(self.dtype) + part_size)
             if parts == 1:
                 self._finish(origin, block, sums, 1)
         if parts != 1:
@@ -129,14 +130,32 @@ class StreamedProduct:
                     place = sums + number * self.pitch + (column - block.start) + n
                     place.store(fold([total.value], Expr.__add__))
 
+    def _places(self, block: Span) -> Iterator[Index]:
+        """Where the block's vectors of sums lie."""
+        for column in self.builder.range(0, block.stop - block.start, self.lanes):
+            for number in range(self.rows):
+                yield number * self.pitch + column
+
+    def _sum_rows(
+        self, origin: Point, rows: Sequence[Pointer], block: Span, depth: Span, sums: Pointer, recent: Pointer
+    ) -> None:
+        builder, terms = self.builder, round_up(_MOST_TERMS, self.together)
+        zero = builder.constant(0, self.dtype, self.lanes)
+        for place in self._places(block):
+            (sums + place).store(zero)
+        for first in builder.range(depth.start, depth.stop, terms):
+            for place in self._places(block):
+                (recent + place).store(zero)
+            own = Span(depth.dim, first, builder.minimum(first + terms, depth.stop))
+            self._add_rows(origin, rows, block, own, recent)
+            for place in self._places(block):
+                (sums + place).store((sums + place).load(self.lanes) + (recent + place).load(self.lanes))
+
     def _add_rows(
         self, origin: Point, rows: Sequence[Pointer], block: Span, depth: Span, sums: Pointer
     ) -> None:
         builder, (value, strides), (axis, _) = self.builder, self.roles.right, depth.dim
         together = self.together
-        for column in builder.range(0, block.stop - block.start, self.lanes):
-            for number in range(self.rows):
-                (sums + number * self.pitch + column).store(builder.constant(0, self.dtype, self.lanes))
         for steps in vector_loops(builder, [depth], together, origin):
             step = self.roles.left.strides[axis]
             starts = [row + steps.coordinates[axis] * step for row in rows]
