@@ -23,8 +23,9 @@ def atan2(y: Expr, x: Expr) -> Expr:
     excess = math.pi / 4 - float(x.dtype.type(math.pi / 4)) + _EIGHTH_TURN_EXCESS
     tail = (t * t * t).multiply_add(polynomial(t * t, terms), is_turned.select(t.constant(excess), 0.0))
     angle = is_turned.select(t + math.pi / 4, t) + tail
-    angle = is_steep.select(math.pi / 2 - angle, angle)
-    return (x.bits() < 0).select(math.pi - angle, angle).intrinsic("copysign", y)
+    left = is_steep.select(math.pi / 2 + angle, math.pi - (angle - 4 * excess))
+    right = is_steep.select(math.pi / 2 - angle, angle)
+    return (x.bits() < 0).select(left, right).intrinsic("copysign", y)
 
 
 def atan(x: Expr) -> Expr:
