@@ -35,6 +35,19 @@ def test_conversions_round_to_nearest_even(device, target, cuda):
 def test_a_float64_is_rounded_once(mode):
     just_over_a_tie = gl.asarray([1 + 2**-8 + 2**-40], gl.float64)
     assert mode(lambda x: x.astype(gl.bfloat16))(just_over_a_tie).item() == 1 + 2**-7
+    assert mode(lambda x: gl.ones(1, gl.bfloat16) * x)(just_over_a_tie.item()).item() == 1 + 2**-7
+    assert gl.asarray([just_over_a_tie.item()], gl.bfloat16).item() == 1 + 2**-7
+    assert mode(lambda x: x.astype(gl.bfloat16))(gl.asarray(2**24 + 2**16 + 1)).item() == 2**24 + 2**17
+
+
+def test_numbers_beside_every_tie_round_to_their_own_side(mode):
+    finite = np.arange(0x7F7F, dtype=np.uint16)
+    low, high = (bits.view(gl.bfloat16).astype(np.float64) for bits in (finite, finite + 1))
+    ties, even = (low + high) / 2, np.where(finite % 2, high, low)
+    given = np.concat([np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf), [1e300, np.inf, np.nan]])
+    expected = np.concat([low, even, high, [np.inf, np.inf, np.nan]])
+    found = mode(lambda x: x.astype(gl.bfloat16))(gl.asarray([given, -given]))
+    np.testing.assert_array_equal(wide(found), [expected, -expected])
 
 
 def test_it_is_a_float_like_the_others():

@@ -12,11 +12,12 @@ from gradloom.core.dlpack import borrowed, holds_bfloat16
 from gradloom.core.frames import Framed
 from gradloom.core.tensor import Number, Tensor, TensorLike
 from gradloom.core.tracing import native, state
-from gradloom.ir import DType, Type
+from gradloom.ir import Array, DType, Type
 from gradloom.ir.polynomials import Size
 from gradloom.ir.primitive import registry, without_warnings
 from gradloom.ir.types import (
     as_dtype,
+    bfloat16,
     bool_,
     complex64,
     complex128,
@@ -27,6 +28,7 @@ from gradloom.ir.types import (
     is_inexact,
     kind_of,
     promote_types,
+    rounded_to_bfloat16,
 )
 
 _SCALARS = (int, float, complex, np.number, np.bool_, Number, Size)
@@ -114,7 +116,7 @@ def _from_python(data: Any, dtype: DType | None) -> Tensor:
         data = borrowed(data)
     with np.errstate(over="ignore"):
         try:
-            array = np.array(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
+            array = _array_of(data.item() if isinstance(data, np.generic) and dtype else data, dtype)
         except ValueError as error:
             if not isinstance(data, list | tuple):
                 raise
@@ -126,6 +128,12 @@ def _from_python(data: Any, dtype: DType | None) -> Tensor:
         if dtype is None and array.dtype in _DEFAULTS and _python_numbers(data):
             return constant(array.astype(_DEFAULTS[array.dtype]()))
     return constant(np.asarray(array, as_dtype(array.dtype)))
+
+
+def _array_of(data: Any, dtype: DType | None) -> Array:
+    if dtype is not None and dtype == bfloat16:
+        return rounded_to_bfloat16(np.array(data, float64))
+    return np.array(data, dtype)
 
 
 def _python_numbers(data: Any) -> bool:
@@ -171,7 +179,7 @@ def _one_float_dtype(operands: Sequence[TensorLike]) -> DType | None:
             dtype = x.dtype
         elif type(x) is not float and type(x) is not int:
             return None
-    return dtype if dtype is not None and kind_of(dtype) == "f" else None
+    return dtype if dtype is not None and dtype.kind == "f" else None
 
 
 def promote(*operands: TensorLike, floating: bool = False) -> list[Tensor]:

@@ -133,6 +133,17 @@ def computed_dtype(dtype: DType) -> DType:
     return _FACTS[dtype].computed
 
 
+def rounded_to_bfloat16(x: Array) -> Array:
+    """In one rounding. ml_dtypes goes through float32, which can make a tie of what was not one."""
+    if x.dtype.itemsize <= 2 or x.dtype == float32:
+        return x.astype(bfloat16)
+    exact = x.astype(float64, copy=False)
+    near = exact.astype(float32)
+    # Cut off, with the last bit set if anything was lost, it still lies on its own side of every tie.
+    cut = near.view(uint32) - (np.abs(near) > np.abs(exact))
+    return np.asarray(cut | (near != exact)).view(float32).astype(bfloat16)
+
+
 def refuse_narrow(name: str, dtype: DType, advice: str = "") -> None:
     if dtype in NARROW:
         raise TypeError(

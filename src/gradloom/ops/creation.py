@@ -20,6 +20,7 @@ from gradloom.ir.settings import Settings
 from gradloom.ir.sizes import ceil_div, maximum
 from gradloom.ir.types import (
     as_dtype,
+    bfloat16,
     check_fits,
     computed_dtype,
     float32,
@@ -28,6 +29,7 @@ from gradloom.ir.types import (
     is_inexact,
     kind_of,
     promote_types,
+    rounded_to_bfloat16,
     uint64,
 )
 from gradloom.ops.arguments import ShapeLike, as_integer, as_shape
@@ -59,6 +61,8 @@ stop_gradient_p = Primitive(
 
 
 def _cast(x: Array, *, dtype: DType) -> Array:
+    if dtype == bfloat16:
+        return rounded_to_bfloat16(x)
     if kind_of(x.dtype) != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     # NumPy leaves floats out of range to the processor. Here they saturate, and NaN gives 0.
