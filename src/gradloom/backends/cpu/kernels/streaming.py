@@ -112,6 +112,8 @@ class StreamedProduct:
         together = self.together
         zero = builder.constant(0, self.dtype, self.lanes)
         rows = self._copied(rows, sums + self.rows * self.pitch)
+        # With so little work for each byte, the processor's own prefetching is as good, and costs nothing.
+        prefetched = 0 if self.rows == 1 and value.type.dtype not in NARROW else together * self.lanes
         for column in builder.range(block.start, block.stop, together):
             places = (origin.at(axis, builder.minimum(column + n, block.stop - 1)) for n in range(together))
             starts = [self.code.memory(value)[0] + place.offset(strides) for place in places]
@@ -119,7 +121,7 @@ class StreamedProduct:
             for point in vector_loops(builder, whole(self.roles.depth), self.lanes):
                 step = point.coordinates[point.vector_axis]
                 weights = [self._padded((start + step).load(point.lanes)) for start in starts]
-                for n in range(0, together * self.lanes, self.line):  # the next columns, as one stream
+                for n in range(0, prefetched, self.line):  # the next columns, as one stream
                     (starts[0] + together * strides[axis] + step * together + n).prefetch(level=2)
                 for row, own in zip(rows, totals, strict=True):
                     x = (row + step).load(self.lanes)
