@@ -179,6 +179,7 @@ def _one_float_dtype(operands: Sequence[TensorLike]) -> DType | None:
             dtype = x.dtype
         elif type(x) is not float and type(x) is not int:
             return None
+    # Bfloat16 is of another kind to NumPy, and its numbers must be rounded by `_array_of`.
     return dtype if dtype is not None and dtype.kind == "f" else None
 
 

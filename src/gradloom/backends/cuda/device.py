@@ -14,7 +14,7 @@ from gradloom.backends.cuda.code import BLOCK_THREADS, Gemm, Launch, check_produ
 from gradloom.core.memory import address
 from gradloom.ir import Array, DType, Shape
 from gradloom.ir.devices import DeviceError
-from gradloom.ir.types import as_dtype, float32, float64
+from gradloom.ir.types import as_dtype, computed_dtype, float32, float64
 
 try:
     import cupy
@@ -129,8 +129,7 @@ def captured(launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
 
 def multiply(gemm: Gemm, addresses: list[int]) -> None:
     check_product_sizes([*gemm[1:5], gemm.a.pitch, gemm.b.pitch, gemm.result.pitch])
-    cublas, is_double = cupy.cuda.cublas, gemm.dtype == "float64"
-    summed = float64 if is_double else float32
+    cublas, summed = cupy.cuda.cublas, computed_dtype(as_dtype(gemm.dtype))
     one = address(_ONE_AND_ZERO[summed])
     a, b, result = (
         (addresses[x.argument] + x.offset, _DATA_TYPES[dtype], x.pitch, x.stride)
@@ -140,6 +139,6 @@ def multiply(gemm: Gemm, addresses: list[int]) -> None:
         cupy.cuda.get_cublas_handle(),
         *(cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in (gemm.a, gemm.b)),
         *(gemm.rows, gemm.columns, gemm.depth, one, *a, *b, one + summed.itemsize, *result, gemm.batch),
-        cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F,
+        cublas.CUBLAS_COMPUTE_64F if summed == float64 else cublas.CUBLAS_COMPUTE_32F,
         cublas.CUBLAS_GEMM_DEFAULT,
     )

@@ -137,7 +137,8 @@ class _Call(Interpreter):
         device.array_at(address, (1,), int64)[...] = device.upload(np.array([value], int64))
 
     def reserve(self, tape: int, nbytes: int) -> int:
-        self._queued, old = None, self._tapes.get(tape)
+        self._queued = None
+        old = self._tapes.get(tape)
         if old is None or old.size < nbytes:
             self._tapes[tape] = device.empty((max(2 * nbytes, _FIRST_TAPE_BYTES),), uint8)
             if old is not None:
