@@ -150,6 +150,14 @@ def modes_and_errors():
         for x in ("ray", "local")
     )
     assert (on_actors == on_threads).all()
+    gl.set_default_dtype(gl.float64)
+    tenths = train(
+        ParameterServer(1, backend="ray"),
+        gradients=lambda *_: gl.full(2, 0.1).numpy(),
+        aggregate=lambda model, _, gradient: gradient * gl.full(2, 0.1).numpy(),
+    )
+    gl.set_default_dtype(gl.float32)
+    assert tenths == [0.1 * 0.1] * 2
     for where in ("gradients", "aggregate"):
         with pytest.raises(ZeroDivisionError) as caught:
             train(ParameterServer(2, backend="ray"), **{where: _faulty})

@@ -23,7 +23,9 @@ from gradloom.distributed.server import Order, PackedReplica, RunPlan, Server
 from gradloom.distributed.shares import Share
 from gradloom.distributed.worker import Worker
 from gradloom.formats.extras import require
+from gradloom.ir import DType
 from gradloom.ir.devices import CPU
+from gradloom.ir.types import default_float, set_default_dtype
 
 require("ray", "ray", "backend='ray'")
 
@@ -99,6 +101,12 @@ class _ActorLink:
                 ray.actor.exit_actor()  # if the driver still reaches the server, it replaces this worker
 
 
+def _unpacked(pickled: bytes, default_dtype: DType) -> Replica:
+    set_default_dtype(default_dtype)  # an actor is a new process, which would start with float32
+    replica: Replica = cloudpickle.loads(pickled)
+    return replica
+
+
 def _ended(calls: Mapping[Any, Any]) -> list[Any]:
     return ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else []
 
@@ -153,7 +161,7 @@ class Actors:
 
         It is copied first. Else a function that names the model might be imported there, with another.
         """
-        return functools.partial(cloudpickle.loads, cloudpickle.dumps(replica.copy()))
+        return functools.partial(_unpacked, cloudpickle.dumps(replica.copy()), default_float())
 
     def __enter__(self) -> Self:
         return self
