@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from gradloom.backends import cpu, llvm
 from gradloom.backends.cpu.runtime import start_loading
 from gradloom.backends.driver import compile_graph
@@ -22,7 +20,7 @@ from gradloom.core.errors import TracingError
 from gradloom.core.memory import is_native
 from gradloom.core.tracing import Borrowed
 from gradloom.ir import Array, IRGraph, Layout, Type
-from gradloom.ir.devices import CPU, address_proxy, dense_copy, device_of, is_writable
+from gradloom.ir.devices import CPU, address_proxy, device_of, is_writable
 from gradloom.ir.symbols import Stage, Symbols, at_stage
 from gradloom.ops import generator
 from gradloom.transforms.agreement import agree
@@ -247,21 +245,17 @@ class Variant:
         return self._generator is not None
 
     def call_arguments(self, varying: Sequence[Array]) -> tuple[list[Array], list[Array], tuple[int, ...]]:
-        """The executable's inputs, outputs and sizes, for a function that writes none of its tensors."""
+        """The executable's inputs, outputs and sizes. Writes to staged inputs do not reach the originals."""
         varying, sizes, types = self._sized(varying)
         inputs = [*varying, *self._fixed]
         if self._generator is not None:
             inputs[self._generator] = generator.state_memory()[0]
-        for slot, dtype in self._staged.items():
-            inputs[slot] = dense_copy(inputs[slot], dtype, self.device)
-        return inputs, [self.backend.empty(*type) for type in types], sizes
+        staged = StagedInputs(inputs, self._staged, self.device)
+        return staged.arrays, [self.backend.empty(*type) for type in types], sizes
 
     def spare_arguments(self, varying: Sequence[Array]) -> tuple[tuple[Array, ...], tuple[int, ...]]:
         """All that the executable takes, with copies of what it would write."""
-        varying, sizes, types = self._sized(varying)
-        inputs = [*varying, *self._fixed]
-        for slot in {*self._written, *self._staged}:
-            inputs[slot] = np.array(
-                inputs[slot], self._staged.get(slot), order="C" if slot in self._staged else "K"
-            )
-        return (*inputs, *(self.backend.empty(*type) for type in types)), sizes
+        inputs, outputs, sizes = self.call_arguments(varying)
+        for slot in self._written:
+            inputs[slot] = inputs[slot].copy("K")
+        return (*inputs, *outputs), sizes
