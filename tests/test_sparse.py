@@ -258,3 +258,57 @@ def test_a_batch_of_small_matrices_is_one_product_of_any_size(rng):
         assert_close(slopes(values), [slope(own) for own in values], 1e-13)
     assert slopes.compilations == 1
     assert "scan" not in gl.explain(slopes, values)
+
+
+def _derived(a, b):
+    return [a[1:6:2], a[::-1][2:], a + b, (a[:4] - b[3:]).T[1:] / 2, sum([a.T[:3], b.T[1:]]), (a + b)[3:3].T]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_slices_and_additions_store_what_scipy_does(dynamic, rng):
+    a, b = (scipy.sparse.random_array((7, 4), density=0.5, format="csr", rng=rng) for _ in range(2))
+    for ours, theirs in zip(gl.jit(_derived, dynamic=dynamic)(csr(a), csr(b)), _derived(a, b), strict=True):
+        theirs = theirs.tocsr().sorted_indices()
+        assert type(ours) is CSR and ours.shape == theirs.shape
+        assert ours.indptr.tolist() == theirs.indptr.tolist()
+        assert ours.indices.tolist() == theirs.indices.tolist()
+        assert_close(ours.values, theirs.data, 1e-14)
+
+
+def test_slices_and_additions_are_mapped_and_multiplied_without_other_entries(mode, rng):
+    a, b = (scipy.sparse.random_array((7, 4), density=0.5, format="csr", rng=rng) for _ in range(2))
+    x, y = rng.normal(size=(2, 4, 3)), rng.normal(size=(5, 3))
+
+    def results(matrix):
+        return [matrix.sum(), matrix.sum(0), matrix.sum(1), matrix @ x, y @ matrix]
+
+    found = mode(lambda a, b: results(gl.tree.map(gl.exp, (a + b)[2:5])))(csr(a), csr(b))
+    dense = (a + b).toarray()[2:5]
+    for ours, expected in zip(found, results(np.where(dense, np.exp(dense), 0)), strict=True):
+        assert_close(ours, expected, 1e-13)
+    first_row = mode(lambda matrix, x: (matrix[:1] @ x, x[::-1] @ matrix.T[1:].T))
+    products = first_row(csr(np.diag([1.0, 2])), np.array([1, np.inf]))
+    assert [product.tolist() for product in products] == [[1], [2]]
+
+
+@pytest.mark.parametrize("use", [lambda m: m.values, lambda m: m.nnz, lambda m: m.with_values([1.0])])
+def test_the_entries_of_a_compiled_slice_or_addition_cannot_be_listed(use):
+    for function in (lambda a: use(a[:1]), lambda a: use(a + a.T)):
+        with pytest.raises(TypeError, match="unknown number of entries"):
+            gl.jit(function)(csr(np.triu(np.ones((2, 2)))))
+
+
+def test_a_matrix_of_scipy_is_not_added_unconverted():
+    with pytest.raises(TypeError, match=r"gl\.sparse\.csr"):
+        csr(np.eye(2)) + scipy.sparse.eye_array(2)
+
+
+def test_slices_and_additions_on_the_gpu_and_in_batches(mode, cuda, rng):
+    (a, dense), (b, other) = untidy(rng, 5, 4, 12), untidy(rng, 5, 4, 6)
+    x, scales = rng.normal(size=(4, 2)), np.array([1.0, -2.0])
+
+    def products(a, b, x, scales):
+        return gl.vmap(lambda scale: (a * scale + b)[1:4] @ x)(scales)
+
+    found = mode(products)(*(part.to_device(cuda) for part in (a, b, gl.asarray(x), gl.asarray(scales))))
+    assert_close(found, [(dense * scale + other)[1:4] @ x for scale in scales], 1e-13)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,12 +17,10 @@ from gradloom.core.narrow import widened
 from gradloom.core.parameter import Parameter
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType, Type
-from gradloom.ir.ranges import Range, length, sliced
+from gradloom.ir.ranges import length, sliced
 from gradloom.ir.types import float64, int64, promote_types
 from gradloom.ops.arguments import Axes, as_axes
-from gradloom.ops.arithmetic import clip
 from gradloom.ops.creation import asarray, device_for, zeros
-from gradloom.ops.elementwise import where
 from gradloom.ops.gather import refuse, scatter_add_p, take_p
 from gradloom.ops.manipulation import concat, moveaxis
 from gradloom.ops.rules import zeros_of
@@ -42,6 +41,7 @@ class CSR:
     __iter__ = None  # which Python would otherwise make of `__getitem__`
 
     ndim = 2
+    _is_padded = False  # see `PaddedCSR`
     values: Tensor
     pattern: Pattern
 
@@ -112,61 +112,85 @@ class CSR:
         check_values(values, self.indices)
         return _assembled(values, self.pattern)
 
+    def _entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each one's value, row and column."""
+        check_values(self.values, self.indices)
+        return self.values, self.rows.astype(int64), self.indices.astype(int64)
+
+    def _is_traced(self) -> bool:
+        return self._is_padded or is_traced(self.values, self.indices, self.indptr, self.shape)
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> CSR:
+        return self.with_values(function(self.values))
+
     def astype(self, dtype: Any) -> CSR:
-        return self.with_values(self.values.astype(dtype))
+        return self._mapped(lambda values: values.astype(dtype))
 
     def __mul__(self, factor: TensorLike) -> CSR:
-        if np.ndim(factor):
-            raise ValueError("multiply: a sparse matrix takes a scalar; for each entry, use with_values()")
-        return self.with_values(self.values * factor)
+        return self._mapped(lambda values: values * _scalar("multiply", factor))
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: TensorLike) -> CSR:
+        return self._mapped(lambda values: values / _scalar("divide", divisor))
+
     def __neg__(self) -> CSR:
-        return self.with_values(-self.values)
+        return self._mapped(operator.neg)
 
     def __add__(self, other: CSR | TensorLike) -> Any:
         """The sum with another is sparse, and that with a dense matrix is dense."""
-        addend = other if isinstance(other, CSR) else promote(self.values, other)[1]
+        if type(other) is int and other == 0:  # where Python's sum() starts
+            return self._mapped(Tensor.copy)
+        addend = self._addend(other)
+        if not isinstance(addend, CSR):
+            return self.to_dense() + addend
+        if not (self._is_padded or addend._is_padded) and addend.pattern is self.pattern:
+            return self.with_values(self.values + addend.values)
+        if self._is_traced() or addend._is_traced():
+            from gradloom.sparse.padded import padded_sum  # which builds on this module
+
+            return padded_sum(self, addend)
+        entries = map(concat, zip(self._entries(), addend._entries(), strict=True))
+        return CSR.from_coo(*_merged(*entries), self.shape)
+
+    __radd__ = __add__
+
+    def _promoted(self, other: TensorLike) -> Tensor:
+        return promote(zeros((), self.dtype), other)[1]
+
+    def _addend(self, other: Any) -> CSR | Tensor:
+        if hasattr(other, "tocsr"):
+            raise TypeError("add: got one of SciPy's matrices; convert it with gl.sparse.csr")
+        addend = other if isinstance(other, CSR) else self._promoted(other)
         if addend.shape != self.shape:
             raise ValueError(
                 f"add: expected a matrix of shape {self.shape}, got {addend.shape}; "
                 "to add to each stored entry, use with_values()"
             )
-        if not isinstance(addend, CSR):
-            return self.to_dense() + addend
-        if addend.pattern is self.pattern:
-            return self.with_values(self.values + addend.values)
-        values = concat([self.values, addend.values])
-        rows, columns = concat([self.rows, addend.rows]), concat([self.indices, addend.indices])
-        if not is_traced(values, rows, columns, self.shape):
-            values, rows, columns = _merged(values, rows, columns)
-        return CSR.from_coo(values, rows, columns, self.shape)
-
-    __radd__ = __add__
+        return addend
 
     def __sub__(self, other: CSR | TensorLike) -> Any:
-        return self + -(other if isinstance(other, CSR) else promote(self.values, other)[1])
+        return self + -self._addend(other)
 
     def __rsub__(self, other: TensorLike) -> Any:
         return -self + other
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         """A dense tensor of the sums along `axis`, or of all entries."""
-        check_values(self.values, self.indices)
         axes = as_axes("sum", axis, 2)
-        if len(axes) == 2:
-            totals = self.values.sum()
-        elif axes:
-            kept = 1 - axes[0]
-            places = (self.indices if kept else self.rows).astype(int64)
-            # In float64, since a scatter adds one term at a time.
-            terms = as_tensor(self.values, promote_types(self.dtype, float64))
-            totals = bind(scatter_add_p, zeros_of(Type((self.shape[kept],), terms.dtype)), places, terms)
-        else:
+        if not axes:
             raise ValueError("sum: expected an axis of the sparse matrix, got none; call to_dense()")
         shape = [1 if own in axes else n for own, n in enumerate(self.shape) if keepdims or own not in axes]
-        return as_tensor(totals, self.dtype).reshape(shape)
+        return as_tensor(self._totals(axes), self.dtype).reshape(shape)
+
+    def _totals(self, axes: Sequence[int]) -> Tensor:
+        values, *places = self._entries()
+        if len(axes) == 2:
+            return values.sum()
+        kept = 1 - axes[0]
+        # In float64, since a scatter adds one term at a time.
+        terms = as_tensor(values, promote_types(self.dtype, float64))
+        return bind(scatter_add_p, zeros_of(Type((self.shape[kept],), terms.dtype)), places[kept], terms)
 
     def __getitem__(self, index: Any) -> CSR:
         """A copy of a slice of rows."""
@@ -180,11 +204,13 @@ class CSR:
                 f"indexing: a sparse matrix takes a slice of rows, as in matrix[2:5], got {index!r}; "
                 "slice columns through .T, and do the rest with to_scipy()"
             )
-        check_values(self.values, self.indices)
         chosen = sliced(self.shape[0], items[0])
+        if self._is_traced():
+            from gradloom.sparse.padded import padded_rows  # which builds on this module
+
+            return padded_rows(self, chosen)
+        check_values(self.values, self.indices)
         shape = length(chosen), self.shape[1]
-        if is_traced(self.values, self.indices, self.indptr, self.shape):
-            return _traced_rows(self, chosen, shape)
         starts = np.asarray(self.indptr)
         firsts, counts = starts[:-1][items[0]], np.diff(starts)[items[0]]
         indptr = np.concat([[0], np.cumsum(counts)])
@@ -226,7 +252,7 @@ class CSR:
             raise TypeError(
                 "matmul: expected one dense operand, got two sparse ones; multiply them with SciPy"
             )
-        x = promote(self.values, other)[1] if is_number_list(other) else as_tensor(other)
+        x = self._promoted(other) if is_number_list(other) else as_tensor(other)
         if not x.ndim or x.shape[max(axis, -x.ndim)] != self.shape[own_axis]:
             shapes = (self.shape, x.shape) if own_axis else (x.shape, self.shape)
             raise ValueError(
@@ -249,6 +275,12 @@ def _vector(values: TensorLike) -> Tensor:
     return vector
 
 
+def _scalar(name: str, x: TensorLike) -> TensorLike:
+    if np.ndim(x):
+        raise ValueError(f"{name}: a sparse matrix takes a scalar; for each entry, use with_values()")
+    return x
+
+
 def _assembled(values: Any, pattern: Any) -> CSR:
     matrix = object.__new__(CSR)
     matrix.values, matrix.pattern = values, pattern
@@ -261,18 +293,6 @@ def _merged(values: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tens
     totals = zeros_of(Type(places.shape[1:], values.dtype))
     totals = bind(scatter_add_p, totals, constant(owners.ravel().astype(int64)), values)
     return totals, constant(places[0]), constant(places[1])
-
-
-def _traced_rows(matrix: CSR, chosen: Range, shape: tuple[int, int]) -> CSR:
-    """No shape may depend on the row pointers, so the entries of other rows stay, as zeros."""
-    if not shape[0]:
-        return CSR.from_coo(matrix.values[:0], matrix.rows[:0], matrix.indices[:0], shape)
-    distance = matrix.rows.astype(int64) - chosen.start
-    rows = distance // chosen.step
-    is_chosen = (distance % chosen.step == 0) & (rows >= 0) & (rows < shape[0])
-    return CSR.from_coo(
-        where(is_chosen, matrix.values, 0), clip(rows, 0, shape[0] - 1), matrix.indices, shape
-    )
 
 
 def _check_pattern(first: CSR, second: CSR) -> None:
@@ -299,7 +319,7 @@ tree.register(
 def csr(matrix: Any) -> CSR:
     """A copy of a SciPy matrix of any format, or of the elements of a dense one that are not zero."""
     if isinstance(matrix, CSR):
-        return matrix.with_values(matrix.values.copy())
+        return matrix._mapped(Tensor.copy)
     if hasattr(matrix, "tocsr"):
         own = matrix.tocsr()
         return CSR(own.data.copy(), own.indices, own.indptr, own.shape)
