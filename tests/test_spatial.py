@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -210,3 +211,21 @@ def test_mistakes_are_explained_and_change_nothing(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(network)
     assert edges_of(network) == before
+
+
+def test_a_checkpoint_that_undoes_growth_warns(tmp_path, rng):
+    x = rng.normal(size=(8, 3)).astype(np.float32)
+
+    def train(network, optimizer, epochs):
+        path = tmp_path / "run.safetensors"
+        gl.fit(network, nn.mse_loss, optimizer, (x, x[:, :2]), epochs=epochs, checkpoint=path, progress=False)
+
+    network = gl.spatial.Network(3, 2, cells=40, steps=2)
+    train(network, optimizer := optim.SGD(network, 0.1), 1)
+    network.grow(40)
+    with pytest.warns(UserWarning, match="went back to those"):
+        train(network, optimizer, 2)
+    untrained = gl.spatial.Network(3, 2, cells=20, steps=2)  # as in a new process
+    with warnings.catch_warnings(action="error"):
+        train(untrained, optim.SGD(untrained, 0.1), 2)
+    assert untrained.weight.shape == network.weight.shape

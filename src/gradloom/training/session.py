@@ -13,6 +13,7 @@ from gradloom.training.callbacks import Callback, Run
 from gradloom.training.checkpoints import Checkpoint
 from gradloom.training.divergence import diverged
 from gradloom.training.progress import Progress
+from gradloom.training.states import differences
 from gradloom.training.team import Team
 
 
@@ -82,6 +83,7 @@ class Session:
             state = self.checkpoint.read()
         if (state := self.team.from_first(state)) is None:
             return None
+        was_reshaped = self._was_reshaped_since(state)
         try:
             self._restore(state)
         except (ValueError, KeyError) as error:
@@ -93,8 +95,20 @@ class Session:
             callback.on_resume(self.run)
         if self.team.is_first:
             self._announce(self.checkpoint, state)
+            if was_reshaped:
+                warnings.warn(
+                    f"the model has other sizes than in {self.checkpoint.path}, and went back to those; "
+                    "to keep a change such as grow or resize, make it in a callback or choose another path",
+                    stacklevel=2,
+                )
         place: dict[str, Any] | None = state["place"]
         return place
+
+    def _was_reshaped_since(self, state: Mapping[str, Any]) -> bool:
+        """A model that has not trained yet may well differ, if a callback has grown the saved one."""
+        if self.run.optimizer is None or not self.run.optimizer._steps.item():
+            return False
+        return bool(differences(self.run.model.state_dict(), state.get("model", {})))
 
     def _announce(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
         run = self.run
