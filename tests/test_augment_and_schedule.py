@@ -133,3 +133,8 @@ def test_a_schedule_is_as_long_as_the_optimisers_run(options):
     optimizer, x = optim.SGD(model, 0.1), np.ones((24, 1), np.float32)
     gl.fit(model, nn.mse_loss, optimizer, (x, x), batch_size=4, strategy=settings.strategy(), progress=False)
     assert pacing.steps_in_epoch(settings, 24) == optimizer.state_dict()["steps"]
+
+
+def test_the_advised_patience_outlasts_the_longest_wait_before_the_best_epoch():
+    assert pacing.best_epoch_and_patience([3, 1, 1, 2]) == (2, 10)
+    assert pacing.best_epoch_and_patience([3, 2, *[2.5] * 14, 1, *[4] * 30]) == (17, 15)

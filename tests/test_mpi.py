@@ -14,6 +14,7 @@ import pytest
 
 import gradloom as gl
 from gradloom import cli
+from gradloom.cli.on_mpi import ranks_for
 from gradloom.cli.resuming import command_to_resume, resumed
 from gradloom.cli.settings import Model, RunSettings
 from gradloom.data import Batches
@@ -155,7 +156,7 @@ def test_the_command(tmp_path, monkeypatch):
     done = train(3, "--out run --resume")
     assert done.returncode == 1 and done.stdout == ""
     assert done.stderr == (
-        "error: --backend mpi: the run has 2 workers, but MPI has started 3; start it with mpiexec -n 2\n"
+        "error: --backend mpi: the run has 2 ranks, but MPI has started 3; start it with mpiexec -n 2\n"
     )
     assert train(2, "--out run --resume --epochs 3").stdout.count("Resuming") == 1
 
@@ -166,3 +167,9 @@ def test_the_command(tmp_path, monkeypatch):
         np.testing.assert_allclose(found[name], weight, atol=1e-5)
     found, expected = (json.loads(Path(name, "metrics.json").read_text()) for name in ("run", "alone"))
     assert found["history"]["val_loss"] == pytest.approx(expected["history"]["val_loss"], rel=1e-5)
+
+
+def test_a_launch_without_the_backend_is_noted(monkeypatch, capsys):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    assert ranks_for(None, None) is None
+    assert "Each of the 2 launched processes trains alone" in capsys.readouterr().err

@@ -9,7 +9,8 @@ from typer import Exit
 
 from gradloom.cli import records
 from gradloom.cli.settings import MPI
-from gradloom.distributed.ranks import Ranks, connect
+from gradloom.cli.terminal import note
+from gradloom.distributed.ranks import Ranks, connect, launched_processes
 
 
 def ranks_for(backend: str | None, resumed: Path | None) -> Ranks | None:
@@ -17,7 +18,11 @@ def ranks_for(backend: str | None, resumed: Path | None) -> Ranks | None:
     if backend is None and resumed is not None:
         with contextlib.suppress(OSError, ValueError):  # what is wrong with it is reported later
             backend = records.load_settings(resumed).settings.backend
-    return connect() if backend == MPI else None
+    if backend == MPI:
+        return connect()
+    if (count := launched_processes()) > 1:
+        note([f"Each of the {count} launched processes trains alone; to train together, pass --backend mpi"])
+    return None
 
 
 @contextlib.contextmanager

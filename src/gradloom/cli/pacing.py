@@ -1,6 +1,7 @@
 """How long a run is, and how its learning rate changes on the way."""
 
 import math
+from collections.abc import Sequence
 
 from gradloom import optim
 from gradloom.cli.settings import MPI, Model, RunSettings, Schedule
@@ -8,6 +9,7 @@ from gradloom.optim import groups
 
 _USUAL_EPOCHS, _MOST_EPOCHS = 8, 100
 _LEAST_STEPS = {Model.lenet: 500, Model.mlp: 500, Model.statespace: 1500}
+_USUAL_PATIENCE = 10
 _WARMUP = 0.05  # of the steps
 
 
@@ -36,3 +38,12 @@ def rate(schedule: Schedule, lr: float, steps: int) -> float | groups.Schedule:
     rising = math.floor(_WARMUP * steps)
     falling = optim.CosineDecay(lr, steps - rising)
     return optim.Warmup(falling, rising) if rising else falling
+
+
+def best_epoch_and_patience(losses: Sequence[float]) -> tuple[int, int]:
+    """The epoch with the lowest loss, and a patience with which a run would have reached it."""
+    best_epoch, patience = 1, _USUAL_PATIENCE
+    for epoch, loss in enumerate(losses, 1):
+        if loss < losses[best_epoch - 1]:
+            best_epoch, patience = epoch, max(patience, epoch - best_epoch)
+    return best_epoch, patience

@@ -256,7 +256,7 @@ def _count_ranks(settings: RunSettings, ranks: Ranks | None) -> None:
         raise ValueError("--resume: the run is on MPI; pass --backend mpi")
     if settings.workers not in (None, ranks.count):
         raise ValueError(
-            f"--backend mpi: the run has {counted(settings.workers or 0, 'worker')}, but MPI has started "
+            f"--backend mpi: the run has {counted(settings.workers or 0, 'rank')}, but MPI has started "
             f"{ranks.count}; start it with mpiexec -n {settings.workers}"
         )
     settings.workers = ranks.count
@@ -378,9 +378,10 @@ def _run(saved: Saved, training: Pair, test: Pair, out: Path | None, is_new: boo
     if stopping.best_epoch:
         since = "" if stopping.best <= min(history["val_loss"]) else " since --patience was given"
         say(f"Kept the weights of epoch {stopping.best_epoch}, whose held-out loss was lowest{since}")
-    elif history["val_loss"][-1] > _OVERFITTED * (best := min(history["val_loss"])):
-        epoch = history["val_loss"].index(best) + 1
-        note([f"The held-out loss was lowest after epoch {epoch}; --patience 10 would keep that model"])
+    elif history["val_loss"][-1] > _OVERFITTED * min(history["val_loss"]):
+        epoch, patience = pacing.best_epoch_and_patience(history["val_loss"])
+        advice = f"--patience {patience} would keep that model"
+        note([f"The held-out loss was lowest after epoch {epoch}; {advice}"])
     say(f"Test {scores} on {counted(len(test[1]), 'held-out example')}, after {seconds:.1f} s")
     if out is None:
         note(["Nothing was saved; pass --out FOLDER to keep the model"])

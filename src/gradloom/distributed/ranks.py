@@ -181,13 +181,18 @@ def _disagreement(messages: Sequence[Message]) -> Exception:
 _connected: Ranks | None = None
 
 
+def launched_processes() -> int:
+    """How many `mpiexec` or `srun` has started, this one among them."""
+    return max(int(os.environ.get(name) or 1) for name in _LAUNCHERS_COUNTS)
+
+
 def connect(timeout: float = TIMEOUT) -> Ranks:
     """This process's one connection. Every rank must make it."""
     global _connected
     if _connected is None:
         require("mpi4py", "mpi", "AllReduce")
         _connected = _wait_for_all_ranks_to_start(timeout)
-    started = max(int(os.environ.get(name) or 1) for name in _LAUNCHERS_COUNTS)
+    started = launched_processes()
     if _connected.count == 1 < started:  # each would train alone, and all would write
         raise ConnectionError(
             f"AllReduce: {started} processes were started, but MPI sees this one alone; use the mpiexec of "
