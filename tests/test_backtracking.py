@@ -54,6 +54,8 @@ def test_nothing_moves_if_no_trial_will_do_or_one_raises():
         (lambda x: Armijo(x, factor=1), ValueError, "between 0 and 1"),
         (lambda x: Armijo(x, max_trials=0), ValueError, "max_trials of 1 or more"),
         (lambda x: Armijo([{"params": [x]}, {"params": [nn.Parameter(1.0)]}]), ValueError, "one group"),
+        (lambda x: Armijo(x).step(x.sum), TypeError, "a loss and its gradients"),
+        (lambda x: Armijo(x).step(lambda: (1.0, x), x), TypeError, "loss as a function"),
         (lambda x: Armijo(x).step(x), TypeError, "Armijo.step: expected a function"),
         (lambda x: Armijo(x).step(lambda: (np.nan, x)), FloatingPointError, "finite loss"),
     ],

@@ -322,3 +322,12 @@ def test_workers_push_rows_and_take_the_dense_step(precision, tolerance, rng):
         gl.fit(model, nn.cross_entropy, optimizer, data, batch_size=4, strategy=strategy, progress=False)
         tables.append(model.weight)
     np.testing.assert_allclose(*tables, atol=tolerance)
+
+
+def test_row_gradients_are_summed_and_subtracted(mode):
+    def results(table, values):
+        first, second = (gl.sparse.RowGradient(rows, values, (3, 1)) for rows in ([2, 2], [0, 1]))
+        return sum([first, second]).to_dense(), (first - second).to_dense(), table - first, first - table
+
+    found = mode(results)(gl.ones((3, 1)), gl.asarray([[1.0], [2.0]]))
+    assert [x.reshape(3).tolist() for x in found] == [[1, 2, 3], [-1, -2, 3], [1, 1, -2], [-1, -1, 2]]

@@ -101,7 +101,7 @@ class Graph(Module):
         if len(inputs) > len(self.inputs) or not named.keys().isdisjoint(self.inputs[: len(inputs)]):
             raise TypeError(
                 f"Graph: expected the inputs {list(self.inputs)}, each once, "
-                f"got {len(inputs)} in order and {list(named)} by name"
+                f"got {len(inputs)} in order and {list(named)} by name; feed any other value by its name"
             )
         results = self.run({**dict(zip(self.inputs, inputs, strict=False)), **named})
         return results[0] if len(results) == 1 else tuple(results)

@@ -113,8 +113,8 @@ class _OffsetBags:
         if starts.ndim != 1 or (include_last_offset and not starts.size):
             raise ValueError(f"{name}: expected a vector of offsets, got shape {starts.shape}")
         refuse(starts[:1] != 0, f"{name}: expected the first offset to be 0")
-        refuse(starts[1:] < starts[:-1], f"{name}: the offsets decrease, at {{}} places")
-        refuse(starts > size, f"{name}: {{}} offsets lie beyond the {field(size)} indices")
+        refuse(starts[1:] < starts[:-1], f"{name}: the offsets decrease, at {{}} of them")
+        refuse(starts > size, f"{name}: offsets lie beyond the {field(size)} indices, {{}} in all")
         if include_last_offset:
             refuse(
                 starts[-1] != size, f"{name}: expected the last offset to be {field(size)}, the indices' end"

@@ -107,7 +107,7 @@ def batch_norm(
     if x.ndim < 2 or (training and count < 2):
         raise ValueError(
             f"{name}: expected (batch, channels, ...) with, in training, several values for each channel, "
-            f"got {x.shape}; use a larger batch, or call eval()"
+            f"got {x.shape}; use a larger batch, drop a short last one with drop_last, or call eval()"
         )
     channels, trailing = x.shape[1:2], x.ndim - 2
     running = [_shaped(name, x, t, channels, trailing) for t in (running_mean, running_var) if t is not None]

@@ -78,6 +78,8 @@ class RowGradient:
 
     def __add__(self, other: RowGradient | TensorLike) -> Any:
         """The sum with another is sparse too, and that with a tensor is dense."""
+        if type(other) is int and other == 0:  # where Python's sum() starts
+            return self * 1
         addend = other if isinstance(other, RowGradient) else as_tensor(other)
         if addend.shape != self.shape:
             raise ValueError(f"add: expected a gradient of shape {self.shape}, got {addend.shape}")
@@ -87,6 +89,15 @@ class RowGradient:
         return bind(scatter_add_p, dense, self.indices, values)
 
     __radd__ = __add__
+
+    def __neg__(self) -> RowGradient:
+        return self * -1
+
+    def __sub__(self, other: RowGradient | TensorLike) -> Any:
+        return self + -(other if isinstance(other, RowGradient) else as_tensor(other))
+
+    def __rsub__(self, other: TensorLike) -> Any:
+        return -self + other
 
     def __mul__(self, factor: TensorLike) -> RowGradient:
         return _row_gradient(self.indices, self.values * _scalar("multiply", factor), self._row_count)

@@ -36,6 +36,8 @@ class Armijo(Optimizer):
 
         Trials need no gradients, so they call `loss()` where it is given.
         """
+        if loss is not None and not callable(loss):
+            raise TypeError(f"Armijo.step: expected loss as a function, got a {type(loss).__name__}")
         (group,) = self.param_groups
         self.check(group)
         objective = Objective(self, closure)

@@ -33,7 +33,12 @@ class Objective:
                 "compile that function and not the step, and call it in a loop of your own in place of fit"
             )
         self._optimizer, self._closure = optimizer, closure
-        loss, gradients = closure()
+        if not isinstance(returned := closure(), tuple | list) or len(returned) != 2:
+            raise TypeError(
+                f"{owner}.step: expected a function that gives a loss and its gradients, such as "
+                f"lambda: gl.value_and_grad(loss)(model), got one that gives a {type(returned).__name__}"
+            )
+        loss, gradients = returned
         self._tensors = {name: optimizer._states[name].parameter for name in optimizer._gradients(gradients)}
         self._ends = np.cumsum([as_reals(x).size for x in self._tensors.values()])
         self.start = self._trial(loss, gradients)
