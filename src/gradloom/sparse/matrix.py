@@ -184,13 +184,14 @@ class CSR:
         return as_tensor(self._totals(axes), self.dtype).reshape(shape)
 
     def _totals(self, axes: Sequence[int]) -> Tensor:
-        values, *places = self._entries()
+        check_values(self.values, self.indices)
         if len(axes) == 2:
-            return values.sum()
+            return self.values.sum()
         kept = 1 - axes[0]
+        places = (self.indices if kept else self.rows).astype(int64)
         # In float64, since a scatter adds one term at a time.
-        terms = as_tensor(values, promote_types(self.dtype, float64))
-        return bind(scatter_add_p, zeros_of(Type((self.shape[kept],), terms.dtype)), places[kept], terms)
+        terms = as_tensor(self.values, promote_types(self.dtype, float64))
+        return bind(scatter_add_p, zeros_of(Type((self.shape[kept],), terms.dtype)), places, terms)
 
     def __getitem__(self, index: Any) -> CSR:
         """A copy of a slice of rows."""

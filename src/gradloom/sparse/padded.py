@@ -12,7 +12,6 @@ from gradloom.core.errors import TracingError
 from gradloom.core.tensor import Tensor, TensorLike
 from gradloom.ir import DType
 from gradloom.ir.ranges import Range, length
-from gradloom.ir.types import int64
 from gradloom.ops.creation import iota
 from gradloom.ops.elementwise import where
 from gradloom.ops.gather import scatter_add_p, take_p
@@ -112,7 +111,7 @@ def padded_sum(first: CSR, second: CSR) -> CSR:
     places = rows * first.shape[1] + columns
     order = argsort(places)
     values, rows, columns, places = (bind(take_p, x, order) for x in (values, rows, columns, places))
-    last = last_occurrence(places).astype(int64)
+    last = last_occurrence(places)
     totals = bind(scatter_add_p, zeros_of(values), last, values)
     return _padded(totals, rows, columns, last == iota(last.size), first.shape)
 
